@@ -1,0 +1,14 @@
+"""Fast, exact, differentiable Markov models in JAX."""
+
+from jaxhmm import emissions, trellis
+from jaxhmm.chain import *
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.windows import Windows
+from jaxhmm.fitting import *
+from jaxhmm.hmm import *
+from jaxhmm.statespace import *
+
+try:
+    from jaxhmm.storage import load, save
+except ModuleNotFoundError:
+    pass

@@ -1,0 +1,51 @@
+"""Rounding of lengths, so that many lengths share one compiled program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxhmm.core.arrays import AnyArray, is_traced
+
+# XLA on the CPU reads a host buffer in place only if it starts at a multiple of this.
+_ALIGNMENT = 64
+
+
+def bucket(size: int, smallest: int = 128) -> int:
+    """`size` rounded up: to a power of two while that is cheap, and then by a quarter at most."""
+    power = 1 << (max(size, smallest) - 1).bit_length()
+    grain = power if power <= 4096 else power // 8
+    return -(-max(size, 1) // grain) * grain
+
+
+def pad_rows(values: AnyArray, rows: int, dtype: np.dtype) -> AnyArray:
+    """`values` as `dtype`, followed by zeros up to `rows` rows."""
+    if len(values) == rows and isinstance(values, jax.Array):
+        return values.astype(dtype)
+    if _stays_on_device(values):
+        widths = [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1)
+        return jnp.pad(values.astype(dtype), widths)
+    shape = (rows, *values.shape[1:])
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    padded = memory[start : start + size].view(dtype).reshape(shape)
+    padded[: len(values)] = values
+    padded[len(values) :] = 0
+    return padded
+
+
+def trim_rows(values: Array, rows: int) -> Array:
+    """The first `rows` rows. On the CPU this neither compiles nor copies."""
+    if len(values) == rows:
+        return values
+    return values[:rows] if _stays_on_device(values) else jax.device_put(np.asarray(values)[:rows])
+
+
+def _stays_on_device(values: AnyArray) -> bool:
+    if not isinstance(values, jax.Array):
+        return False
+    if is_traced(values) or not values.is_fully_addressable:
+        return True
+    # A round trip through the host beats compiling for each length only while the array is small.
+    return values.nbytes > 2**18 and next(iter(values.devices())).platform != "cpu"

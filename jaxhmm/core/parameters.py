@@ -1,0 +1,178 @@
+"""Constrained parameters, stored so that any optimiser's update leaves them valid.
+
+Each holds one unconstrained float array, `raw`, and reads back as `value`.
+"""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import einsum, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.logspace import logsumexp, safe_log
+
+# Stands for log 0, which weight decay would turn into NaN. Its exponential is 0 in float64 too.
+_LOG_ZERO = -1e4
+# Enough for a row of several probabilities typed to three decimals.
+_ROW_SUM_TOLERANCE = 5e-3
+
+
+class AbstractParameter(eqx.Module):
+    """An unconstrained array and the map from it to valid values."""
+
+    raw: eqx.AbstractVar[Array]
+
+    @property
+    @abc.abstractmethod
+    def value(self) -> Array:
+        """The parameter in its natural units."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.raw.shape
+
+    @property
+    def num_free(self) -> int:
+        """The degrees of freedom, as counted by AIC and BIC."""
+        return self.raw.size
+
+
+class Positive(AbstractParameter):
+    """Positive numbers, stored as logarithms."""
+
+    raw: Float[Array, "*shape"]
+
+    def __init__(self, value: Any, name: str) -> None:
+        value = finite_array(value, name)
+        require(value > 0, value, name, "it must be positive")
+        self.raw = to_device(namespace(value).log(value))
+
+    @property
+    def value(self) -> Float[Array, "*shape"]:
+        return jnp.exp(self.raw)
+
+
+class Probabilities(AbstractParameter):
+    """Laws along the last axis, stored as logits.
+
+    The zeros that it is built with are structural: their places are static, out of any
+    optimiser's reach.
+    """
+
+    raw: Float[Array, "*rows V"]
+    zeros: bytes | None = eqx.field(static=True)
+    zeros_shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, value: Any, name: str) -> None:
+        value = check_probabilities(value, name)
+        self.raw = to_device(_logits(value))
+        structural = not is_traced(value) and bool(np.any(value == 0))
+        self.zeros = np.packbits(value == 0).tobytes() if structural else None
+        self.zeros_shape = value.shape if structural else ()
+
+    @property
+    def support(self) -> np.ndarray:
+        """False at the structural zeros."""
+        if self.zeros is None:
+            return np.ones(self.shape, bool)
+        zeros = np.unpackbits(np.frombuffer(self.zeros, np.uint8), count=np.prod(self.zeros_shape))
+        return np.broadcast_to(zeros.reshape(self.zeros_shape) == 0, self.shape)
+
+    @property
+    def log_value(self) -> Float[Array, "*rows V"]:
+        possible = self.raw > jnp.max(self.raw, -1, keepdims=True) + _LOG_ZERO / 2
+        if self.zeros is not None:
+            possible &= self.support
+        logits = jnp.where(possible, self.raw, -jnp.inf)
+        return logits - logsumexp(logits, -1, keepdims=True)
+
+    @property
+    def value(self) -> Float[Array, "*rows V"]:
+        return _probabilities(self)
+
+    @property
+    def num_free(self) -> int:
+        return int(np.sum(self.support.sum(-1) - 1))
+
+    def from_counts(self, counts: Float[Array, "*rows V"]) -> Self:
+        """Laws in proportion to `counts`, with the same zeros. A row of no counts is kept."""
+        total = jnp.sum(counts, -1, keepdims=True)
+        logits = _logits(counts / jnp.where(total > 0, total, 1))
+        return eqx.tree_at(lambda laws: laws.raw, self, jnp.where(total > 0, logits, self.raw))
+
+
+class Covariance(AbstractParameter):
+    """Positive definite matrices, stored as Cholesky factors.
+
+    The diagonal is stored as logarithms and each row relative to its diagonal entry, so that an
+    optimiser's step means the same in any units.
+    """
+
+    raw: Float[Array, "*batch D D"]
+
+    def __init__(self, value: Any, name: str) -> None:
+        value = finite_array(value, name)
+        if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
+            raise ValueError(f"{name} must hold square matrices, but has shape {value.shape}.")
+        if not is_traced(value):
+            _check_positive_definite(np.asarray(value), name)
+        xp = namespace(value)
+        factor = xp.linalg.cholesky(value)
+        diagonal = xp.diagonal(factor, axis1=-2, axis2=-1)[..., None]
+        on_diagonal = np.broadcast_to(np.eye(value.shape[-1], dtype=bool), value.shape)
+        self.raw = to_device(xp.where(on_diagonal, xp.log(diagonal), factor / diagonal))
+
+    @property
+    def cholesky(self) -> Float[Array, "*batch D D"]:
+        identity = jnp.broadcast_to(jnp.eye(self.shape[-1], dtype=self.raw.dtype), self.shape)
+        diagonal = jnp.exp(jnp.diagonal(self.raw, axis1=-2, axis2=-1))
+        return diagonal[..., None] * (jnp.tril(self.raw, -1) + identity)
+
+    @property
+    def value(self) -> Float[Array, "*batch D D"]:
+        return einsum("...ik,...jk->...ij", self.cholesky, self.cholesky)
+
+    @property
+    def num_free(self) -> int:
+        return self.raw.size // self.shape[-1] * (self.shape[-1] + 1) // 2
+
+
+def check_probabilities(value: Any, name: str) -> Any:
+    """`value` as laws along the last axis. Known values are checked and renormalised."""
+    value = finite_array(value, name)
+    if value.ndim == 0 or value.shape[-1] == 0:
+        raise ValueError(f"{name} must hold probabilities, but has shape {value.shape}.")
+    if is_traced(value):
+        return value
+    require(value >= 0, value, name, "a probability cannot be negative")
+    total = value.sum(-1)
+    close = abs(total - 1) <= _ROW_SUM_TOLERANCE
+    require(close, total, f"The sum of {name}", "it must be 1; divide the row by its sum")
+    return value / total[..., None]
+
+
+@jax.jit
+def _probabilities(laws: Probabilities) -> Float[Array, "*rows V"]:
+    return jnp.exp(laws.log_value)
+
+
+def _logits(probs: Any) -> Any:
+    if is_traced(probs):
+        return jnp.maximum(safe_log(probs), _LOG_ZERO)
+    with np.errstate(divide="ignore"):
+        return np.maximum(np.log(probs), _LOG_ZERO)
+
+
+def _check_positive_definite(value: np.ndarray, name: str) -> None:
+    variances = np.diagonal(value, axis1=-2, axis2=-1)
+    require(variances > 0, variances, f"The diagonal of {name}", "a variance must be positive")
+    correlation = value / np.sqrt(variances[..., :, None] * variances[..., None, :])
+    asymmetry = np.abs(correlation - np.swapaxes(correlation, -1, -2))
+    require(asymmetry < 1e-4, value, name, "a covariance must be symmetric")
+    smallest = np.linalg.eigvalsh(correlation)[..., 0]
+    what = f"The smallest eigenvalue of the correlations in {name}"
+    require(smallest > 1e-15, smallest, what, "a covariance must be positive definite")

@@ -1,0 +1,195 @@
+"""Many sequences of any lengths, and the reading of users' data into them."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
+
+
+class Sequences(eqx.Module):
+    """Sequences of any lengths, stored end to end, so that memory follows the total of steps.
+
+    Args:
+        padded: shape (B, T, ...). Whatever lies beyond a sequence's length is ignored.
+        lengths: shape (B,); by default every sequence has T steps.
+
+    >>> batch = Sequences([[1, 2, 3], [4, 0, 0]], lengths=[3, 1])
+    >>> len(batch), batch[1].tolist()
+    (2, [4])
+    """
+
+    values: Shaped[AnyArray, "N ..."]
+    lengths: Int[AnyArray, " B"]
+    max_length: int = eqx.field(static=True)
+
+    def __init__(self, padded: Any, lengths: Any = None) -> None:
+        padded = as_array(padded, "padded")
+        if padded.ndim < 2:
+            raise ValueError(f"padded must have shape (sequences, steps, ...), not {padded.shape}.")
+        count, self.max_length = padded.shape[:2]
+        flat = padded.reshape(count * self.max_length, *padded.shape[2:])
+        if lengths is None:
+            self.values, self.lengths = flat, np.full(count, self.max_length, np.int32)
+            return
+        self.lengths = _check_lengths(lengths, count, self.max_length)
+        real = (np.arange(self.max_length)[None] < self.lengths[:, None]).ravel()
+        # Traced lengths leave the total unknown, so spare rows follow the last sequence.
+        rows = jnp.nonzero(real, size=real.size) if is_traced(real) else np.nonzero(real)
+        self.values = flat[rows]
+
+    @classmethod
+    def packed(cls, values: AnyArray, lengths: AnyArray, max_length: int | None = None) -> Self:
+        """Sequences that already lie end to end in `values`."""
+        self = object.__new__(cls)
+        longest = int(np.max(lengths, initial=0)) if max_length is None else max_length
+        for name, field in {"values": values, "lengths": lengths, "max_length": longest}.items():
+            object.__setattr__(self, name, field)
+        return self
+
+    def with_values(self, values: AnyArray) -> Self:
+        """Other values for the same steps."""
+        return self.packed(values, self.lengths, self.max_length)
+
+    @property
+    def padded(self) -> Shaped[AnyArray, "B T ..."]:
+        """One rectangular array, with zeros beyond each sequence's end."""
+        xp = namespace(self)
+        values, lengths = xp.asarray(self.values), xp.asarray(self.lengths)
+        steps = np.arange(self.max_length)[None]
+        real = steps < lengths[:, None]
+        rows = values[xp.where(real, (xp.cumsum(lengths) - lengths)[:, None] + steps, 0)]
+        return xp.where(
+            real.reshape(real.shape + (1,) * (values.ndim - 1)), rows, rows.dtype.type(0)
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Shaped[AnyArray, "T ..."]:
+        index = range(len(self))[operator.index(index)]
+        values, lengths = self._sliceable()
+        start = int(lengths[:index].sum())
+        return values[start : start + int(lengths[index])]
+
+    def __iter__(self) -> Iterator[Shaped[AnyArray, "T ..."]]:
+        values, lengths = self._sliceable()
+        ends = np.cumsum(lengths)
+        return (values[start:end] for start, end in zip(ends - lengths, ends, strict=True))
+
+    def _sliceable(self) -> tuple[AnyArray, np.ndarray]:
+        if is_traced(self.lengths):
+            raise ValueError("The lengths are traced, so one sequence has no shape; use .padded.")
+        # JAX would compile a slice for each length.
+        return namespace(self.values).asarray(self.values), np.asarray(self.lengths)
+
+    def place(self, row: int, name: str) -> str:
+        """Where `values[row]` lies, in the words of an error message."""
+        ends = np.cumsum(np.asarray(self.lengths))
+        index = int(np.searchsorted(ends, row, side="right"))
+        step = row - int(ends[index] - self.lengths[index])
+        return f"{name}[{step}]" if len(self) == 1 else f"{name}[{index}][{step}]"
+
+
+def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
+    """Users' data as `Sequences`, and whether it was given as many sequences.
+
+    Missing entries become NaN. Plain arrays keep their type, so a memory map is not read.
+    """
+    if isinstance(data, Sequences):
+        return data, True
+    if not (isinstance(data, list | tuple) and len(data) and _is_sequence(data[0])):
+        values = as_array(data, name)
+        if values.ndim == 0:
+            raise ValueError(f"{name} must be a sequence with time first, but it is one number.")
+        return Sequences.packed(values, np.array([len(values)]), len(values)), False
+    parts = [as_array(part, f"{name}[{index}]") for index, part in enumerate(data)]
+    return _concatenate(parts, name), True
+
+
+def as_array(data: Any, name: str) -> AnyArray:
+    """One array of real numbers, with NaN for masked entries, `None` and pandas' `NA`."""
+    if isinstance(data, jax.Array) or (type(data) is np.ndarray and data.dtype.kind in "biuf"):
+        return data
+    if is_traced(data):
+        return jnp.asarray(data)
+    try:
+        if np.ma.isMaskedArray(data):
+            return data.astype(np.float64).filled(np.nan)
+        array = np.asarray(data)
+        if array.dtype.kind in "biuf":
+            return array
+        if array.dtype.kind != "O":
+            raise TypeError(f"its entries have type {array.dtype}")
+        if hasattr(data, "isna"):
+            array = np.where(np.asarray(data.isna()), np.nan, array)
+        return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of real numbers ({error}). "
+            "Turn labels into codes with jaxhmm.Labels."
+        ) from None
+
+
+def require_entries(valid: np.ndarray, data: Sequences, name: str, rule: str) -> None:
+    """Raises `ValueError` for the first entry of `data.values` that is not `valid`."""
+    if np.all(valid):
+        return
+    row, *column = np.unravel_index(np.argmin(valid), valid.shape)
+    value = np.asarray(data.values[row]).reshape(valid.shape[1:])[tuple(column)]
+    within = f" in column {column[0]}" if column and valid.shape[1] > 1 else ""
+    raise ValueError(f"{data.place(int(row), name)}{within} is {value:.10g}, but {rule}.")
+
+
+def check_resolution(values: AnyArray, name: str) -> None:
+    """Refuses data whose variation the working precision would round away."""
+    dtype = float_dtype()
+    if not isinstance(values, np.ndarray) or values.itemsize < 4 or values.dtype == dtype:
+        return
+    sample = values[:: len(values) // 512 + 1].astype(np.float64)
+    if sample.size == 0 or dtype == np.float64:
+        return
+    with np.errstate(all="ignore"):
+        rounding = np.fmax.reduce(np.abs(sample.astype(dtype) - sample))
+        spread = np.fmax.reduce(sample) - np.fmin.reduce(sample)
+    if np.any((rounding > 2e-3 * spread) & (spread > 0)):
+        raise ValueError(
+            f"{name} varies too little about its offset, or is too large, for float32. Centre and "
+            "scale it, or call jax.config.update('jax_enable_x64', True) first."
+        )
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple) or np.ndim(item) > 0
+
+
+def _concatenate(parts: list[AnyArray], name: str) -> Sequences:
+    first = next((part for part in parts if part.ndim and len(part)), parts[0])
+    step_shape = first.shape[1:]
+    for index, part in enumerate(parts):
+        if part.ndim and part.shape[1:] == step_shape:
+            continue
+        # An empty sequence fits any shape, and a single column is the same as a flat array.
+        if part.ndim == 0 or (len(part) and {part.shape[1:], step_shape} != {(), (1,)}):
+            raise ValueError(
+                f"{name}[{index}] has shape {part.shape}, but another sequence has {first.shape}: "
+                "they may differ only in length."
+            )
+        parts[index] = part.reshape(len(part), *step_shape)
+    lengths = np.array([len(part) for part in parts], np.int32)
+    return Sequences.packed(namespace(parts).concatenate(parts), lengths)
+
+
+def _check_lengths(lengths: Any, count: int, longest: int) -> Int[AnyArray, " B"]:
+    lengths = namespace(lengths).asarray(lengths)
+    if lengths.shape != (count,):
+        raise ValueError(f"lengths has shape {lengths.shape}, but there are {count} sequences.")
+    valid = (lengths >= 0) & (lengths <= longest) & (lengths % 1 == 0)
+    require(valid, lengths, "lengths", f"it must be a whole number from 0 to {longest}")
+    return lengths.astype(np.int32)
