@@ -1,0 +1,1 @@
+"""Timings of jaxhmm's public calls beside its peers: `python -m benchmarks --help`."""
