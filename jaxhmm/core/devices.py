@@ -1,0 +1,135 @@
+"""Meshes and memory: the one file that knows where arrays live.
+
+Work is split along one axis, `AXIS`, which runs over every device of the user's mesh.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from jaxhmm.core.arrays import AnyArray, is_traced
+from jaxhmm.core.buckets import pad_rows
+
+AXIS = "shards"
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
+    """The devices of the user's `mesh` in a line along `AXIS`."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(
+            f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}: "
+            "try jax.make_mesh((jax.device_count(),), ('time',))."
+        )
+    return Mesh(mesh.devices.reshape(-1), (AXIS,))
+
+
+def count_devices(mesh: Mesh | None) -> int:
+    return 1 if mesh is None else mesh.size
+
+
+def on_cpu(mesh: Mesh | None = None) -> bool:
+    return (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
+
+
+def shard(function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh) -> Callable:
+    """Runs `function(shared, rows) -> (shared, rows)` on each device of a flattened mesh.
+
+    Both are pytrees. Every device has all of `shared`, and its own part of the first axis of
+    `rows`. The `shared` result must be the same on every device: see `total` and `largest`.
+    """
+    specs = (PartitionSpec(), PartitionSpec(AXIS))
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+
+
+def device_index() -> Array:
+    """Inside `shard`: this device's place in the line."""
+    return jax.lax.axis_index(AXIS)
+
+
+def shift(values: PyTree, places: int) -> PyTree:
+    """Inside `shard`: the `values` of the device `places` earlier in the line, or else zeros."""
+    count = jax.lax.axis_size(AXIS)
+    pairs = [(source, source + places) for source in range(count) if 0 <= source + places < count]
+    return jax.lax.ppermute(values, AXIS, pairs)
+
+
+def total(values: PyTree) -> PyTree:
+    """Inside `shard`: the sum over devices."""
+    return jax.lax.psum(values, AXIS)
+
+
+def largest(values: PyTree) -> PyTree:
+    """Inside `shard`: the maximum over devices."""
+    return jax.tree.map(lambda leaf: jnp.max(jax.lax.all_gather(leaf, AXIS), 0), values)
+
+
+def spread_rows(values: AnyArray, rows: int, dtype: np.dtype, mesh: Mesh | None) -> Array:
+    """`values` as `dtype`, followed by zeros up to `rows` rows, split evenly over the mesh.
+
+    A process reads only its own devices' rows of a NumPy array or memory map.
+    """
+    if mesh is None:
+        return jax.device_put(pad_rows(values, rows, dtype))
+    sharding = NamedSharding(mesh, PartitionSpec(AXIS))
+    if is_traced(values) or spans_processes(values):
+        return _pad_globally(values, rows, dtype, sharding)
+    host = np.asarray(values)
+
+    def part(index: Any) -> AnyArray:
+        return pad_rows(host[index[0]], rows // mesh.size, dtype)
+
+    return jax.make_array_from_callback((rows, *host.shape[1:]), sharding, part)
+
+
+def spans_processes(values: Any) -> bool:
+    """Whether part of `values` belongs to another process."""
+    return isinstance(values, jax.Array) and not (is_traced(values) or values.is_fully_addressable)
+
+
+def local_parts(values: AnyArray) -> list[tuple[int, np.ndarray]]:
+    """The blocks of rows that this process holds, each with the index of its first row."""
+    if isinstance(values, jax.Array) and spans_processes(values):
+        shards = values.addressable_shards
+        return [(part.index[0].start or 0, np.asarray(part.data)) for part in shards]
+    return [(0, np.asanyarray(values))]
+
+
+def host_memory() -> int:
+    """The bytes of main memory that this process may use."""
+    if not hasattr(os, "sysconf"):
+        return 2**62
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(physical, int(limit)) if limit.isdigit() else physical
+
+
+@functools.cache
+def device_memory() -> int:
+    """The bytes of one device."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def require_memory(size: float, what: str, remedy: str, limit: int | None = None) -> None:
+    """Refuses `size` bytes if they exceed `limit`, which is by default one device's memory."""
+    limit = device_memory() if limit is None else limit
+    if size > limit:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.3g} GB of memory, but there is "
+            f"{limit / 1e9:,.3g} GB. {remedy}"
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _pad_globally(values: Array, rows: int, dtype: np.dtype, sharding: NamedSharding) -> Array:
+    return jax.lax.with_sharding_constraint(pad_rows(values, rows, dtype), sharding)
