@@ -2,6 +2,7 @@
 
 from jaxhmm import emissions, trellis
 from jaxhmm.chain import *
+from jaxhmm.core.labels import Labels
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.windows import Windows
 from jaxhmm.fitting import *

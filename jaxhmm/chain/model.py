@@ -1,0 +1,246 @@
+"""The finite Markov chain, and the questions that it answers."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.chain import elimination, mixing, structure
+from jaxhmm.chain.estimation import StandardErrors, estimate, standard_errors
+from jaxhmm.chain.likelihood import log_likelihoods, read_states
+from jaxhmm.chain.simulation import sample_states
+from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.parameters import Probabilities
+
+_log_value = jax.jit(lambda laws: laws.log_value)
+
+
+class MarkovChain(eqx.Module):
+    """A chain on the states 0..K-1, with P(x_0 = i) = initial[i] and P(i → j) = transition[i, j].
+
+    Analysis costs O(K³). A plain call works in float64 whatever JAX's setting; under `jit`,
+    `vmap` or `grad` it works in the precision of the rest of the program.
+
+    Args:
+        initial: shape (K,), summing to one.
+        transition: shape (K, K), each row summing to one. Zeros stay zero under any optimiser.
+
+    >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+    >>> print(chain.stationary_distribution().round(4), chain.hitting_times(1).round(2))
+    [0.75 0.25] [10.  0.]
+    """
+
+    _initial: Probabilities
+    _transition: Probabilities
+
+    def __init__(self, initial: Any, transition: Any) -> None:
+        self._initial = Probabilities(initial, "initial")
+        self._transition = Probabilities(transition, "transition")
+        if len(self._initial.shape) != 1 or self._transition.shape != 2 * self._initial.shape:
+            raise ValueError(
+                f"initial has shape {self._initial.shape} and transition {self._transition.shape}"
+                ", but for K states they must have shapes (K,) and (K, K)."
+            )
+
+    @property
+    def initial(self) -> Float[Array, " K"]:
+        return self._initial.value
+
+    @property
+    def transition(self) -> Float[Array, "K K"]:
+        return self._transition.value
+
+    @property
+    def num_states(self) -> int:
+        return self._initial.shape[-1]
+
+    def __str__(self) -> str:
+        initial, transition = (
+            np.array2string(np.asarray(law), precision=4, prefix=" " * 14)
+            for law in (self.initial, self.transition)
+        )
+        return f"MarkovChain\n  initial     {initial}\n  transition  {transition}"
+
+    def log_likelihood(self, states: Any) -> Float[Array, "*B"]:
+        """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""
+        data, many = read_states(states, self.num_states, "states")
+        logs = _log_value(self._initial), _log_value(self._transition)
+        values = _precisely(log_likelihoods, *logs, data)
+        return values if many else values.reshape(())
+
+    def standard_errors(self, states: Any) -> StandardErrors:
+        """The errors of `.initial` and `.transition`, for a chain that was fitted to `states`.
+
+        Without gaps they are √(p(1 - p)/n), where n counts the moves out of the row's state.
+        An estimate of 0 or 1 lies on the boundary, where that formula fails, and gets NaN.
+        """
+        data, _ = read_states(states, self.num_states, "states")
+        return standard_errors(np.vstack([self.transition, self.initial]), data)
+
+    def sample(self, key: PRNGKeyArray, num_steps: int) -> Int[Array, " T"]:
+        """Draws a path, at O(log K) a step."""
+        return sample_states(key, self.initial, self.transition, num_steps)
+
+    def distribution(self, n: int) -> Float[Array, " K"]:
+        """The law of the state after n moves, in O(K³ log n)."""
+        return self._analyse(mixing.advance, self.initial[None], _binary_digits(n))[0]
+
+    def n_step_transition(self, n: int) -> Float[Array, "K K"]:
+        """Pⁿ, in O(K³ log n)."""
+        return self._analyse(mixing.advance, np.eye(self.num_states), _binary_digits(n))
+
+    def communicating_classes(self) -> list[list[int]]:
+        """The largest sets of states that all reach one another."""
+        return _listed(structure.communicating_classes(self._moves()))
+
+    def recurrent_classes(self) -> list[list[int]]:
+        """The communicating classes that are never left. All other states are transient."""
+        return _listed(structure.recurrent_classes(self._moves()))
+
+    def is_irreducible(self) -> bool:
+        """Whether every state reaches every other, in some number of moves."""
+        return len(self.communicating_classes()) == 1
+
+    def period(self) -> int:
+        """The least d for which P^(dn) converges: the lcm of the recurrent classes' periods."""
+        moves = self._moves()
+        classes = self.recurrent_classes()
+        return math.lcm(*(structure.period(moves[np.ix_(each, each)]) for each in classes))
+
+    def stationary_distribution(self) -> Float[Array, " K"]:
+        """The law π with πP = π. Having several is an error, or NaN under a transformation."""
+        law = self._analyse(elimination.stationary_distribution)
+        if not is_traced(law) and np.isnan(np.asarray(law)[0]):
+            raise ValueError(
+                f"The chain has {len(self.recurrent_classes())} recurrent classes, and so as many "
+                "stationary laws. Call stationary_distributions() for one in each."
+            )
+        return law
+
+    def stationary_distributions(self) -> Float[Array, "C K"]:
+        """A stationary law for each of `recurrent_classes()`. Every other is a mixture of these."""
+        return self._analyse_classes(elimination.class_laws)
+
+    def second_eigenvalue_modulus(self) -> Float[Array, ""]:
+        """The rate at which Pⁿ forgets the start; 1 if it never does."""
+        return self._analyse(mixing.second_eigenvalue_modulus)
+
+    def mixing_time(self, distance: float = 0.25) -> Float[Array, ""]:
+        """The least n that brings every row of Pⁿ within `distance` of π, in total variation.
+
+        It is exact to seven digits, and infinite for a periodic chain or one with several
+        recurrent classes. The cost is O(K³ log n).
+        """
+        bound = finite_array(distance, "distance")
+        require((bound >= 1e-5) & (bound < 0.5), bound, "distance", "it must be in [1e-5, 0.5)")
+        if not is_traced(self) and (len(self.recurrent_classes()) > 1 or self.period() > 1):
+            return to_device(np.array(np.inf))
+        return self._analyse(mixing.mixing_time, bound)
+
+    def hitting_times(self, target: Any) -> Float[Array, " K"]:
+        """From each state, the expected moves to `target`, a state or a list of states.
+
+        It is 0 within the target, and infinite if the target may never be reached.
+        """
+        return self._analyse(elimination.hitting_times, self._members(target, "target"))
+
+    def absorption_probabilities(self, targets: Any = None) -> Float[Array, "K C"]:
+        """From each state, the chance of entering each of `targets` before the others.
+
+        Args:
+            targets: a list of states, or of lists of states; by default `recurrent_classes()`.
+        """
+        if targets is None:
+            return self._analyse_classes(elimination.absorption)
+        if isinstance(targets, numbers.Number) or len(targets) == 0:
+            raise ValueError(f"targets is {targets}, but it must list at least one target.")
+        sets = [self._members(each, f"targets[{index}]") for index, each in enumerate(targets)]
+        members = namespace(sets).stack(sets)
+        uses = members.sum(0)
+        require(uses <= 1, uses, "The number of targets that hold state", "they must not overlap")
+        return self._analyse(elimination.absorption, members)
+
+    def _analyse(self, analysis: Callable[..., Array], *arguments: Any) -> Array:
+        def run(log_transition: AnyArray, *arguments: Any) -> Array:
+            transition = namespace(log_transition).exp(log_transition)
+            return analysis(transition / transition.sum(1, keepdims=True), *arguments)
+
+        return _precisely(run, _log_value(self._transition), *arguments)
+
+    def _analyse_classes(self, analysis: Callable[..., Array]) -> Array:
+        if not is_traced(self):
+            return self._analyse(analysis, structure.recurrent_classes(self._moves()))
+        # Shapes cannot depend on traced values, so the classes follow the structural zeros.
+        moves = self._transition.support
+        result = self._analyse(analysis, structure.recurrent_classes(moves))
+        return jnp.where(jnp.all((self.transition > 0) == moves), result, jnp.nan)
+
+    def _moves(self) -> Bool[np.ndarray, "K K"]:
+        if is_traced(self):
+            raise ValueError("Classes and periods are not arrays; find them outside jit and grad.")
+        with jax.ensure_compile_time_eval():
+            return np.isfinite(np.asarray(_log_value(self._transition)))
+
+    def _members(self, states: Any, name: str) -> Bool[AnyArray, " K"]:
+        states = namespace(states).asarray(states).ravel()
+        if states.dtype.kind not in "iu":
+            raise ValueError(f"{name} must be a state's number or a list of them, not {states}.")
+        valid = (states >= 0) & (states < self.num_states)
+        require(valid, states, name, f"the states are 0 to {self.num_states - 1}")
+        return (states[:, None] == np.arange(self.num_states)[None]).any(0)
+
+
+def fit_chain(
+    sequences: Any, num_states: int | None = None, *, pseudo_counts: Any = 0.0
+) -> MarkovChain:
+    """The chain of greatest likelihood: P[i, j] ∝ the moves i → j, pooled over the sequences.
+
+    It costs O(T + K²). Missing steps are summed over by EM. A state that is never left gets a
+    row that stays put, with a warning.
+
+    Args:
+        sequences: one sequence of codes from 0 or a list of them. `Labels` makes codes.
+        num_states: by default, the largest code plus one.
+        pseudo_counts: a number to add to the count of every move and first state, or a (K, K)
+            array to add to the counts of moves.
+
+    >>> print(fit_chain([[0, 0, 1, 0], [1, 1, 0]]))
+    MarkovChain
+      initial     [0.5 0.5]
+      transition  [[0.5    0.5   ]
+                   [0.6667 0.3333]]
+    """
+    laws = estimate(sequences, num_states, pseudo_counts)
+    return MarkovChain(laws[-1], laws[:-1])
+
+
+def _precisely(function: Callable[..., Array], *arguments: Any) -> Array:
+    """Calls in float64 unless traced: products of rare moves leave float32 before answers do."""
+    if is_traced(arguments):
+        return function(*arguments)
+    leaves = jax.tree.map(np.asarray, arguments)
+    wide = jax.tree.map(lambda leaf: leaf.astype(float) if leaf.dtype.kind == "f" else leaf, leaves)
+    with jax.enable_x64(True):
+        result = np.asarray(function(*wide))
+    with np.errstate(over="ignore"):
+        return to_device(result)
+
+
+def _listed(members: Bool[np.ndarray, "C K"]) -> list[list[int]]:
+    return [np.flatnonzero(row).tolist() for row in members]
+
+
+def _binary_digits(n: Any) -> Bool[AnyArray, " bits"]:
+    if is_traced(n):
+        return (n >> jnp.arange(31)) % 2 == 1
+    whole = isinstance(n, numbers.Integral | jax.Array) and np.ndim(n) == 0 and n % 1 == 0
+    if not whole or n < 0:
+        raise ValueError(f"n is {n!r}, but it must be a whole number, at least 0.")
+    bits = 4 * math.ceil(int(n).bit_length() / 4)  # In fours, so that few lengths are compiled.
+    return np.array([(int(n) >> bit) & 1 for bit in range(bits)], bool)

@@ -1,0 +1,116 @@
+"""Labelled data to integer codes, and back."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
+
+
+class Labels:
+    """The distinct labels of some data, numbered from 0.
+
+    Data is a list, an array or a pandas object of labels, a string of one-character labels, or a
+    list of such sequences (give each string as `list(string)`). `None`, NaN, pandas' `NA` and
+    masked entries are missing.
+
+    Args:
+        data: sequences that hold every label.
+        sort: whether to number the labels in sorted order, or else as they first appear. The
+            categories of a pandas object always keep their own order.
+
+    >>> days = ["wet", "dry", None, "wet"]
+    >>> labels = Labels(days)
+    >>> labels.names, labels.encode(days).tolist()
+    (('dry', 'wet'), [1.0, 0.0, nan, 1.0])
+    >>> labels.decode([0, 0, 1]).tolist()
+    ['dry', 'dry', 'wet']
+    """
+
+    names: tuple[Hashable, ...]
+
+    def __init__(self, data: Any, *, sort: bool = True) -> None:
+        parts = data if _is_many(data) else [data]
+        declared = [name for part in parts for name in _categories(part)]
+        seen = dict.fromkeys(name for part in parts for name in _distinct(_entries(part)))
+        known = set(declared)
+        others = [name for name in seen if name not in known]
+        try:
+            self.names = tuple(dict.fromkeys(declared + (sorted(others) if sort else others)))
+        except TypeError as error:
+            raise ValueError(
+                f"The labels in data cannot be sorted ({error}). Give them one type, or pass "
+                "sort=False."
+            ) from None
+
+    def encode(self, data: Any) -> Any:
+        """Codes in the shape of `data`: integers, or floats with NaN if a label is missing."""
+        if _is_many(data):
+            return [self._encode(part, f"data[{index}]") for index, part in enumerate(data)]
+        return self._encode(data, "data")
+
+    def decode(self, codes: Any) -> Any:
+        """The labels of `codes`, with `None` for NaN. Many sequences come back as a list."""
+        batch, many = read_sequences(codes, "codes")
+        values = np.asarray(batch.values)
+        missing = np.isnan(values)
+        valid = missing | np.isin(values, np.arange(len(self)))
+        require_entries(valid, batch, "codes", f"a code is a whole number below {len(self)}")
+        names = np.fromiter([*self.names, None], object)
+        decoded = names[np.where(missing, len(self), values).astype(int)]
+        ends = np.cumsum(batch.lengths)
+        return np.split(decoded[: ends[-1]], ends[:-1]) if many else decoded
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"Labels({list(self.names)}, sort=False)"
+
+    def _encode(self, sequence: Any, name: str) -> np.ndarray:
+        entries = _entries(sequence)
+        code = {label: index for index, label in enumerate(self.names)}
+        flat = entries.ravel().tolist()
+        for label in _distinct(entries):
+            if label not in code:
+                raise ValueError(
+                    f"{name}[{np.unravel_index(flat.index(label), entries.shape)[0]}] is "
+                    f"{label!r}, which is not among the {len(self)} labels. Build Labels from "
+                    "all of the data, or mark the entry as missing."
+                )
+        codes = np.array([code.get(label, -1) for label in flat], np.int32).reshape(entries.shape)
+        return np.where(codes < 0, np.nan, codes) if np.any(codes < 0) else codes
+
+
+def _is_many(data: Any) -> bool:
+    if isinstance(data, Sequences):
+        return True
+    if not isinstance(data, list | tuple) or len(data) == 0:
+        return False
+    return isinstance(data[0], list | tuple) or np.ndim(data[0]) > 0
+
+
+def _categories(sequence: Any) -> Iterable[Hashable]:
+    return getattr(getattr(sequence, "dtype", None), "categories", ())
+
+
+def _entries(sequence: Any) -> np.ndarray:
+    if isinstance(sequence, str):
+        sequence = list(sequence)
+    elif np.ma.isMaskedArray(sequence):
+        sequence = sequence.tolist()
+    entries = np.asarray(sequence, object)
+    if entries.ndim == 0:
+        raise ValueError(f"data must hold sequences of labels, but has {sequence!r} for one.")
+    return entries
+
+
+def _distinct(entries: np.ndarray) -> list[Hashable]:
+    """The labels in order of appearance. Every kind of NaN fails to equal itself."""
+    try:
+        labels = dict.fromkeys(entries.ravel().tolist())
+    except TypeError as error:
+        raise ValueError(f"data must hold labels such as strings or numbers ({error}).") from None
+    same = ((label, label == label) for label in labels if label is not None)
+    return [label for label, equal in same if equal is True or equal is np.True_]
