@@ -1,0 +1,140 @@
+"""What an emission family provides, with working defaults for all but its density."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from jaxhmm.core.sequences import Sequences, require_entries
+from jaxhmm.emissions import numerical
+
+# Time comes last in a block of data, so that XLA vectorises over it.
+Block = Float[Array, "D T"]
+Inputs = Float[Array, "F T"] | None
+Weights = Float[Array, "K T"]
+PerColumn = Float[Array, "K D T"]
+Frozen = frozenset[str]
+
+
+class Imaginary(NamedTuple):
+    """Weighted observations that a prior shows to every state."""
+
+    y: Float[np.ndarray, "D M"]
+    weights: Float[np.ndarray, " M"]
+    inputs: Float[np.ndarray, "F M"] | None
+
+
+class AbstractEmission(eqx.Module):
+    """The law of one step's observation in each of K states.
+
+    A family needs `num_states`, `event_shape` and `log_density`. With those alone it can be
+    decoded, and fitted by gradients or by EM with a numerical M-step.
+    """
+
+    @property
+    @abc.abstractmethod
+    def num_states(self) -> int:
+        """K."""
+
+    @property
+    @abc.abstractmethod
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one step of data: () or (D,)."""
+
+    @abc.abstractmethod
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        """log p(y_t | state). NaN entries are marginalised; an invalid entry gives NaN."""
+
+    def check(self, data: Sequences, name: str) -> None:
+        """Raises `ValueError` for the first invalid entry of `data.values`, of shape (N, D)."""
+        y = np.asarray(data.values)
+        for valid, rule in self.rules(y):
+            require_entries(valid | np.isnan(y), data, name, rule)
+
+    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+        """For each demand on the data, the entries that meet it and the demand in words."""
+        return [(np.isfinite(y), "it must be finite; mark a missing entry with NaN")]
+
+    def sample(
+        self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Float[Array, "T F"] | None = None
+    ) -> Float[Array, "T *event"]:
+        """One observation for each of `states`."""
+        raise self._lacks("sample", "simulation")
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        """P(Y < y) and P(Y ≤ y), for each state and column."""
+        raise self._lacks("cdf", "pseudo-residuals")
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        """Each column's mean and variance in each state. T is 1 if `inputs` play no part."""
+        raise self._lacks("moments", "forecasts of observations")
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> PyTree:
+        """What `m_step` needs of a block. The statistics of several blocks add."""
+        return numerical.derivatives(self, lambda e: e.log_density(y, inputs), weights)
+
+    def m_step(self, statistics: PyTree, frozen: Frozen = frozenset()) -> Self:
+        """Parameters that raise Σ weights · log_density, given that those in `frozen` stay.
+
+        The caller puts the frozen parameters back. A state of no weight keeps its parameters.
+        """
+        return numerical.newton_step(self, statistics, frozen)
+
+    def collapsed(self, statistics: PyTree) -> Bool[Array, " K"]:
+        """The states whose spread `m_step` would hold at a floor."""
+        return jnp.zeros(self.num_states, bool)
+
+    def imaginary(self, sample: Imaginary) -> Imaginary:
+        """The data of a prior of strength 1, given a `sample` of the real data of weight 1."""
+        return sample
+
+    def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
+        """Coordinates in which to cluster the data for starting values."""
+        return y
+
+    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
+        """The same family, with the old state `order[k]` as state k."""
+        by_state = (self.num_states,)
+        return jax.tree.map(lambda x: x[order] if np.shape(x)[:1] == by_state else x, self)
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: np.ndarray | None) -> Self:
+        """A member of the family that fits the shape and scale of `y`, which has time first."""
+        raise ValueError(
+            f"{cls.__name__} has no `template` method to size it from the data. "
+            f"Pass an instance, {cls.__name__}(...), in place of the class."
+        )
+
+    @classmethod
+    def family(cls, *arguments: Any, **options: Any) -> Callable[..., Self]:
+        """The family with options, for `jaxhmm.fit`: `Binomial.family(trials=10)`, for one."""
+        return lambda *data: cls.template(*data, *arguments, **options)
+
+    def _lacks(self, method: str, purpose: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} needs a `{method}` for {purpose}.")
+
+
+def make_template(
+    family: Any, y: np.ndarray, num_states: int, inputs: np.ndarray | None
+) -> AbstractEmission:
+    """An emission from a class, from a class's `family(...)`, or from an emission."""
+    if isinstance(family, AbstractEmission):
+        if family.num_states != num_states:
+            raise ValueError(
+                f"The emission has {family.num_states} states, but {num_states} are needed."
+            )
+        return family
+    build = getattr(family, "template", None if isinstance(family, type) else family)
+    if not callable(build):
+        raise ValueError(f"family is {family!r}, but it must be one like emissions.Normal.")
+    return build(y, num_states, inputs)  # pyright: ignore[reportReturnType]
+
+
+def replace(emission: Any, **fields: Any) -> Any:
+    """`emission` with other values in the named fields."""
+    return eqx.tree_at(lambda e: [getattr(e, n) for n in fields], emission, list(fields.values()))

@@ -1,0 +1,127 @@
+"""Emissions from a finite alphabet."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core.arrays import einsum
+from jaxhmm.core.densities import is_count
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.emissions.base import (
+    AbstractEmission,
+    Block,
+    Frozen,
+    Imaginary,
+    Inputs,
+    PerColumn,
+    Weights,
+    replace,
+)
+
+# Comparing with every symbol vectorises, and beats gathers and scatters up to these sizes.
+_FEW_TO_SELECT, _FEW_TO_COUNT = 8, 32
+_MOST_SYMBOLS = 10**6
+
+
+class Categorical(AbstractEmission):
+    """P(y = v | state k) = probs[k, v], for symbols v = 0, ..., V - 1. The cost is O(K) a step.
+
+    Args:
+        probs: shape (K, V). Its zeros stay zero under any fitting.
+
+    >>> Categorical([[0.5, 0.5], [0.0, 1.0]]).probs.tolist()
+    [[0.5, 0.5], [0.0, 1.0]]
+    """
+
+    _probs: Probabilities
+
+    def __init__(self, probs: Any) -> None:
+        self._probs = Probabilities(probs, "probs")
+        if len(self._probs.shape) != 2:
+            raise ValueError(f"probs must have shape (K, V), but has shape {self._probs.shape}.")
+
+    @property
+    def probs(self) -> Float[Array, "K V"]:
+        return self._probs.value
+
+    @property
+    def num_states(self) -> int:
+        return self._probs.shape[0]
+
+    @property
+    def num_symbols(self) -> int:
+        return self._probs.shape[1]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return ()
+
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        table, otherwise = self._probs.log_value, jnp.where(jnp.isnan(y), 0, jnp.nan * y)
+        if self.num_symbols > _FEW_TO_SELECT:
+            return jnp.where(self._supports(y), table[:, self._codes(y)], otherwise)
+        for symbol in range(self.num_symbols):
+            otherwise = jnp.where(y == symbol, table[:, symbol, None], otherwise)
+        return otherwise
+
+    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+        rule = f"it must be a whole number from 0 to {self.num_symbols - 1}, or NaN if missing"
+        return [(self._supports(y.astype(np.float64)), rule)]
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        return jax.lax.map(
+            lambda x: jax.random.categorical(x[0], self._probs.log_value[x[1]], mode="high"),
+            (jax.random.split(key, len(states)), states),
+            batch_size=max(2**20 // self.num_symbols, 1),
+        )
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        upto = jnp.pad(jnp.cumsum(self.probs, 1), ((0, 0), (1, 0)))
+        return upto[:, None, self._codes(y)], upto[:, None, self._codes(y) + 1]
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        symbols, probs = jnp.arange(self.num_symbols)[None, None], self.probs[:, None]
+        mean = jnp.sum(probs * symbols, -1, keepdims=True)
+        return mean, jnp.sum(probs * (symbols - mean) ** 2, -1, keepdims=True)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Float[Array, "K V"]:
+        if self.num_symbols <= _FEW_TO_COUNT:
+            symbols = jnp.arange(self.num_symbols, dtype=y.dtype)[:, None]
+            return einsum("kt,vt->kv", weights, (y == symbols).astype(weights.dtype))
+        seen = jnp.where(self._supports(y), weights, 0)
+        return jax.ops.segment_sum(seen.T, self._codes(y), self.num_symbols).T
+
+    def m_step(self, statistics: Float[Array, "K V"], frozen: Frozen = frozenset()) -> Self:
+        return replace(self, _probs=self._probs.from_counts(statistics))
+
+    def imaginary(self, sample: Imaginary) -> Imaginary:
+        symbols = np.arange(self.num_symbols, dtype=float)
+        inputs = None if sample.inputs is None else sample.inputs[:, np.zeros(len(symbols), int)]
+        return Imaginary(symbols[None], np.ones(len(symbols)), inputs)
+
+    def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
+        # Random directions keep a large alphabet's symbols about equally far apart.
+        size = self.num_symbols
+        points = np.eye(size) if size <= 16 else np.random.default_rng(0).normal(size=(size, 16))
+        return np.where(np.isnan(y), np.nan, points[np.nan_to_num(y[:, 0]).astype(int)])
+
+    @classmethod
+    def template(
+        cls, y: np.ndarray, num_states: int, inputs: Any, num_symbols: int | None = None
+    ) -> Self:
+        size = num_symbols or np.fmax.reduce(y, None, initial=0, where=y < np.inf).item() // 1 + 1
+        if size > _MOST_SYMBOLS:
+            raise ValueError(
+                f"The symbols run up to {size - 1:.0f}, but an alphabet holds {_MOST_SYMBOLS} at "
+                "most. Turn them into codes with jaxhmm.Labels."
+            )
+        return cls(np.full((num_states, int(size)), 1 / size))
+
+    def _supports(self, y: Any) -> Any:
+        return is_count(y) & (y < self.num_symbols)
+
+    def _codes(self, y: Block) -> Int[Array, " T"]:
+        return jnp.where(self._supports(y), y, 0)[0].astype(jnp.int32)

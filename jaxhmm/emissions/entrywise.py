@@ -1,0 +1,109 @@
+"""Families whose columns are independent given the state."""
+
+import abc
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace
+from jaxhmm.emissions.base import AbstractEmission, Block, Inputs, PerColumn, Weights
+
+# Up to here a sum over columns is written out, and fuses with the densities into one loop.
+_UNROLLED = 8
+
+
+class AbstractEntrywise(AbstractEmission):
+    """A family given by the density of one entry. It handles columns and missing entries.
+
+    Each parameter has shape (K,) or (K, D). `log_prob` sees a copy of the family whose parameters
+    broadcast against `y`, so it is written as if for one state and one number.
+    """
+
+    @abc.abstractmethod
+    def log_prob(self, y: Array) -> Array:
+        """The log-density of each entry."""
+
+    def supports(self, y: Any) -> Bool[Array, "..."]:
+        """Whether each entry is a possible value. It must serve NumPy and JAX arrays."""
+        return abs(y) < math.inf
+
+    @property
+    def support(self) -> str:
+        """The possible values, in the words of an error message."""
+        return f"a finite value in the support of {type(self).__name__}"
+
+    @property
+    def num_states(self) -> int:
+        return jax.tree.leaves(self)[0].shape[0]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return jax.tree.leaves(self)[0].shape[1:]
+
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        spread = jax.tree.map(self.columns, self)
+        seen, y = self.observed(y)
+        terms = jnp.where(seen, spread.log_prob(y), 0)
+        return sum_columns(terms + jnp.where(seen & ~self.supports(y), jnp.nan, 0))
+
+    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+        valid = np.asarray(self.supports(y.T[None].astype(np.float64)))[0].T
+        return [(valid, f"it must be {self.support}; mark a missing entry with NaN")]
+
+    def columns(self, parameter: Array) -> Float[Array, "K D 1"]:
+        """A parameter, shaped to broadcast against a block."""
+        return parameter.reshape(-1, math.prod(self.event_shape), 1)
+
+    def observed(self, y: Block) -> tuple[Bool[Array, "1 D T"], Float[Array, "1 D T"]]:
+        """Which entries are seen, and y with a harmless 1 in the others, for finite gradients."""
+        seen = ~jnp.isnan(y[None])
+        return seen, jnp.where(seen, y[None], 1)
+
+    def totals(self, weights: Weights, seen: Array, *terms: Array) -> tuple[Array, ...]:
+        """The weight of the seen entries, then their weighted sum of each term, each (K, *event)."""
+        sums = [
+            weighted_sum(weights, jnp.where(seen, term, 0)) for term in (seen.astype(float), *terms)
+        ]
+        return tuple(total.reshape(-1, *self.event_shape) for total in sums)
+
+
+def sum_columns(terms: PerColumn) -> Float[Array, "K T"]:
+    """The sum over columns."""
+    if terms.shape[1] > _UNROLLED:
+        return terms.sum(1)
+    return sum((terms[:, d] for d in range(1, terms.shape[1])), terms[:, 0])
+
+
+def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array, "K D"]:
+    """The sum over time, with each state's weights."""
+    if len(terms) == 1:
+        return einsum("kt,dt->kd", weights, terms[0])
+    return jnp.sum(weights[:, None] * terms, -1)
+
+
+def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
+    """total / weight, or `otherwise` where there is no weight to speak of."""
+    some = weight > 1e-20
+    return jnp.where(some, total / jnp.where(some, weight, 1), otherwise)
+
+
+def per_state(value: Any, name: str, shape: tuple[int, ...] | None = None) -> AnyArray:
+    """A parameter of shape (K,) or (K, D). One number may stand for a whole known `shape`."""
+    value = finite_array(value, name)
+    if shape is None and (value.ndim not in (1, 2) or value.size == 0):
+        raise ValueError(f"{name} must have shape (K,) or (K, D), but has shape {value.shape}.")
+    if shape is not None and value.shape not in ((), shape):
+        raise ValueError(f"{name} must have shape {shape}, but has shape {value.shape}.")
+    return value if shape is None else namespace(value).broadcast_to(value, shape)
+
+
+def pooled(y: np.ndarray, num_states: int) -> tuple[np.ndarray, np.ndarray]:
+    """A rough mean and a positive spread of each column, repeated for each state."""
+    sample = np.ma.masked_invalid(y[:: len(y) // 20_000 + 1].astype(np.float64))
+    mean, spread = np.ma.filled(sample.mean(0), 0), np.ma.filled(sample.std(0), 0)
+    shape = (num_states, *y.shape[1:])
+    return np.broadcast_to(mean, shape), np.broadcast_to(np.where(spread > 0, spread, 1), shape)

@@ -1,0 +1,153 @@
+"""Normal emissions with correlated columns."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core.arrays import einsum, finite_array, to_device
+from jaxhmm.core.parameters import Covariance
+from jaxhmm.emissions import gaussian
+from jaxhmm.emissions.base import (
+    AbstractEmission,
+    Block,
+    Frozen,
+    Inputs,
+    PerColumn,
+    Weights,
+    replace,
+)
+from jaxhmm.emissions.entrywise import pooled, ratio, weighted_sum
+
+
+class AbstractGaussian(AbstractEmission):
+    """Normal vectors about means that a subclass supplies."""
+
+    _covariance: eqx.AbstractVar[Covariance]
+
+    @abc.abstractmethod
+    def centres(self, inputs: Inputs) -> PerColumn:
+        """The mean of each state at each step."""
+
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        return gaussian.log_density(y, self.centres(inputs), self._cholesky)
+
+    def sample(
+        self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Float[Array, "T F"] | None = None
+    ) -> Float[Array, "T *event"]:
+        centres = self.centres(None if inputs is None else inputs.T)
+        mean = centres[states, :, jnp.arange(len(states)) % centres.shape[2]]
+        noise = jax.random.normal(key, mean.shape, mean.dtype)
+        y = mean + jnp.sum(self._cholesky[states] * noise[:, None], -1)
+        return y.reshape(len(states), *self.event_shape)
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        mean, variance = self.moments(inputs)
+        below = jax.scipy.special.ndtr((y[None] - mean) / jnp.sqrt(variance))
+        return below, below
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        return self.centres(inputs), jnp.sum(self._cholesky**2, -1, keepdims=True)
+
+    @property
+    def _cholesky(self) -> gaussian.Matrices:
+        factor = self._covariance.cholesky
+        return jnp.broadcast_to(factor, (self.num_states, *factor.shape[-2:]))
+
+    def _noise(
+        self, weight: Array, mean: Array, square: Array, explained: Array
+    ) -> tuple[Covariance, Bool[Array, " K"]]:
+        """The M-step's covariance, square - explained, and the states that it floors."""
+        some = weight > 1e-20
+        old = einsum("kde,kfe->kdf", self._cholesky, self._cholesky)
+        covariance = jnp.where(some[:, None, None], square - explained, old)
+        square, explained = (jnp.diagonal(x, axis1=1, axis2=2) for x in (square, explained))
+        variance = gaussian.variance_about(square, jnp.sqrt(jnp.abs(explained)))
+        floor = gaussian.scale_floor(weight[:, None], mean, variance)
+        diagonal = jnp.eye(len(floor), dtype=bool)[None] & some[:, None, None]
+        covariance = jnp.where(diagonal, variance[:, None], covariance)
+        if len(self._covariance.shape) == 2:
+            share = ratio(weight, weight.sum(), 1 / len(weight))
+            covariance = einsum("k,kde->de", share, covariance)[None]
+        covariance, low = gaussian.floored(covariance, floor)
+        return Covariance(covariance.reshape(self._covariance.shape), "covariance"), low & some
+
+
+class MultivariateNormal(AbstractGaussian):
+    """y ~ N(mean[k], covariance[k]). A step costs O(KD²), or O(KD³) where some entries are missing.
+
+    Args:
+        mean: shape (K, D).
+        covariance: shape (K, D, D), or (D, D) for one that the states share.
+
+    >>> MultivariateNormal([[0, 0], [3, 3]], [[1, 0.5], [0.5, 1]]).tied
+    True
+    """
+
+    mean: Float[Array, "K D"]
+    _covariance: Covariance
+
+    def __init__(self, mean: Any, covariance: Any) -> None:
+        mean = finite_array(mean, "mean")
+        if mean.ndim != 2 or mean.size == 0:
+            raise ValueError(f"mean must have shape (K, D), but has shape {mean.shape}.")
+        self.mean, self._covariance = to_device(mean), Covariance(covariance, "covariance")
+        full = (*mean.shape, mean.shape[1])
+        if self._covariance.shape not in (full, full[1:]):
+            raise ValueError(
+                f"covariance must have shape {full}, or {full[1:]} if tied, to match mean, but has "
+                f"shape {self._covariance.shape}."
+            )
+
+    @property
+    def covariance(self) -> Float[Array, "... D D"]:
+        return self._covariance.value
+
+    @property
+    def tied(self) -> bool:
+        return len(self._covariance.shape) == 2
+
+    @property
+    def num_states(self) -> int:
+        return self.mean.shape[0]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.mean.shape[1:]
+
+    def centres(self, inputs: Inputs) -> PerColumn:
+        return self.mean[..., None]
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        weights, gap, rest = gaussian.completed(y, self.centres(None), self._cholesky, weights)
+        second = einsum("kdt,ket->kde", weights[:, None] * gap, gap)
+        return weights.sum(1), weighted_sum(weights, gap), second + rest
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        mean, covariance, _ = self._estimates(statistics, frozen)
+        return replace(self, mean=mean, _covariance=covariance)
+
+    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+        return self._estimates(statistics, frozenset())[2]
+
+    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
+        return replace(self, mean=self.mean[order]) if self.tied else super().reorder(order)
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
+        mean, scale = pooled(y.reshape(len(y), -1), num_states)
+        covariance = scale[:, None] ** 2 * np.eye(mean.shape[1])
+        return cls(mean, covariance[0] if tied else covariance)
+
+    def _estimates(
+        self, statistics: tuple[Array, ...], frozen: Frozen
+    ) -> tuple[Array, Covariance, Array]:
+        weight, first, second = statistics
+        shift = ratio(first, weight[:, None], 0) * ("mean" not in frozen)
+        square = ratio(second, weight[:, None, None], 0)
+        mean = self.mean + shift
+        return mean, *self._noise(weight, mean, square, shift[:, :, None] * shift[:, None])

@@ -1,0 +1,99 @@
+"""Normal emissions with independent columns."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.arrays import to_device
+from jaxhmm.core.parameters import Positive
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
+from jaxhmm.emissions.gaussian import scale_floor, variance_about
+
+
+class Normal(AbstractEntrywise):
+    """y ~ N(mean[k], scale[k]²), independently in each column. The cost is O(KD) a step.
+
+    Args:
+        mean: shape (K,) or (K, D).
+        scale: the standard deviations, shaped like `mean`, or one number for them all.
+        tied: whether the states share their scale, which then has shape () or (D,).
+
+    >>> Normal([0.0, 4.0], 1.0).scale.tolist()
+    [1.0, 1.0]
+    """
+
+    mean: Float[Array, "K *event"]
+    _scale: Positive
+    tied: bool = eqx.field(static=True)
+
+    def __init__(self, mean: Any, scale: Any, tied: bool = False) -> None:
+        self.mean, self.tied = to_device(per_state(mean, "mean")), bool(tied)
+        shape = self.mean.shape[1:] if tied else self.mean.shape
+        self._scale = Positive(per_state(scale, "scale", shape), "scale")
+
+    @property
+    def scale(self) -> Float[Array, "..."]:
+        return self._scale.value
+
+    @property
+    def support(self) -> str:
+        return "finite"
+
+    def log_prob(self, y: Array) -> Array:
+        return densities.normal(y, self.mean, self.scale)
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        noise = jax.random.normal(key, (len(states), *self.event_shape), self.mean.dtype)
+        return self.mean[states] + self._scales[states] * noise
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        below = jax.scipy.special.ndtr(self._standardised(y[None]))
+        return below, below
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        return self.columns(self.mean), self.columns(self._scales) ** 2
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        # Measured from each state's own mean, so that no offset can swamp the variance.
+        seen, y = self.observed(y)
+        gap = y - self.columns(self.mean)
+        return self.totals(weights, seen, gap, gap * gap)
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        mean, scale, floor = self._estimates(statistics, frozen)
+        return replace(self, mean=mean, _scale=Positive(jnp.maximum(scale, floor), "scale"))
+
+    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+        _, scale, floor = self._estimates(statistics, frozenset())
+        low = jnp.broadcast_to(scale < 2 * floor, self.mean.shape) & (statistics[0] > 0)
+        return low.reshape(self.num_states, -1).any(1)
+
+    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
+        return replace(self, mean=self.mean[order]) if self.tied else super().reorder(order)
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
+        mean, scale = pooled(y, num_states)
+        return cls(mean, scale[0] if tied else scale, tied)
+
+    @property
+    def _scales(self) -> Float[Array, "K *event"]:
+        return jnp.broadcast_to(self.scale, self.mean.shape)
+
+    def _standardised(self, y: Array) -> PerColumn:
+        return (y - self.columns(self.mean)) / self.columns(self._scales)
+
+    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
+        weight, first, second = statistics
+        shift = ratio(first, weight, 0) * ("mean" not in frozen)
+        variance = variance_about(ratio(second, weight, self._scales**2), shift)
+        floor = scale_floor(weight, self.mean + shift, variance)
+        if self.tied:
+            variance = ratio(jnp.sum(weight * variance, 0), weight.sum(0), self.scale**2)
+        return self.mean + shift, jnp.sqrt(variance), jnp.broadcast_to(floor, variance.shape)

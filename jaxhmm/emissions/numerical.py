@@ -1,0 +1,64 @@
+"""The M-step of a family that has no closed form: one safeguarded Newton step (Lange, 1995).
+
+The gradient and the Hessian add over blocks of data, as sufficient statistics do. Baum-Welch
+shortens any step that lowers the likelihood.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import einsum
+from jaxhmm.core.names import covers, leaf_names
+
+Emission = TypeVar("Emission")
+Derivatives = tuple[Float[Array, " P"], Float[Array, "P P"], Float[Array, " P"]]
+_MOST_PARAMETERS = 500
+
+
+def derivatives(
+    emission: Emission, log_density: Callable[[Emission], Array], weights: Float[Array, "K T"]
+) -> Derivatives:
+    """The gradient and Hessian of Σ weights · log_density, and the weighted squared scores."""
+    arrays, rest = eqx.partition(emission, eqx.is_inexact_array)
+    flat, unravel = ravel_pytree(arrays)
+    if flat.size > _MOST_PARAMETERS:
+        raise ValueError(
+            f"{type(emission).__name__} has {flat.size} parameters, but the numerical M-step takes "
+            f"at most {_MOST_PARAMETERS}. Use jaxhmm.fit_gradient, or give the family an `m_step`."
+        )
+
+    def terms(x: Array) -> Array:
+        return jnp.where(weights > 0, log_density(eqx.combine(unravel(x), rest)), 0)
+
+    gradient = jax.grad(lambda x: jnp.sum(weights * terms(x)))
+
+    def along(direction: Array) -> tuple[Array, Array, Array]:
+        score = jax.jvp(terms, (flat,), (direction,))[1]
+        curvature = jax.jvp(gradient, (flat,), (direction,))[1]
+        return jnp.sum(weights * score), curvature, jnp.sum(weights * score**2)
+
+    return jax.lax.map(along, jnp.eye(flat.size, dtype=flat.dtype))
+
+
+def newton_step(emission: Emission, statistics: Derivatives, frozen: frozenset[str]) -> Emission:
+    """An ascent step that is Newton's near a maximum, and means the same in any units."""
+    arrays, rest = eqx.partition(emission, eqx.is_inexact_array)
+    flat, unravel = ravel_pytree(arrays)
+    gradient, hessian, squares = statistics
+    sizes = [leaf.size for leaf in jax.tree.leaves(arrays)]
+    free = np.repeat([not covers(frozen, name) for name in leaf_names(arrays)], sizes)
+    size = jnp.maximum(squares, jnp.abs(jnp.diagonal(hessian)))
+    unit = jnp.where(free & (size > 0), jax.lax.rsqrt(size), 0)
+    values, vectors = jnp.linalg.eigh(-hessian * jnp.outer(unit, unit))
+    slope = einsum("pq,p->q", vectors, unit * gradient)
+    # Far from a maximum the curvature may vanish or change sign, and the scores limit the step.
+    floor = jnp.clip(jnp.abs(slope) / 10, 1e-4, 0.25)
+    step = unit * einsum("pq,q->p", vectors, slope / jnp.maximum(jnp.abs(values), floor))
+    return eqx.combine(unravel(flat + step), rest)

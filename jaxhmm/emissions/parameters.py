@@ -1,0 +1,74 @@
+"""Constrained parameters that may sit on their boundary, as estimates from sparse data do."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import finite_array, namespace, require, to_device
+from jaxhmm.core.parameters import AbstractParameter
+
+# Stands for infinity, which weight decay would turn into NaN.
+_FAR = 1e4
+# A power of two, so that scaling by it is exact.
+_KNEE = 1024.0
+
+
+class NonNegative(AbstractParameter):
+    """Numbers from 0 up, stored like logarithms while small and like themselves when large.
+
+    In float32 a logarithm is too coarse for a Poisson rate of ten million.
+    """
+
+    raw: Float[Array, "*shape"]
+
+    def __init__(self, value: Any, name: str) -> None:
+        value = finite_array(value, name)
+        require(value >= 0, value, name, "it cannot be negative")
+        xp = namespace(value)
+        x = xp.where(value == 0, 1, value / _KNEE)
+        self.raw = to_device(xp.where(value == 0, -_FAR, x + xp.log(-xp.expm1(-x))))
+
+    @property
+    def value(self) -> Float[Array, "*shape"]:
+        return _KNEE * jax.nn.softplus(self.raw)
+
+
+class Chance(AbstractParameter):
+    """Numbers from 0 to 1, stored as logits."""
+
+    raw: Float[Array, "*shape"]
+
+    def __init__(self, value: Any, name: str) -> None:
+        value = finite_array(value, name)
+        require((value >= 0) & (value <= 1), value, name, "it must be from 0 to 1")
+        xp = namespace(value)
+        inside = (value > 0) & (value < 1)
+        p = xp.where(inside, value, 0.5)
+        self.raw = to_device(xp.where(inside, xp.log(p) - xp.log1p(-p), _FAR * (2 * value - 1)))
+
+    @property
+    def logit(self) -> Float[Array, "*shape"]:
+        """Infinite at 0 and 1."""
+        far = jnp.where(self.raw > 0, np.inf, -np.inf)
+        return jnp.where(jnp.abs(self.raw) < _FAR / 2, self.raw, far)
+
+    @property
+    def value(self) -> Float[Array, "*shape"]:
+        return jax.nn.sigmoid(self.raw)
+
+
+class Anchor(AbstractParameter):
+    """An origin that other parameters are measured from. It adds no freedom to the model."""
+
+    raw: Float[Array, "*shape"]
+
+    @property
+    def value(self) -> Float[Array, "*shape"]:
+        return self.raw
+
+    @property
+    def num_free(self) -> int:
+        return 0

@@ -1,0 +1,98 @@
+"""Poisson counts."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
+from jaxhmm.emissions.parameters import NonNegative
+
+
+class AbstractCounts(AbstractEntrywise):
+    """A family on 0, 1, 2, ..."""
+
+    @property
+    def support(self) -> str:
+        return "a whole number of at least 0"
+
+    def supports(self, y: Any) -> Bool[Array, "..."]:
+        return densities.is_count(y)
+
+    def imaginary(self, sample: Imaginary) -> Imaginary:
+        y = sample.y.copy()
+        y[~np.any(y > 0, 1), 0] = 1
+        return sample._replace(y=y)
+
+    def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
+        return np.sqrt(y)
+
+
+class Poisson(AbstractCounts):
+    """y ~ Poisson(rate[k]), independently in each column. The cost is O(KD) a step.
+
+    Args:
+        rate: shape (K,) or (K, D).
+
+    >>> Poisson([2.0, 10.0]).num_states
+    2
+    """
+
+    _rate: NonNegative
+
+    def __init__(self, rate: Any) -> None:
+        self._rate = NonNegative(per_state(rate, "rate"), "rate")
+
+    @property
+    def rate(self) -> Float[Array, "K *event"]:
+        return self._rate.value
+
+    def log_prob(self, y: Array) -> Array:
+        return densities.poisson(y, self.rate)
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        return draw_poisson(key, self.rate[states])
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        rate, y = self.columns(self.rate), y[None]
+        below = jnp.where(y == 0, 0, jax.scipy.special.gammaincc(y, rate))
+        return below, jax.scipy.special.gammaincc(y + 1, rate)
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        return self.columns(self.rate), self.columns(self.rate)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        seen, y = self.observed(y)
+        return self.totals(weights, seen, y - self._origin[None, :, None])
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        weight, total = statistics
+        origin = self._origin.reshape(1, *self.event_shape)
+        rate = jnp.maximum(origin + ratio(total, weight, self.rate - origin), 0)
+        return replace(self, _rate=NonNegative(rate, "rate"))
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+        return cls(np.maximum(pooled(y, num_states)[0], 1e-3))
+
+    @property
+    def _origin(self) -> Float[Array, " D"]:
+        """Where sums start from: near the rates if all are large, and otherwise exactly 0."""
+        least = jnp.min(self.columns(self.rate), (0, 2))
+        return jnp.where(least > 1e3, least, 0)
+
+
+def draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
+    """Poisson draws that are right at any rate."""
+    # JAX's rejection test is evaluated in float32, and goes wrong at large rates. There the
+    # Cornish-Fisher expansion is closer to the law than float32 can tell.
+    small, large = jax.random.split(key)
+    z = jax.random.normal(large, rate.shape, rate.dtype)
+    root = jnp.sqrt(rate)
+    expansion = rate + root * z + (z * z - 1) / 6 - z * (z * z + 2) / (72 * root)
+    exact = jax.random.poisson(small, jnp.minimum(rate, 2e3))
+    return jnp.where(rate < 2e3, exact, jnp.round(expansion))

@@ -1,0 +1,71 @@
+"""The entrywise densities against SciPy, from tiny counts to huge ones."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from jaxhmm.core import densities
+
+Y = np.array([0, 1, 2, 7, 8, 9, 30, 1000, 1100, 2**23, 2**23 + 3000.0])[:, None]
+MEAN = np.array([2.0**-10, 1, 8, 25, 1024, 2**23])[None]
+LOGIT = np.array([-30.0, -2, 0, 0.5, 30])[None]
+CASES = {
+    "normal": (densities.normal, (Y, MEAN, 2.0), stats.norm.logpdf(Y, MEAN, 2)),
+    "poisson": (densities.poisson, (Y, MEAN), stats.poisson.logpmf(Y, MEAN)),
+    "poisson_log": (densities.poisson_log, (Y, LOGIT), stats.poisson.logpmf(Y, np.exp(LOGIT))),
+    "bernoulli": (
+        densities.bernoulli_logit,
+        (Y[:2], LOGIT),
+        Y[:2] * LOGIT - np.logaddexp(0, LOGIT),
+    ),
+    "binomial": (
+        densities.binomial_logit,
+        (Y, 2.0**24, LOGIT[:, :4]),
+        stats.binom.logpmf(Y, 2**24, special.expit(LOGIT[:, :4])),
+    ),
+    **{
+        f"negative_binomial_{r}": (
+            densities.negative_binomial,
+            (Y, MEAN, r),
+            stats.nbinom.logpmf(Y, r, r / (r + MEAN)),
+        )
+        for r in (0.25, 20.0, 1e5)
+    },
+    "gamma": (densities.gamma, (Y[1:], MEAN, 3.0), stats.gamma.logpdf(Y[1:], 3, 0, MEAN / 3)),
+    "von_mises": (densities.von_mises, (Y[:7], 1.0, MEAN), stats.vonmises.logpdf(Y[:7], MEAN, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values(name, precision):
+    density, arguments, expected = CASES[name]
+    # SciPy's own cancellation at the largest counts sets the tolerance in float64.
+    tolerance = 2e-5 if precision == "float32" else 1e-7
+    np.testing.assert_allclose(jax.jit(density)(*arguments), expected, tolerance, tolerance)
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        densities.poisson_log,
+        lambda y, x: densities.poisson(y, jax.numpy.exp(x)),
+        lambda y, x: densities.bernoulli_logit(y > 1, x),
+        lambda y, x: densities.binomial_logit(y, 9, x),
+        lambda y, x: densities.negative_binomial_log(y, x, jax.numpy.exp(x / 2)),
+    ],
+)
+def test_derivatives_match_differences(density, float64):
+    def total(x):
+        return density(Y[:6, 0], x).sum()
+
+    both = jax.jit(lambda x: (*jax.value_and_grad(total)(x), jax.hessian(total)(x)))
+    (low, _, _), (middle, slope, curvature), (high, _, _) = (
+        both(2.0 + h) for h in (-1e-4, 0, 1e-4)
+    )
+    assert slope == pytest.approx((high - low) / 2e-4, rel=1e-6)
+    assert curvature == pytest.approx((high - 2 * middle + low) / 1e-8, rel=1e-4)
+
+
+def test_a_rate_of_zero_allows_only_zero():
+    assert jax.jit(densities.poisson)(Y[:2, 0], 0.0).tolist() == [0, -np.inf]
