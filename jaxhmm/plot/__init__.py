@@ -1,0 +1,26 @@
+"""Figures. Each function draws on `ax`, or on new axes, and returns it.
+
+Long series are reduced to about a point for each pixel, keeping their extremes, so each figure
+costs O(T) and stays small. Install the extra `plot` for matplotlib.
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("matplotlib") is None:
+    raise ModuleNotFoundError(
+        "jaxhmm.plot needs matplotlib: install jaxhmm[plot].", name="matplotlib"
+    )
+
+from jaxhmm.plot.checks import history, residuals, window_error
+from jaxhmm.plot.moves import transitions
+from jaxhmm.plot.series import path, state_probabilities, states
+
+__all__ = [
+    "history",
+    "path",
+    "residuals",
+    "state_probabilities",
+    "states",
+    "transitions",
+    "window_error",
+]

@@ -1,0 +1,75 @@
+"""The figure of a transition matrix."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib import patches, pyplot
+from matplotlib.axes import Axes
+
+from jaxhmm.plot.canvas import (
+    COLOURS,
+    state_colours,
+    state_names,
+)
+
+
+def transitions(
+    model: Any, *, names: Sequence | None = None, least: float = 0.001, ax: Axes | None = None
+) -> Axes:
+    """The moves of a chain, an HMM or a (K, K) matrix.
+
+    The diagram leaves out moves less likely than `least`. Beyond eight states, or twelve moves
+    between them, a heat map takes its place.
+
+    >>> transitions([[0.9, 0.1], [0.3, 0.7]], names=["dry", "wet"]).axison
+    False
+    """
+    matrix = np.asarray(getattr(model, "transition", model))
+    if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
+        raise ValueError(f"model must have one (K, K) transition matrix, not shape {matrix.shape}.")
+    ax = ax or pyplot.subplots(figsize=(4.5, 4), layout="constrained")[1]
+    names = state_names(names, len(matrix), "")
+    drawn = (matrix >= least) & (matrix > 0)
+    if len(matrix) <= 8 and drawn.sum() - drawn.trace() <= 12:
+        return _diagram(ax, matrix, names, drawn)
+    image = ax.imshow(matrix, cmap="cividis", norm=mpl.colors.PowerNorm(0.5, 0, 1))
+    ax.figure.colorbar(image, ax=ax, label="probability")
+    if len(matrix) <= 24:
+        ax.set_xticks(range(len(matrix)), names, parse_math=False, rotation=90)
+        ax.set_yticks(range(len(matrix)), names, parse_math=False)
+    ax.set(xlabel="to", ylabel="from")
+    return ax
+
+
+def _diagram(ax: Axes, matrix: np.ndarray, names: list[str], drawn: np.ndarray) -> Axes:
+    # Points of the plane are complex numbers here: the states lie on the unit circle.
+    places, radius = -np.exp(-2j * np.pi * np.arange(len(matrix)) / len(matrix)), 0.24
+    centred: dict[str, Any] = {"ha": "center", "va": "center", "parse_math": False}
+    box = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+    for place, colour, name in zip(places, state_colours(len(matrix)), names, strict=True):
+        ax.add_patch(patches.Circle(_xy(place), radius, fc=(*colour[:3], 0.35), ec=colour, lw=2))
+        ax.text(*_xy(place), name, **centred)
+    for source, goal in np.argwhere(drawn):
+        start, end, chance = places[source], places[goal], matrix[source, goal]
+        if source == goal:
+            tail, head = (start * (1 + radius * np.exp(turn)) for turn in (-0.7j, 0.7j))
+            bend, caption = 1.7, start * 1.62
+        else:
+            heading = (end - start) / abs(end - start)
+            tail = start + radius * heading * np.exp(-0.35j)
+            head = end - radius * heading * np.exp(0.35j)
+            bend, caption = 0.12, tail + (head - tail) * (0.36 - 0.055j)
+        style = {"connectionstyle": f"arc3,rad={bend}", "arrowstyle": "-|>", "mutation_scale": 12}
+        colour, width = COLOURS[source], 0.8 + 2.2 * chance
+        ax.add_patch(patches.FancyArrowPatch(_xy(tail), _xy(head), color=colour, lw=width, **style))
+        ax.text(*_xy(caption), f"{chance:.3f}", fontsize=8, bbox=box, **centred)
+    height = 1.62 * abs(places.imag).max() + 0.45
+    ax.set(xlim=(-1.85, 1.85), ylim=(-height, height), aspect="equal")
+    ax.set_axis_off()
+    return ax
+
+
+def _xy(point: complex) -> tuple[float, float]:
+    return point.real, point.imag

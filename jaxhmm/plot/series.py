@@ -1,0 +1,101 @@
+"""Figures against time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxhmm.plot.canvas import (
+    BINS,
+    COLOURS,
+    GREY,
+    bin_starts,
+    outline,
+    read_series,
+    side_legend,
+    state_colours,
+    state_legend,
+    time_axes,
+)
+
+
+def states(
+    y: Any, states: Any, *, time: Any = None, names: Sequence | None = None, ax: Axes | None = None
+) -> Axes:
+    """One column of data, `y`, coloured by `states`. Both have shape (T,).
+
+    `time` gives the horizontal positions, such as dates, and `names` the states' names.
+
+    >>> states([0.1, 0.3, 2.0, 2.2], [0, 0, 1, 1], names=["calm", "wild"]).get_xlabel()
+    'step'
+    """
+    y = read_series(y, "y")
+    states = read_series(states, "states", len(y))
+    if not np.all((states >= 0) & (states % 1 == 0)):
+        raise ValueError("states must hold whole numbers from 0, as decoding gives.")
+    ax, time = time_axes(ax, time, len(y))
+    count = max(int(states.max()) + 1, 0 if names is None else len(names))
+    colours = state_colours(count)
+    if len(y) <= 2 * BINS:
+        ax.plot(time, y, color=GREY, linewidth=0.5, alpha=0.5, zorder=1)
+    # A long series shows an even sample, and each bin's extremes so that no outlier is lost.
+    starts = bin_starts(len(y))
+    widths = np.diff(starts, append=len(y))
+    shown = np.arange(len(y)) % (len(y) // (20 * BINS) + 1) == 0
+    for extreme in (np.fmin, np.fmax):
+        matches = np.flatnonzero(y == np.repeat(extreme.reduceat(y, starts), widths))
+        shown[matches[np.unique(np.searchsorted(starts, matches, "right"), True)[1]]] = True
+    size = np.clip(5000 / len(y), 2, 16)
+    tints = colours[states[shown].astype(int)]
+    ax.scatter(time[shown], y[shown], size, tints, linewidths=0, rasterized=True)
+    return state_legend(ax, colours, names)
+
+
+def state_probabilities(
+    probs: Any, *, time: Any = None, names: Sequence | None = None, ax: Axes | None = None
+) -> Axes:
+    """Filtered or smoothed probabilities, of shape (T, K), as stacked areas.
+
+    >>> state_probabilities([[0.9, 0.1], [0.2, 0.8]]).get_ylabel()
+    'probability'
+    """
+    probs = np.asarray(getattr(probs, "probs", probs))
+    if probs.ndim != 2 or probs.size == 0:
+        raise ValueError(f"probs must have shape (T, K) for one sequence, not {probs.shape}.")
+    ax, time = time_axes(ax, time, len(probs))
+    starts, colours = bin_starts(len(probs)), state_colours(probs.shape[1])
+    sums = np.add.reduceat(probs, starts)
+    means = sums / np.diff(starts, append=len(probs))[:, None]
+    ax.stackplot(time[starts], means.T, colors=colours, step="mid", linewidth=0)
+    ax.set(ylim=(0, 1), ylabel="probability")
+    return state_legend(ax, colours, names)
+
+
+def path(
+    mean: Any,
+    std: Any = None,
+    *,
+    truth: Any = None,
+    time: Any = None,
+    label: str = "estimate",
+    ax: Axes | None = None,
+) -> Axes:
+    """One coordinate of a path, with a band of 1.96 `std` on each side. All have shape (T,).
+
+    >>> path([0.0, 0.5, 0.2], [0.1, 0.1, 0.2], truth=[0.1, 0.4, 0.3]).get_ylabel()
+    'state'
+    """
+    mean = read_series(mean, "mean")
+    ax, time = time_axes(ax, time, len(mean))
+    colour = COLOURS[sum(line.get_gid() == "path" for line in ax.lines) % len(COLOURS)]
+    if std is not None:
+        reach, starts = 1.96 * read_series(std, "std", len(mean)), bin_starts(len(mean))
+        band = np.fmin.reduceat(mean - reach, starts), np.fmax.reduceat(mean + reach, starts)
+        ax.fill_between(time[starts], *band, color=colour, alpha=0.25, lw=0, label="95% band")
+    if truth is not None:
+        truth = read_series(truth, "truth", len(mean))
+        ax.plot(*outline(time, truth), color="#333333", linewidth=0.6, label="truth")
+    ax.plot(*outline(time, mean), color=colour, linewidth=1.3, label=label, gid="path")
+    ax.set_ylabel("state")
+    return side_legend(ax)
