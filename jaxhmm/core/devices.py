@@ -92,6 +92,11 @@ def spread_rows(values: AnyArray, rows: int, dtype: np.dtype, mesh: Mesh | None)
     return jax.make_array_from_callback((rows, *host.shape[1:]), sharding, part)
 
 
+def zero_rows(shape: tuple[int, ...], dtype: np.dtype, mesh: Mesh | None) -> Array:
+    """Zeros, with the first axis split evenly over the mesh."""
+    return jnp.zeros(shape, dtype, device=mesh and NamedSharding(mesh, PartitionSpec(AXIS)))
+
+
 def spans_processes(values: Any) -> bool:
     """Whether part of `values` belongs to another process."""
     return isinstance(values, jax.Array) and not (is_traced(values) or values.is_fully_addressable)

@@ -1,0 +1,145 @@
+"""The one driver that runs any solver or sampler over windows, wherever the rows lie."""
+
+import collections
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxhmm.core import devices, mapped
+from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
+from jaxhmm.core.buckets import pad_rows, trim_rows
+from jaxhmm.statespace.layout import Cut, Layout
+from jaxhmm.statespace.problem import Problem, stored_type
+from jaxhmm.statespace.sweep import Advance, Totals, sweep_resident, sweep_span
+
+_sweep_group = eqx.filter_jit(sweep_span)
+
+
+class Driver:
+    """Holds a problem's rows where `layout` wants them, and sweeps a state over their windows.
+
+    A state is a pytree of arrays with time first, each made by `place` and read by `collect`.
+    A sweep may overwrite the state that it is given.
+    """
+
+    def __init__(self, problem: Problem, layout: Layout) -> None:
+        self.problem, self.layout = problem, layout
+        self.size = layout.span * devices.count_devices(layout.mesh)
+        self.on_rows: Callable[[int], Any] = lambda rows: None
+        if layout.resident:
+            self.rows = jax.tree.map(
+                lambda part: self._spread(part, stored_type(part)), problem.rows
+            )
+        else:
+            self.rows = jax.tree.map(np.asanyarray, problem.rows)
+
+    def place(self, values: AnyArray | tuple[int, ...], out: np.ndarray | None = None) -> AnyArray:
+        """A float array of the state: `values` for each step, or zeros of this shape for one step.
+
+        If the rows stay on the host and `out` is given, the array lives there.
+        """
+        if self.layout.resident:
+            if isinstance(values, tuple):
+                return devices.zero_rows((self.size, *values), float_dtype(), self.layout.mesh)
+            return self._spread(values, float_dtype())
+        zero = isinstance(values, tuple)
+        shape = (self.problem.steps, *(values if zero else values.shape[1:]))
+        if out is None:
+            size = np.prod(shape, dtype=float) * float_dtype().itemsize
+            remedy = "Pass a NumPy memory map as out=."
+            devices.require_memory(
+                size, f"A result of shape {shape}", remedy, devices.host_memory()
+            )
+            source = np.empty((0, *shape[1:])) if zero else np.asarray(values)
+            return pad_rows(source, shape[0], float_dtype())
+        mapped.copy_into(out, 0 if zero else np.asanyarray(values))
+        return out
+
+    def collect(self, values: AnyArray, out: np.ndarray | None = None) -> AnyArray:
+        """An array of the state without its padding, in `out` if that is given."""
+        if isinstance(values, jax.Array):
+            values = trim_rows(values, self.problem.steps)
+        if out is None:
+            # On the CPU this shares the memory.
+            return (
+                jax.device_put(values) if devices.on_cpu() and not self.layout.resident else values
+            )
+        if out is not values:
+            mapped.copy_into(out, np.asarray(values))
+        return out
+
+    def sweep(
+        self,
+        advance: Advance,
+        state: PyTree,
+        args: PyTree = None,
+        first: Any = 0,
+        rounds: Any = None,
+        cut: Cut | None = None,
+    ) -> tuple[PyTree, Totals]:
+        """Calls `advance(window, state, args, round)` on every window, and keeps the cores.
+
+        Args:
+            advance: a module-level function, since it is compiled once for each identity. If it
+                returns `None` for the state, the state is left as it was.
+            args: the same for all windows. Its arrays are traced, and its other leaves static.
+            first, rounds: runs rounds `first`, `first + 1`, ..., swapping edges between them, in
+                one program if the rows are resident. `None` is one round. The totals are the last.
+            cut: other windows than the layout's. Their lanes must divide its span.
+        """
+        cut, shared = cut or self.layout.cut, self.problem.shared
+        if self.layout.resident:
+            counts = (_index(first), None if rounds is None else _index(rounds))
+            arguments = (self.layout.mesh, shared, self.rows, state, args, *counts)
+            new, totals = sweep_resident(advance, cut, *arguments)
+            return state if new is None else new, totals
+        for index in range(int(first), int(first) + int(rounds or 1) - 1):
+            self._sweep_groups(advance, cut, state, args, index)
+        last = int(first) + int(rounds or 1) - 1
+        return state, self._sweep_groups(advance, cut, state, args, last)
+
+    def _sweep_groups(
+        self, advance: Advance, cut: Cut, state: Any, args: Any, index: int
+    ) -> Totals:
+        span, mesh, steps = self.layout.span, self.layout.mesh, self.problem.steps
+        targets = [None] if mesh is None else list(mesh.devices.flat)
+        pending, reports = collections.deque(), []
+
+        def finish() -> None:
+            start, (values, totals) = pending.popleft()
+            reports.append(jax.device_get(totals))
+            for target, part in zip(jax.tree.leaves(state), jax.tree.leaves(values), strict=False):
+                target[start : start + span] = np.asarray(part)[: steps - start]
+                mapped.release(target)
+            self.on_rows(min(span, steps - start))
+
+        for start, device in zip(range(0, steps, span), itertools.cycle(targets)):
+            edges = (start - cut.halo, start + span + cut.halo)
+            rows, values = jax.tree.map(
+                lambda part, edges=edges: mapped.read_rows(part, *edges, stored_type(part)),
+                (self.rows, state),
+            )
+            arrays, static = eqx.partition((self.problem.shared, rows, values, args), eqx.is_array)
+            arguments = eqx.combine(jax.device_put(arrays, device), static)
+            result = _sweep_group(advance, cut, *arguments, _index(index), _index(start), cut.halo)
+            pending.append((start, result))
+            # A span is overwritten only once the next has read its edge.
+            if len(pending) > len(targets):
+                finish()
+        while pending:
+            finish()
+        added = jax.tree.map(lambda *parts: np.sum(parts, 0), *(part.sum for part in reports))
+        largest = jax.tree.map(lambda *parts: np.max(parts, 0), *(part.max for part in reports))
+        return Totals(added, largest)
+
+    def _spread(self, values: AnyArray, dtype: np.dtype) -> AnyArray:
+        return devices.spread_rows(values, self.size, dtype, self.layout.mesh)
+
+
+def _index(value: Any) -> Any:
+    return value.astype(np.int32) if is_traced(value) else np.asarray(value, np.int32)

@@ -1,0 +1,257 @@
+"""Laws of the start and of the noise in the dynamics."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import betaln
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxhmm.core.arrays import finite_array, to_device
+from jaxhmm.core.parameters import Covariance, Positive
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.matrices import Matrix, Path, Stack, apply
+from jaxhmm.statespace.parameters import Function, common_dim, variances
+
+
+class AbstractLaw(eqx.Module):
+    """A law on R^d as the user states it, where d may be left open."""
+
+    @property
+    @abc.abstractmethod
+    def state_dim(self) -> int | None: ...
+
+    @abc.abstractmethod
+    def potential(self, dim: int) -> "AbstractPotential":
+        """The law in `dim` dimensions, ready to compute with."""
+
+
+class AbstractPotential(eqx.Module):
+    """Minus a log-density, applied to each row of an array."""
+
+    @abc.abstractmethod
+    def energy(self, w: Path) -> Float[Array, "T #d"]:
+        """Terms whose sum along a row is minus its log-density."""
+
+    @abc.abstractmethod
+    def weight(self, w: Path, dense: bool) -> Stack:
+        """A positive semidefinite stand-in for the Hessian."""
+
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, int]) -> Path: ...
+
+    @property
+    @abc.abstractmethod
+    def spread(self) -> Float[Array, " #d"]:
+        """A typical size for each coordinate."""
+
+    def gradient(self, w: Path) -> Path:
+        return jax.grad(lambda w: jnp.sum(self.energy(w)))(w)
+
+
+class Quadratic(AbstractPotential):
+    """A normal law, with covariance `factor factorᵀ`. Zero precision makes it flat."""
+
+    mean: Float[Array, " d"] | None
+    factor: Matrix
+    whitener: Matrix
+    precision: Matrix
+    log_normaliser: Float[Array, " d"]
+
+    @classmethod
+    def from_factor(cls, factor: Matrix, mean: Array | None = None) -> Self:
+        identity = jnp.eye(len(factor), dtype=factor.dtype)
+        whitener = (
+            1 / factor if factor.ndim == 1 else solve_triangular(factor, identity, lower=True)
+        )
+        log_normaliser = jnp.log(matrices.diagonal(factor)) + float(np.log(2 * np.pi) / 2)
+        return cls(mean, factor, whitener, matrices.product(whitener.T, whitener), log_normaliser)
+
+    @classmethod
+    def from_covariance(cls, covariance: Matrix, mean: Array | None = None) -> Self:
+        root = jnp.sqrt if covariance.ndim == 1 else jnp.linalg.cholesky
+        return cls.from_factor(root(covariance), mean)
+
+    @classmethod
+    def flat(cls, dim: int) -> Self:
+        zeros = jnp.zeros(dim)
+        return cls(None, jnp.full(dim, jnp.inf, zeros.dtype), zeros, zeros, zeros)
+
+    @property
+    def covariance(self) -> Matrix:
+        return matrices.product(self.factor, self.factor.T)
+
+    @property
+    def spread(self) -> Float[Array, " d"]:
+        return jnp.sqrt(matrices.diagonal(self.covariance))
+
+    def energy(self, w: Path) -> Path:
+        return apply(self.whitener, self._centred(w)) ** 2 / 2 + self.log_normaliser[None]
+
+    def gradient(self, w: Path) -> Path:
+        return apply(self.precision, self._centred(w))
+
+    def weight(self, w: Path, dense: bool) -> Stack:
+        return matrices.restack(self.precision[None], dense)
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, int]) -> Path:
+        draws = apply(self.factor, jax.random.normal(key, shape, self.factor.dtype))
+        return draws if self.mean is None else draws + self.mean[None]
+
+    def _centred(self, w: Path) -> Path:
+        return w if self.mean is None else w - self.mean[None]
+
+
+def normal_potential(covariance: Positive | Covariance, mean: Array | None, dim: int) -> Quadratic:
+    mean = None if mean is None else jnp.broadcast_to(mean, (dim,))
+    if isinstance(covariance, Covariance):
+        return Quadratic.from_factor(covariance.cholesky, mean)
+    return Quadratic.from_covariance(jnp.broadcast_to(covariance.value, (dim,)), mean)
+
+
+def vector(value: Any, name: str) -> Array | None:
+    """An optional scalar or vector parameter."""
+    if value is None:
+        return None
+    value = finite_array(value, name)
+    if value.ndim > 1:
+        raise ValueError(f"{name} must be a scalar or have shape (d,), not {value.shape}.")
+    return to_device(value)
+
+
+class Gaussian(AbstractLaw):
+    """N(mean, covariance), with a scalar, (d,) or (d, d) covariance. `None` fixes the mean at 0.
+
+    >>> Gaussian([1.0, 4.0]).state_dim
+    2
+    """
+
+    _covariance: Positive | Covariance
+    mean: Float[Array, "*d"] | None
+
+    def __init__(self, covariance: Any, mean: Any = None) -> None:
+        self._covariance, self.mean = variances(covariance, "covariance"), vector(mean, "mean")
+
+    @property
+    def covariance(self) -> Array:
+        return self._covariance.value
+
+    @property
+    def state_dim(self) -> int | None:
+        return common_dim(covariance=self._covariance, mean=self.mean)
+
+    def potential(self, dim: int) -> Quadratic:
+        return normal_potential(self._covariance, self.mean, dim)
+
+
+class StudentT(AbstractLaw, AbstractPotential):
+    """Independent coordinates with density ∝ (1 + (w / scale)² / df)^(-(df + 1) / 2).
+
+    Its heavy tails let a path jump. Each argument is a scalar or has shape (d,).
+
+    >>> StudentT(df=3, scale=0.1).state_dim is None
+    True
+    """
+
+    _df: Positive
+    _scale: Positive
+
+    def __init__(self, df: Any, scale: Any) -> None:
+        self._df, self._scale = Positive(df, "df"), Positive(scale, "scale")
+        vector(df, "df"), vector(scale, "scale")
+
+    @property
+    def df(self) -> Array:
+        return self._df.value
+
+    @property
+    def scale(self) -> Array:
+        return self._scale.value
+
+    @property
+    def state_dim(self) -> int | None:
+        return common_dim(df=self._df, scale=self._scale)
+
+    @property
+    def spread(self) -> Float[Array, " #d"]:
+        return self.scale.reshape(-1)
+
+    def potential(self, dim: int) -> Self:
+        return self
+
+    def energy(self, w: Path) -> Path:
+        df, scale = self._rows()
+        log_normaliser = jnp.log(scale) + jnp.log(df) / 2 + betaln(df / 2, 0.5)
+        return (df + 1) / 2 * jnp.log1p((w / scale) ** 2 / df) + log_normaliser
+
+    def weight(self, w: Path, dense: bool) -> Stack:
+        # The weight of iteratively reweighted least squares, whose parabola lies above the energy.
+        df, scale = self._rows()
+        return matrices.restack((df + 1) / (df * scale**2 + w**2), dense)
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, int]) -> Path:
+        df, scale = self._rows()
+        return scale * jax.random.t(key, jnp.broadcast_to(df, shape), shape, scale.dtype)
+
+    def _rows(self) -> tuple[Array, Array]:
+        return self.df.reshape(1, -1), self.scale.reshape(1, -1)
+
+
+class Density(AbstractLaw, AbstractPotential):
+    """Any differentiable law, given by its log-density.
+
+    Args:
+        log_density: a function or equinox module from shape (d,) to a scalar, or to terms that
+            are summed.
+        scale: a typical size, scalar or (d,): the unit of `tol` in `map_path`.
+        sampler: `(key, (d,)) -> draw`, needed only to simulate.
+
+    >>> logistic = Density(jax.scipy.stats.logistic.logpdf, sampler=jax.random.logistic)
+    """
+
+    _log_density: Function
+    scale: tuple[float, ...] = eqx.field(static=True)
+    sampler: Callable | None = eqx.field(static=True)
+
+    def __init__(
+        self, log_density: Callable, scale: Any = 1.0, sampler: Callable | None = None
+    ) -> None:
+        self._log_density, self.sampler = Function(log_density, "log_density"), sampler
+        Positive(scale, "scale")
+        self.scale = tuple(np.ravel(scale).tolist())
+
+    @property
+    def log_density(self) -> Callable:
+        return self._log_density.value
+
+    @property
+    def state_dim(self) -> int | None:
+        return len(self.scale) if len(self.scale) > 1 else None
+
+    @property
+    def spread(self) -> Float[Array, " #d"]:
+        return jnp.asarray(self.scale, float)
+
+    def potential(self, dim: int) -> Self:
+        return self
+
+    def energy(self, w: Path) -> Float[Array, "T 1"]:
+        return -jax.vmap(lambda row: jnp.sum(self.log_density(row)))(w)[:, None]
+
+    def weight(self, w: Path, dense: bool) -> Stack:
+        # The secant to the origin stays positive in the tails, where the Hessian may not.
+        secant = jnp.abs(self.gradient(w) - self.gradient(0 * w)) / (jnp.abs(w) + 1e-20)
+        hessian = jnp.abs(matrices.row_jacobians(self.gradient, w, dense=False))
+        weight = jnp.maximum(hessian, jnp.where(jnp.abs(w) > self.spread[None] / 100, secant, 0))
+        return matrices.restack(weight + 1e-6 / self.spread[None] ** 2, dense)
+
+    def sample(self, key: PRNGKeyArray, shape: tuple[int, int]) -> Path:
+        sampler = self.sampler
+        if sampler is None:
+            raise ValueError("To simulate from a Density, give it a sampler.")
+        return jax.vmap(lambda key: sampler(key, shape[1:]))(jax.random.split(key, shape[0]))

@@ -1,0 +1,136 @@
+"""How time is divided: among devices, into groups that fit in memory, and into windows."""
+
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import float_dtype, is_traced
+from jaxhmm.core.buckets import bucket
+from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.problem import Problem, stored_type
+
+# The entries of one array of the windows in work, so that a few such arrays fit a core's cache.
+_CACHE_ENTRIES = 2**16
+# How many such arrays a solver or a sampler has alive at once.
+_LIVE_ARRAYS = 12
+_HOST_BUDGET = 2**28
+
+
+class Cut(NamedTuple):
+    """Windows with cores of `length` rows, run `lanes` at a time.
+
+    Attributes:
+        frozen: whether a window's edges are tied to its neighbours' values, or open.
+    """
+
+    length: int
+    overlap: int
+    lanes: int = 1
+    frozen: bool = True
+
+    @property
+    def halo(self) -> int:
+        """The rows that a window reads on each side: the overlap and one neighbour."""
+        return self.overlap + 1
+
+
+class Layout(NamedTuple):
+    """Where the rows lie.
+
+    Attributes:
+        span: the rows that one device works through in one call: a whole number of windows.
+        resident: whether all rows stay on the devices. Otherwise they stay on the host, in
+            memory or in files, and visit a device one span at a time.
+        whole: whether one window holds everything.
+    """
+
+    cut: Cut
+    span: int
+    mesh: Mesh | None
+    resident: bool
+    whole: bool
+
+    @property
+    def widest(self) -> Cut:
+        """One window for each span: as near to the unwindowed problem as memory allows."""
+        alone = self.resident and devices.count_devices(self.mesh) == 1
+        overlap = min(max(self.cut.overlap, self.span // 4), self.span - 1)
+        return Cut(self.span, 0 if alone else overlap)
+
+
+def plan(
+    problem: Problem,
+    windows: Windows | None,
+    overlap: int,
+    mesh: Mesh | None = None,
+    memory: float | None = None,
+    copies: int = 1,
+) -> Layout:
+    """Chooses what `windows` leaves open.
+
+    Args:
+        overlap: what the algorithm would like, if the user has not said.
+        memory: the budget in bytes for what is on one device at a time.
+        copies: the size of the algorithm's state, in paths.
+    """
+    mesh, steps = devices.flatten_mesh(mesh), problem.steps
+    count, on_cpu = devices.count_devices(mesh), devices.on_cpu(mesh)
+    if memory is not None and not memory > 0:
+        raise ValueError(f"memory is {memory!r}, but it must be a positive number of bytes.")
+    if windows is None and count > 1:
+        raise ValueError("mesh spreads windows over devices, so windows cannot be None.")
+    if not isinstance(windows, Windows | None):
+        raise ValueError(f"windows must be jaxhmm.Windows(...) or None, not {windows!r}.")
+    width = max(problem.dim * copies, problem.channels)
+    blocks = problem.dim**2 if not problem.separable and problem.dim <= DENSE_LIMIT else 0
+    working = float_dtype().itemsize * (_LIVE_ARRAYS * width + 4 * blocks)
+    stored = 3 * float_dtype().itemsize * problem.dim * copies + sum(
+        stored_type(part).itemsize * part.size // steps for part in jax.tree.leaves(problem.rows)
+    )
+    budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
+    length = bucket(steps)
+    if windows is not None:
+        overlap = min(overlap if windows.overlap is None else windows.overlap, length)
+        length = windows.length or _core_length(steps, overlap, width, count, on_cpu)
+    if length >= steps and count == 1:
+        cut = Cut(bucket(steps), 0)
+        _require_room(cut, working, steps)
+        return Layout(cut, cut.length, mesh, True, True)
+
+    cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
+    rows = length + 2 * cut.halo
+    _require_room(cut, working, rows)
+    pinned = is_traced(problem) or (mesh is not None and mesh.is_multi_process)
+    resident = pinned or steps * stored <= budget * count
+    needed = _round_up(-(-steps // (length * count)))
+    if not resident:
+        # Two spans are in flight, and the widest cut works on a whole one.
+        needed = min(needed, max(int(budget / (2 * stored + working) / length), 1))
+    # A neighbour's span must hold the whole halo.
+    needed = max(needed, -(-cut.halo // length))
+    room = _CACHE_ENTRIES // (rows * width) if on_cpu else budget // (rows * working)
+    batches = -(-needed // int(max(room, 1)))
+    lanes = -(-needed // batches)
+    return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, False)
+
+
+def _core_length(steps: int, overlap: int, width: int, count: int, on_cpu: bool) -> int:
+    """Long enough that the overlaps add little work. An accelerator prefers many short windows."""
+    length = max(16 * overlap, 256) if on_cpu else max(4 * overlap, 128)
+    if count == 1 and (steps <= 4 * length or (on_cpu and steps * width <= _CACHE_ENTRIES // 4)):
+        return steps
+    return min(length, _round_up(-(-steps // count)))
+
+
+def _round_up(count: int) -> int:
+    """To three significant bits, so that many lengths share a program."""
+    grain = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // grain) * grain
+
+
+def _require_room(cut: Cut, bytes_per_row: int, rows: int) -> None:
+    remedy = "Use windows=jaxhmm.Windows(), or a smaller length and overlap."
+    devices.require_memory(bytes_per_row * rows, f"Working on {rows:,} steps at once", remedy)

@@ -1,0 +1,104 @@
+"""What the algorithms need from an observation family."""
+
+import abc
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxhmm.core.arrays import AnyArray
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.matrices import Path, Stack
+
+# Up to this many states, a d × d matrix for each step is affordable.
+DENSE_LIMIT = 32
+
+
+class Data(NamedTuple):
+    """What is known at a run of steps.
+
+    Attributes:
+        y: the observations, with NaN where they are missing.
+        tables: the parameters that `AbstractObservation.split` set apart, cut to these steps.
+    """
+
+    y: Float[AnyArray, "T N"]
+    inputs: Float[AnyArray, "T p"] | None
+    tables: dict[str, Float[AnyArray, "#T #N"]]
+
+
+class AbstractObservation(eqx.Module):
+    """p(y_t | x_t). Methods take many steps at once, and derivatives are with respect to x.
+
+    A family needs only `energy`, `state_dim`, `num_channels` and `sample`. The rest have
+    defaults, which a closed form may replace.
+    """
+
+    @abc.abstractmethod
+    def energy(self, x: Path, data: Data) -> Float[Array, "T #N"]:
+        """Terms whose sum along row t is -log p(y_t | x_t). A missing entry adds nothing."""
+
+    @abc.abstractmethod
+    def state_dim(self, channels: int) -> int | None:
+        """d for observations of so many channels, or `None` if any will do."""
+
+    @abc.abstractmethod
+    def num_channels(self, dim: int | None, steps: int) -> int:
+        """N for a simulation of so many steps, given d if the dynamics or the user fix it."""
+
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray, x: Path, data: Data) -> Array:
+        """Observations of shape (T, N). Only the shape of `data.y` has meaning."""
+
+    @property
+    def convex(self) -> bool:
+        """Whether the energy is convex in x. Error bounds rest on this."""
+        return False
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the energy is quadratic in x."""
+        return False
+
+    @property
+    def separable(self) -> bool:
+        """Whether channel j depends on state j alone."""
+        return False
+
+    def split(self, steps: int, channels: int, inputs: int) -> tuple[Self, dict[str, AnyArray]]:
+        """Checks the sizes, and sets apart as tables the parameters that may vary in time."""
+        return self, {}
+
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
+        """Which entries of a block of NumPy data are possible, and the rule that they follow."""
+        return data.y.dtype.kind != "f" or ~np.isinf(data.y), "it must be finite, or NaN if missing"
+
+    def gradient(self, x: Path, data: Data) -> Path:
+        return jax.grad(lambda x: jnp.sum(self.energy(x, data)))(x)
+
+    def curvature(self, x: Path, data: Data, dense: bool) -> Stack:
+        """The Hessian of each step if `dense`, and otherwise its diagonal or an estimate of that."""
+        stack = matrices.row_jacobians(lambda x: self.gradient(x, data), x, dense)
+        return stack if dense or x.shape[1] == 1 else jnp.abs(stack)
+
+    def stiffness(self, x: Path, data: Data) -> Float[Array, "#T #d"]:
+        """A diagonal above the Hessian, between x and the state that fits the data best."""
+        if x.shape[1] <= DENSE_LIMIT:
+            return 2 * jnp.sum(jnp.abs(self.curvature(x, data, dense=True)), -1)
+        # The trace is above every eigenvalue of a convex term.
+        return 2 * jnp.sum(self.curvature(x, data, dense=False), -1, keepdims=True)
+
+    def least_curvature(self, complete: Bool[Array, " N"]) -> Float[Array, " #d"]:
+        """λ_y: a diagonal below the Hessian everywhere, given the channels with nothing missing."""
+        return jnp.zeros(1)
+
+    def rounding(self, x: Path, data: Data) -> Path:
+        """The size of the terms in the gradient, whose rounding error is a few ε times this."""
+        return jnp.abs(self.gradient(x, data)) + self.stiffness(x, data) * (1 + jnp.abs(x))
+
+    def newton_is_safe(self, step: Path) -> Bool[Array, ""]:
+        """Whether the curvature changes so little over Newton's step that the energy must fall."""
+        return jnp.asarray(self.quadratic)

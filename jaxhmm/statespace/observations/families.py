@@ -1,0 +1,226 @@
+"""The built-in families. `AbstractLinked` describes their shared arguments."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.arrays import einsum, finite_array, require
+from jaxhmm.core.parameters import Positive
+from jaxhmm.statespace.observations.base import Data
+from jaxhmm.statespace.observations.linked import AbstractLinked, Entries, read_predictor
+from jaxhmm.statespace.parameters import Known
+
+_COUNT = "a count must be a whole number of at least 0, or NaN if missing"
+
+
+class Normal(AbstractLinked):
+    """y ~ N(η, scale²), with η = offset + loading x + weights inputs.
+
+    >>> Normal(scale=2.0, loading=[[1.0, 0.0], [0.5, 1.0], [0.0, 1.0]]).state_dim(3)
+    2
+    """
+
+    _scale: Positive
+    offset: Array | None
+    loading: Array | None
+    weights: Array | None
+    entrywise: ClassVar[tuple[str, ...]] = ("scale",)
+
+    def __init__(
+        self, scale: Any, offset: Any = None, loading: Any = None, weights: Any = None
+    ) -> None:
+        self._scale = Positive(scale, "scale")
+        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+
+    @property
+    def scale(self) -> Array:
+        return self._scale.value
+
+    @property
+    def quadratic(self) -> bool:
+        return True
+
+    def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
+        return densities.normal(y, eta, *tables)
+
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        precision = self.steepest(eta, y, *tables)
+        return (eta - y) * precision, precision
+
+    def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Array:
+        return 1 / tables[0] ** 2
+
+    def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
+        return eta + tables[0] * jax.random.normal(key, eta.shape, eta.dtype)
+
+    def least_curvature(self, complete: Bool[Array, " N"]) -> Float[Array, " #d"]:
+        widest = jnp.max(jnp.atleast_2d(self.scale), None if len(complete) == 1 else 0)
+        precision = jnp.where(complete, 1 / widest**2, 0)
+        if self.loading is None:
+            return precision
+        spectrum = jnp.linalg.eigvalsh(einsum("i,ij,ik->jk", precision, self.loading, self.loading))
+        rounding = sum(self.loading.shape) * jnp.finfo(spectrum.dtype).eps * spectrum[-1]
+        return jnp.maximum(spectrum[:1] - rounding, 0)
+
+
+class Poisson(AbstractLinked):
+    """y ~ Poisson(exp η), with η = offset + loading x + weights inputs.
+
+    >>> print(Poisson(offset=-2.0).offset)
+    -2.0
+    """
+
+    offset: Array | None
+    loading: Array | None
+    weights: Array | None
+
+    def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
+        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+
+    def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
+        return densities.poisson_log(y, eta)
+
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        rate = jnp.exp(eta)
+        return rate - y, rate
+
+    def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Array:
+        return jnp.maximum(jnp.exp(eta), y)
+
+    def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
+        return jax.random.poisson(key, jnp.exp(eta))
+
+    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+        return _counts_up_to(data.y, np.inf), _COUNT
+
+
+class Bernoulli(AbstractLinked):
+    """y is 1 with probability sigmoid(η) and else 0, with η = offset + loading x + weights inputs.
+
+    >>> Bernoulli(offset=-3.0).separable
+    True
+    """
+
+    offset: Array | None
+    loading: Array | None
+    weights: Array | None
+
+    def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
+        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+
+    def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
+        return densities.bernoulli_logit(y, eta)
+
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        return _logistic(eta, y, 1)
+
+    def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Array:
+        return jnp.full((1, 1), 0.25, eta.dtype)
+
+    def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
+        return jax.random.bernoulli(key, jax.nn.sigmoid(eta), mode="high")
+
+    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+        y, rule = np.asarray(data.y), "it must be 0 or 1, or NaN if missing"
+        return y.dtype == bool or (y == 0) | (y == 1) | (y != y), rule
+
+
+class Binomial(AbstractLinked):
+    """y successes in `trials`, each of probability sigmoid(η). Fitting leaves `trials` alone.
+
+    >>> Binomial(trials=[2, 2, 1]).trials.tolist()
+    [2.0, 2.0, 1.0]
+    """
+
+    _trials: Known
+    offset: Array | None
+    loading: Array | None
+    weights: Array | None
+    entrywise: ClassVar[tuple[str, ...]] = ("trials",)
+
+    def __init__(
+        self, trials: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
+    ) -> None:
+        self._trials = Known(finite_array(trials, "trials"), "trials")
+        whole = (self.trials >= 0) & (self.trials % 1 == 0)
+        require(whole, self.trials, "trials", "it must be a whole number of at least 0")
+        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+
+    @property
+    def trials(self) -> np.ndarray:
+        return self._trials.value
+
+    def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
+        return densities.binomial_logit(y, tables[0], eta)
+
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        return _logistic(eta, y, tables[0])
+
+    def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Array:
+        return tables[0] / 4
+
+    def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
+        return jax.random.binomial(key, tables[0], jax.nn.sigmoid(eta)).astype(int)
+
+    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+        rule = "it must be a whole number from 0 to the number of trials, or NaN if missing"
+        return _counts_up_to(data.y, data.tables["trials"]), rule
+
+
+class NegativeBinomial(AbstractLinked):
+    """Counts of mean m = exp η and variance m + m² / shape.
+
+    >>> print(NegativeBinomial(shape=1.0, offset=-1.0).shape)
+    1.0
+    """
+
+    _shape: Positive
+    offset: Array | None
+    loading: Array | None
+    weights: Array | None
+    entrywise: ClassVar[tuple[str, ...]] = ("shape",)
+
+    def __init__(
+        self, shape: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
+    ) -> None:
+        self._shape = Positive(shape, "shape")
+        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+
+    @property
+    def shape(self) -> Array:
+        return self._shape.value
+
+    def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
+        return densities.negative_binomial_log(y, eta, *tables)
+
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        logit = eta - jnp.log(tables[0])
+        share, rest = jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit)
+        return tables[0] * share - y * rest, (y + tables[0]) * share * rest
+
+    def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Array:
+        most = jnp.maximum(jnp.exp(eta), y)
+        return (y + tables[0]) * jnp.minimum(most / tables[0], 0.25)
+
+    def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
+        rate_key, count_key = jax.random.split(key)
+        mixing = jax.random.gamma(rate_key, tables[0], dtype=eta.dtype) / tables[0]
+        return jax.random.poisson(count_key, mixing * jnp.exp(eta))
+
+    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+        return _counts_up_to(data.y, np.inf), _COUNT
+
+
+def _logistic(eta: Entries, y: Entries, trials: Array | int) -> tuple[Entries, Entries]:
+    probability = jax.nn.sigmoid(eta)
+    return trials * probability - y, trials * probability * (1 - probability)
+
+
+def _counts_up_to(y: Any, most: Any) -> Any:
+    if y.dtype.kind != "f":
+        return (y >= 0) & (y <= most)
+    return (densities.is_count(y) & (y <= most)) | np.isnan(y)

@@ -1,0 +1,178 @@
+"""Families with independent channels, each a function of a linear predictor."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxhmm.core.arrays import AnyArray, einsum, finite_array, to_device
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.matrices import Path, Stack
+from jaxhmm.statespace.observations.base import AbstractObservation, Data
+
+Entries = Float[Array, "T N"]
+
+
+class AbstractLinked(AbstractObservation):
+    """y_ti depends only on η_ti = offset_ti + (loading x_t)_i + (weights inputs_t)_i.
+
+    A family gives its log-density, which must be concave in η, and two derivatives in closed form.
+    These also receive the parameters named in `entrywise`, in that order.
+
+    Attributes:
+        offset: a scalar, (N,), or with time first (n, 1) or (n, N); for one channel also (n,).
+            The other entrywise parameters take the same shapes. `None` fixes it at zero.
+        loading: (N, d). Without it each channel has a state of its own.
+        weights: (p,) or (N, p), the coefficients of the covariates given as `inputs=`.
+    """
+
+    offset: eqx.AbstractVar[Array | None]
+    loading: eqx.AbstractVar[Float[Array, "N d"] | None]
+    weights: eqx.AbstractVar[Array | None]
+    entrywise: ClassVar[tuple[str, ...]] = ()
+
+    @abc.abstractmethod
+    def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries: ...
+
+    @abc.abstractmethod
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        """The first and second derivatives in η of minus the log-density."""
+
+    @abc.abstractmethod
+    def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Float[Array, "#T #N"]:
+        """A bound on the second derivative between η and the value that fits y best."""
+
+    @abc.abstractmethod
+    def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array: ...
+
+    @property
+    def convex(self) -> bool:
+        return True
+
+    @property
+    def separable(self) -> bool:
+        return self.loading is None
+
+    def state_dim(self, channels: int) -> int:
+        return channels if self.loading is None else self.loading.shape[1]
+
+    def num_channels(self, dim: int | None, steps: int) -> int:
+        shapes = [table.shape for table in self.tables().values()]
+        widths = [shape[-1] for shape in shapes if shape not in ((), (steps,))]
+        return next(iter(self._rows()), dim or max(widths, default=1))
+
+    def split(self, steps: int, channels: int, inputs: int) -> tuple[Self, dict[str, AnyArray]]:
+        wanted = 0 if self.weights is None else self.weights.shape[-1]
+        if inputs != wanted:
+            raise ValueError(
+                f"inputs has {inputs} columns, but the observations have weights for {wanted}. "
+                "Pass covariates as inputs=, and their coefficients as weights=."
+            )
+        if self._rows() - {channels}:
+            raise ValueError(
+                f"y has {channels} columns, but the loading or the weights have "
+                f"{max(self._rows() - {channels})} rows: there must be one for each column."
+            )
+        tables = self.tables()
+        fields = [f"_{name}" for name in self.entrywise] + ["offset"] * ("offset" in tables)
+        rest = eqx.tree_at(
+            lambda family: [getattr(family, field) for field in fields], self, [None] * len(fields)
+        )
+        return rest, {name: _table(table, name, steps, channels) for name, table in tables.items()}
+
+    def tables(self) -> dict[str, AnyArray]:
+        """The entrywise parameters, as they were given."""
+        values = {name: getattr(self, name) for name in ("offset", *self.entrywise)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def predictor(self, x: Path, data: Data) -> Entries:
+        eta = self._load(x) + data.tables.get("offset", 0)
+        if self.weights is None or data.inputs is None:
+            return eta
+        return eta + einsum("tp,ip->ti", data.inputs, jnp.atleast_2d(self.weights))
+
+    def energy(self, x: Path, data: Data) -> Entries:
+        return -_observed(data, self.log_density(*self._arguments(x, data)))
+
+    def gradient(self, x: Path, data: Data) -> Path:
+        slope = _observed(data, self.derivatives(*self._arguments(x, data))[0])
+        return slope if self.loading is None else einsum("ti,ij->tj", slope, self.loading)
+
+    def curvature(self, x: Path, data: Data, dense: bool) -> Stack:
+        second = _observed(data, self.derivatives(*self._arguments(x, data))[1])
+        if self.loading is None:
+            return matrices.restack(second, dense)
+        if not dense:
+            return einsum("ti,ij->tj", second, self.loading**2)
+        return einsum("ti,ijk->tjk", second, self.loading[:, :, None] * self.loading[:, None])
+
+    def stiffness(self, x: Path, data: Data) -> Float[Array, "#T #d"]:
+        bound = self.steepest(*self._arguments(x, data))
+        if self.loading is None:
+            return bound
+        size = jnp.abs(self.loading)
+        bound = jnp.broadcast_to(bound, (len(bound), len(size)))
+        return einsum("ti,ij->tj", bound, size * jnp.sum(size, 1, keepdims=True))
+
+    def rounding(self, x: Path, data: Data) -> Path:
+        eta, y, *tables = self._arguments(x, data)
+        slope, second = self.derivatives(eta, y, *tables)
+        size = None if self.loading is None else jnp.abs(self.loading)
+        from_state = jnp.abs(x) if size is None else einsum("tj,ij->ti", jnp.abs(x), size)
+        counted = 0 if self.quadratic else y
+        terms = _observed(data, jnp.abs(slope) + counted + second * (jnp.abs(eta) + from_state) / 4)
+        return terms if size is None else einsum("ti,ij->tj", terms, size)
+
+    def newton_is_safe(self, step: Path) -> Bool[Array, ""]:
+        # Under the log and logit links |ℓ'''| ≤ ℓ'', so the energy falls if no η moves by 1.79.
+        return jnp.asarray(self.quadratic or jnp.max(jnp.abs(self._load(step))) < 1.5)
+
+    def _rows(self) -> set[int]:
+        parts = (self.loading, self.weights)
+        return {len(part) for part in parts if part is not None and part.ndim == 2}
+
+    def _load(self, x: Path) -> Entries:
+        return x if self.loading is None else einsum("tj,ij->ti", x, self.loading)
+
+    def _arguments(self, x: Path, data: Data) -> tuple[Any, ...]:
+        tables = (data.tables[name] for name in self.entrywise)
+        return self.predictor(x, data), _observed(data, data.y), *tables
+
+    def sample(self, key: PRNGKeyArray, x: Path, data: Data) -> Array:
+        eta, _, *tables = self._arguments(x, data)
+        return self.draw(key, eta, *(jnp.broadcast_to(table, eta.shape) for table in tables))
+
+
+def read_predictor(offset: Any, loading: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """The three parts of a linear predictor, checked."""
+    return (
+        _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)"),
+        _optional(loading, "loading", (2,), "(N, d)"),
+        _optional(weights, "weights", (1, 2), "(p,) or (N, p)"),
+    )
+
+
+def _optional(value: Any, name: str, ranks: tuple[int, ...], shapes: str) -> Array | None:
+    if value is None:
+        return None
+    value = finite_array(value, name)
+    if value.ndim not in ranks or 0 in value.shape:
+        raise ValueError(f"{name} must have shape {shapes}, but has shape {value.shape}.")
+    return to_device(value)
+
+
+def _observed(data: Data, values: Any) -> Entries:
+    return jnp.where(jnp.isnan(data.y), 0, values)
+
+
+def _table(value: AnyArray, name: str, steps: int, channels: int) -> AnyArray:
+    shape = (-1, 1) if channels == 1 and value.ndim < 2 else (1, -1)
+    table = value if value.ndim == 2 else value.reshape(shape)
+    if value.ndim > 2 or table.shape[0] not in (1, steps) or table.shape[1] not in (1, channels):
+        raise ValueError(
+            f"{name} has shape {value.shape}, but y has {steps} steps of {channels} columns. Give "
+            f"a scalar, or shape ({channels},), ({steps}, 1) or ({steps}, {channels})."
+        )
+    return table

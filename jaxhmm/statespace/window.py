@@ -1,0 +1,200 @@
+"""The energy of a run of steps: all that a solver or a sampler sees."""
+
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.core.arrays import einsum, float_dtype
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.laws import AbstractPotential
+from jaxhmm.statespace.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.observations import AbstractObservation, Data
+from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.prior import Prior
+from jaxhmm.statespace.problem import Rows, Shared
+
+
+class Curvature(NamedTuple):
+    """The block-tridiagonal form Σ v_tᵀ own_t v_t + Σ_linked |v_t - A_t v_{t-1}|²_Q_t.
+
+    It acts on the `free` rows, with v = 0 at the others.
+    """
+
+    own: Stack
+    transition: Stack
+    precision: Stack
+    linked: Bool[Array, " T"]
+    free: Bool[Array, " T"]
+
+
+class Window(eqx.Module):
+    """U for consecutive rows, which may hold parts of several trials, and padding.
+
+    Attributes:
+        times: the index of each row in the whole data.
+        linked: the rows that follow from the row before.
+        starts: the rows that follow from nothing, with their laws.
+        free: the rows that may move. The rest are padding, or neighbours frozen at the edges.
+        core: the free rows whose results are kept.
+    """
+
+    prior: Prior
+    observation: AbstractObservation
+    data: Data
+    times: Int[Array, " T"]
+    linked: Bool[Array, " T"]
+    starts: tuple[tuple[Bool[Array, " T"], AbstractPotential], ...]
+    free: Bool[Array, " T"]
+    core: Bool[Array, " T"]
+
+    @classmethod
+    def whole(cls, shared: Shared, rows: Rows) -> Self:
+        """All of the rows, with no edges."""
+        real = jnp.asarray(rows.position > 0)
+        times = jnp.arange(len(real), dtype=jnp.int32)
+        starts = ((jnp.asarray(rows.position == 1), shared.prior.start),)
+        data = _read(shared, rows.data, real)
+        linked = jnp.asarray(rows.position > 1)
+        return cls(shared.prior, shared.observation, data, times, linked, starts, real, real)
+
+    @classmethod
+    def cut(cls, shared: Shared, rows: Rows, times: Array, overlap: int, frozen: bool) -> Self:
+        """A core with `overlap` rows and then one neighbour on each side.
+
+        The neighbours are either frozen, or dropped: then the left edge takes the prior's marginal
+        law, which makes the window the exact posterior given its own data.
+        """
+        prior, position, index = shared.prior, jnp.asarray(rows.position), jnp.arange(len(times))
+        depth = jnp.minimum(index, index[::-1])
+        free = (position > 0) & (depth > 0)
+        linked, first = (position > 1) & (index > 0), free & (position == 1)
+        starts = ((first, prior.start),)
+        if not frozen:
+            edge = linked & (index == 1)
+            linked &= free & ~edge
+            starts += ((edge, prior.marginal(jnp.maximum(position[1] - 1, 0))),)
+            if prior.starts_stationary:
+                starts = ((first | edge, prior.start),)
+        data, core = _read(shared, rows.data, free), free & (depth > overlap)
+        return cls(prior, shared.observation, data, times, linked, starts, free, core)
+
+    @property
+    def separable(self) -> bool:
+        """Whether the Hessian is tridiagonal for each coordinate apart."""
+        return self.prior.dim == 1 or (self.prior.separable and self.observation.separable)
+
+    @property
+    def dense(self) -> bool:
+        """Whether the Hessian needs d × d blocks, and d is small enough for them."""
+        return not self.separable and self.prior.dim <= DENSE_LIMIT
+
+    @property
+    def convex(self) -> bool:
+        return self.prior.gaussian and self.observation.convex
+
+    def innovations(self, x: Path) -> Path:
+        return x - self.prior.predict(earlier(x))
+
+    def terms(self, x: Path) -> Float[Array, "T #d"]:
+        """-log p(x_t | x_{t-1}) p(y_t | x_t): by coordinate if they separate, else one column."""
+        parts = [
+            where_rows(self.linked, self.prior.noise.energy(self.innovations(x))),
+            *(where_rows(mask, law.energy(x)) for mask, law in self.starts),
+            self.observation.energy(x, self.data),
+        ]
+        if not self.separable or self.prior.dim == 1:
+            parts = [jnp.sum(part, 1, keepdims=True) for part in parts]
+        return sum(parts[1:], parts[0])
+
+    def gradient(self, x: Path) -> Path:
+        """∇U, with zeros at the rows that are not free."""
+        prior, noise = self.prior, self.prior.noise
+        # From innovations: the expanded stencil loses the small ones to rounding in float32.
+        behind = where_rows(self.linked, noise.gradient(self.innovations(x)))
+        if prior.separable:
+            # Computing these again keeps the whole stencil in one pass over memory.
+            ahead = where_rows(later(self.linked), noise.gradient(later(x) - prior.predict(x)))
+        else:
+            ahead = later(behind)
+        gradient = behind - prior.pull_back(x, ahead) + self.observation.gradient(x, self.data)
+        for mask, law in self.starts:
+            gradient += where_rows(mask, law.gradient(x))
+        return where_rows(self.free, gradient)
+
+    def curvature(self, x: Path, exact: bool = False) -> Curvature:
+        """The Hessian where U is convex, and a positive stand-in (Gauss-Newton's) elsewhere.
+
+        With `exact`, it is the Hessian in either case. Unless the problem is `separable` or
+        `dense`, only the diagonal of each block is kept.
+        """
+        prior, dense, w = self.prior, self.dense, self.innovations(x)
+
+        def second(law: AbstractPotential, at: Path) -> Stack:
+            if exact and not prior.gaussian:
+                return matrices.row_jacobians(law.gradient, at, dense)
+            return law.weight(at, dense)
+
+        own = self.observation.curvature(x, self.data, dense)
+        if not (exact or self.observation.convex):
+            own = _positive(own)
+        for mask, law in self.starts:
+            own += where_rows(mask, second(law, x))
+        if exact and not prior.gaussian:
+            force = later(where_rows(self.linked, prior.noise.gradient(w)))
+            own -= matrices.row_jacobians(lambda x: prior.pull_back(x, force), x, dense)
+        transition = prior.jacobians(earlier(x), dense)
+        return Curvature(own, transition, second(prior.noise, w), self.linked, self.free)
+
+    def stiffness(self, x: Path) -> Float[Array, "#T #d"]:
+        """A diagonal above the Hessian near x, so that its reciprocal is a safe gradient step.
+
+        Row t reads only rows t - 1 to t + 1. For normal dynamics and bounded observations it is
+        the constant μ = μ_y + ‖J‖, with ‖J‖ bounded by Gershgorin's theorem.
+        """
+        prior, parts = self.prior, self.prior.gaussian_parts()
+        dense = not prior.separable and (parts is not None or self.dense)
+        transition = jnp.abs(prior.jacobians(earlier(x), dense))
+        precision = jnp.abs(prior.noise.weight(self.innovations(x), dense))
+        behind = _times(precision, 1 + _times(transition, jnp.ones_like(x[:1])))
+        ahead = _times(transition.swapaxes(1, -1), behind)
+        start = _times(jnp.abs(prior.start.weight(x, dense)), jnp.ones_like(x[:1]))
+        if parts is None:
+            behind = where_rows(self.linked, behind) + where_rows(~self.linked, start)
+            # Twice the Gauss-Newton bound, as a margin for the terms that it leaves out.
+            bound = 2 * (behind + later(where_rows(self.linked, ahead)))
+        elif prior.starts_stationary and prior.separable:
+            bound = behind + ahead
+        else:
+            # A tight start is stiff at one row only, and need not slow the others.
+            bound = behind + ahead + where_rows(~self.linked, start)
+        return bound + self.observation.stiffness(x, self.data)
+
+    def mean_square(self, step: Path, x: Path, rows: Bool[Array, " T"]) -> Float[Array, ""]:
+        """The sum over `rows` of the mean square of `step`, in the units of the tolerance."""
+        return jnp.sum(where_rows(rows, (step / self.prior.scale(x)) ** 2)) / x.shape[1]
+
+
+def _read(shared: Shared, data: Data, observed: Bool[Array, " T"]) -> Data:
+    """Float data in which only the `observed` rows count, and the rest do no harm."""
+    y = where_rows(observed, jnp.asarray(data.y, float_dtype()), jnp.nan)
+    inputs = None if data.inputs is None else jnp.asarray(data.inputs, y.dtype)
+    varying = {
+        name: where_rows(observed, jnp.asarray(part), 1) for name, part in data.tables.items()
+    }
+    tables = jax.tree.map(lambda part: jnp.asarray(part, y.dtype), shared.tables | varying)
+    return Data(y, inputs, tables)
+
+
+def _times(stack: Stack, x: Path) -> Path:
+    return stack * x if stack.ndim == 2 else einsum("...ij,...j->...i", stack, x)
+
+
+def _positive(stack: Stack) -> Stack:
+    """The same eigenvectors, with the absolute values of the eigenvalues."""
+    if stack.ndim == 2:
+        return jnp.abs(stack)
+    values, vectors = jnp.linalg.eigh(stack)
+    return einsum("tik,tk,tjk->tij", vectors, jnp.abs(values), vectors)
