@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.sequences import Sequences, require_entries
+from jaxhmm.core.summary import describe
 from jaxhmm.emissions import numerical
 
 # Time comes last in a block of data, so that XLA vectorises over it.
@@ -27,6 +28,11 @@ class Imaginary(NamedTuple):
     y: Float[np.ndarray, "D M"]
     weights: Float[np.ndarray, " M"]
     inputs: Float[np.ndarray, "F M"] | None
+
+    def showing(self, y: Float[np.ndarray, "D M"], weights: Float[np.ndarray, " M"]) -> Self:
+        """Other observations, for a family that ignores the inputs."""
+        inputs = None if self.inputs is None else self.inputs[:, np.zeros(len(weights), int)]
+        return self._replace(y=y, weights=weights, inputs=inputs)
 
 
 class AbstractEmission(eqx.Module):
@@ -89,6 +95,14 @@ class AbstractEmission(eqx.Module):
         """The states whose spread `m_step` would hold at a floor."""
         return jnp.zeros(self.num_states, bool)
 
+    def pinned(self, frozen: Frozen) -> Self:
+        """The same law, stored so that holding the `frozen` leaves holds those parameters."""
+        return self
+
+    def seeded(self, key: PRNGKeyArray, y: Block, weights: Weights, inputs: Inputs) -> PyTree:
+        """`statistics` for a starting value, with any symmetry inside a state broken."""
+        return self.statistics(y, weights, inputs)
+
     def imaginary(self, sample: Imaginary) -> Imaginary:
         """The data of a prior of strength 1, given a `sample` of the real data of weight 1."""
         return sample
@@ -99,8 +113,12 @@ class AbstractEmission(eqx.Module):
 
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         """The same family, with the old state `order[k]` as state k."""
-        by_state = (self.num_states,)
-        return jax.tree.map(lambda x: x[order] if np.shape(x)[:1] == by_state else x, self)
+
+        def move(leaf: Any) -> Any:
+            by_state = np.shape(leaf)[:1] == (self.num_states,)
+            return jax.device_put(np.asarray(leaf)[order]) if by_state else leaf
+
+        return jax.tree.map(move, self)
 
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: np.ndarray | None) -> Self:
@@ -114,6 +132,9 @@ class AbstractEmission(eqx.Module):
     def family(cls, *arguments: Any, **options: Any) -> Callable[..., Self]:
         """The family with options, for `jaxhmm.fit`: `Binomial.family(trials=10)`, for one."""
         return lambda *data: cls.template(*data, *arguments, **options)
+
+    def __repr__(self) -> str:
+        return describe(self)
 
     def _lacks(self, method: str, purpose: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} needs a `{method}` for {purpose}.")

@@ -99,14 +99,16 @@ class Categorical(AbstractEmission):
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         symbols = np.arange(self.num_symbols, dtype=float)
-        inputs = None if sample.inputs is None else sample.inputs[:, np.zeros(len(symbols), int)]
-        return Imaginary(symbols[None], np.ones(len(symbols)), inputs)
+        return sample.showing(symbols[None], np.ones(len(symbols)))
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         # Random directions keep a large alphabet's symbols about equally far apart.
         size = self.num_symbols
         points = np.eye(size) if size <= 16 else np.random.default_rng(0).normal(size=(size, 16))
         return np.where(np.isnan(y), np.nan, points[np.nan_to_num(y[:, 0]).astype(int)])
+
+    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
+        return type(self)(np.asarray(self.probs)[order])
 
     @classmethod
     def template(

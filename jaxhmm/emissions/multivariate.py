@@ -53,6 +53,15 @@ class AbstractGaussian(AbstractEmission):
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         return self.centres(inputs), jnp.sum(self._cholesky**2, -1, keepdims=True)
 
+    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
+        moved = super().reorder(order)
+        return replace(moved, _covariance=self._covariance) if self.tied else moved
+
+    @property
+    def tied(self) -> bool:
+        """Whether the states share one covariance."""
+        return len(self._covariance.shape) == 2
+
     @property
     def _cholesky(self) -> gaussian.Matrices:
         factor = self._covariance.cholesky
@@ -70,7 +79,7 @@ class AbstractGaussian(AbstractEmission):
         floor = gaussian.scale_floor(weight[:, None], mean, variance)
         diagonal = jnp.eye(len(floor), dtype=bool)[None] & some[:, None, None]
         covariance = jnp.where(diagonal, variance[:, None], covariance)
-        if len(self._covariance.shape) == 2:
+        if self.tied:
             share = ratio(weight, weight.sum(), 1 / len(weight))
             covariance = einsum("k,kde->de", share, covariance)[None]
         covariance, low = gaussian.floored(covariance, floor)
@@ -108,10 +117,6 @@ class MultivariateNormal(AbstractGaussian):
         return self._covariance.value
 
     @property
-    def tied(self) -> bool:
-        return len(self._covariance.shape) == 2
-
-    @property
     def num_states(self) -> int:
         return self.mean.shape[0]
 
@@ -133,9 +138,6 @@ class MultivariateNormal(AbstractGaussian):
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
         return self._estimates(statistics, frozenset())[2]
-
-    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
-        return replace(self, mean=self.mean[order]) if self.tied else super().reorder(order)
 
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:

@@ -75,7 +75,8 @@ class Normal(AbstractEntrywise):
         return low.reshape(self.num_states, -1).any(1)
 
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
-        return replace(self, mean=self.mean[order]) if self.tied else super().reorder(order)
+        moved = super().reorder(order)
+        return replace(moved, _scale=self._scale) if self.tied else moved
 
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:

@@ -1,6 +1,6 @@
 """Constrained parameters that may sit on their boundary, as estimates from sparse data do."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,11 @@ class Chance(AbstractParameter):
     @property
     def value(self) -> Float[Array, "*shape"]:
         return jax.nn.sigmoid(self.raw)
+
+    def from_counts(self, successes: Array, failures: Array) -> Self:
+        """The share of successes. An entry with no counts is kept."""
+        logit = jnp.clip(jnp.log(successes) - jnp.log(failures), -_FAR, _FAR)
+        return jax.tree.map(lambda raw: jnp.where(successes + failures > 0, logit, raw), self)
 
 
 class Anchor(AbstractParameter):

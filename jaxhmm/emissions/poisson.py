@@ -94,5 +94,7 @@ def draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
     z = jax.random.normal(large, rate.shape, rate.dtype)
     root = jnp.sqrt(rate)
     expansion = rate + root * z + (z * z - 1) / 6 - z * (z * z + 2) / (72 * root)
+    # JAX draws Poisson variates from one kind of key only.
+    small = jax.random.wrap_key_data(jax.random.bits(small, (2,), "uint32"), impl="threefry2x32")
     exact = jax.random.poisson(small, jnp.minimum(rate, 2e3))
     return jnp.where(rate < 2e3, exact, jnp.round(expansion))

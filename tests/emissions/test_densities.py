@@ -63,8 +63,8 @@ def test_derivatives_match_differences(density, float64):
     (low, _, _), (middle, slope, curvature), (high, _, _) = (
         both(2.0 + h) for h in (-1e-4, 0, 1e-4)
     )
-    assert slope == pytest.approx((high - low) / 2e-4, rel=1e-6)
-    assert curvature == pytest.approx((high - 2 * middle + low) / 1e-8, rel=1e-4)
+    assert float(slope) == pytest.approx(float(high - low) / 2e-4, rel=1e-6)
+    assert float(curvature) == pytest.approx(float(high - 2 * middle + low) / 1e-8, rel=1e-4)
 
 
 def test_a_rate_of_zero_allows_only_zero():

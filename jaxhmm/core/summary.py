@@ -1,0 +1,73 @@
+"""Models as text: each part's constructor arguments, in natural units."""
+
+import dataclasses
+import inspect
+import textwrap
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.parameters import AbstractParameter
+
+# A larger array shows only its first rows and columns.
+_MOST_ROWS, _MOST_COLUMNS = 12, 10
+
+
+def arguments(part: Any) -> dict[str, Any]:
+    """The arguments that rebuild `part`, or else, for a part that does not keep them, its fields."""
+    names = list(inspect.signature(type(part).__init__).parameters)[1:]
+    fields = [field.name for field in dataclasses.fields(part)]
+    if not all(name in fields or hasattr(type(part), name) for name in names):
+        names = fields
+    values = {name.lstrip("_"): getattr(part, name) for name in names}
+    return {n: v.value if isinstance(v, AbstractParameter) else v for n, v in values.items()}
+
+
+def describe(part: Any, errors: Any = None) -> str:
+    """A short table of `part`. Its standard `errors`, if given, are read by the same names."""
+    if is_traced(part):
+        return eqx.tree_pformat(part)
+    try:
+        return _entry(None, part, errors)
+    except (AttributeError, TypeError, ValueError, IndexError):
+        # Gradients and stacks of models share a model's class, but need not have its values.
+        return eqx.tree_pformat(part)
+
+
+def _entry(name: str | None, value: Any, errors: Any) -> str:
+    label = "" if name is None else f"{name}: "
+    if isinstance(value, eqx.Module):
+        items = arguments(value).items()
+        lines = [_entry(n, v, getattr(errors, n, None)) for n, v in items if v is not None]
+        return "\n".join([label + type(value).__name__, *(textwrap.indent(x, "  ") for x in lines)])
+    if isinstance(value, tuple | list) and any(isinstance(v, eqx.Module) for v in value):
+        pairs = zip(value, errors or [None] * len(value), strict=True)
+        return "\n".join(_entry(f"{name}[{i}]", *pair) for i, pair in enumerate(pairs))
+    if eqx.is_array(value):
+        return label + _table(np.asarray(value), errors).replace("\n", "\n" + " " * len(label))
+    return label + str(getattr(value, "__name__", value))
+
+
+def _table(values: np.ndarray, errors: Any) -> str:
+    if values.size == 0:
+        return f"empty, of shape {values.shape}"
+    width = values.shape[-1] if values.ndim else 1
+    shown = np.s_[:_MOST_ROWS, :_MOST_COLUMNS]
+    errors = np.zeros(values.shape) if errors is None else np.asarray(errors)
+    numbers = values.reshape(-1, width)[shown], errors.reshape(-1, width)[shown]
+    cells = np.vectorize(_cell, otypes=[object])(*numbers)
+    widths = [max(map(len, column)) for column in cells.T]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    if cells.size < values.size or values.ndim > 2:
+        lines.append(f"{'... ' * (cells.size < values.size)}of shape {values.shape}")
+    return "\n".join(lines)
+
+
+def _cell(value: float, error: float) -> str:
+    if np.isnan(error):
+        return f"{value:.4g} (boundary)"
+    # Enough digits to show the error's first two.
+    digits = np.log10(abs(value) / error) + 2.5 if 0 < error < abs(value) < np.inf else 0
+    return f"{value:.{int(np.clip(digits, 4, 12))}g}" + (f" ± {error:.2g}" if error else "")

@@ -1,0 +1,129 @@
+"""Successes out of a known number of trials."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.arrays import finite_array, require
+from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state
+from jaxhmm.emissions.parameters import Chance
+
+
+class AbstractTrials(AbstractEntrywise):
+    """What the Bernoulli and binomial families share."""
+
+    _probs: eqx.AbstractVar[Chance]
+    trials: eqx.AbstractVar[int | tuple[int, ...]]
+
+    @property
+    def probs(self) -> Float[Array, "K *event"]:
+        return self._probs.value
+
+    @property
+    def support(self) -> str:
+        return f"a whole number from 0 to {self.trials}"
+
+    def supports(self, y: Any) -> Bool[Array, "..."]:
+        return densities.is_count(y) & (y <= self._trials)
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        probs = self.columns(self.probs)[states]
+        return jax.random.binomial(key, self._trials, probs).reshape(-1, *self.event_shape)
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        def below(count: Array) -> PerColumn:
+            failure = jax.nn.sigmoid(-self.columns(self._probs.raw))
+            inside = jax.scipy.special.betainc(self._trials - count + 1, count, failure)
+            return jnp.where(count == 0, 0, jnp.where(count > self._trials, 1, inside))
+
+        return below(y[None]), below(y[None] + 1)
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        probs = self.columns(self.probs)
+        return self._trials * probs, self._trials * probs * (1 - probs)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        # Failures are counted too, because 1 - p would round a rare failure away.
+        seen, y = self.observed(y)
+        return self.totals(weights, seen, y, self._trials - y)[1:]
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        return replace(self, _probs=self._probs.from_counts(*statistics))
+
+    def imaginary(self, sample: Imaginary) -> Imaginary:
+        # One trial's worth of failure and one of success.
+        most = np.broadcast_to(self._trials[0], (len(sample.y), 1))
+        return sample.showing(most * np.array([[0, 1]]), np.full(2, 1 / most.max()))
+
+    @property
+    def _trials(self) -> Float[np.ndarray, "1 #D 1"]:
+        return np.reshape(self.trials, (1, -1, 1)).astype(self._probs.raw.dtype)
+
+
+class Bernoulli(AbstractTrials):
+    """P(y = 1 | state k) = probs[k], independently in each column. The cost is O(KD) a step.
+
+    Args:
+        probs: shape (K,) or (K, D).
+
+    >>> Bernoulli([0.5, 1.0]).probs.tolist()
+    [0.5, 1.0]
+    """
+
+    _probs: Chance
+
+    def __init__(self, probs: Any) -> None:
+        self._probs = Chance(per_state(probs, "probs"), "probs")
+
+    @property
+    def trials(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return 1
+
+    def log_prob(self, y: Array) -> Array:
+        # Both outcomes are worked out once for each state, and the data only chooses.
+        failure, success = (densities.bernoulli_logit(v, self._probs.logit) for v in (0, 1))
+        return jnp.where(y == 0, failure, success)
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+        return cls(np.full((num_states, *y.shape[1:]), 0.5))
+
+
+class Binomial(AbstractTrials):
+    """y ~ Binomial(trials, probs[k]), independently in each column. The cost is O(KD) a step.
+
+    Args:
+        probs: shape (K,) or (K, D).
+        trials: a whole number, or one for each column. It is never fitted.
+
+    >>> Binomial([0.25, 0.5], trials=8).trials
+    8
+    """
+
+    _probs: Chance
+    trials: int | tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, probs: Any, trials: Any) -> None:
+        self._probs = Chance(per_state(probs, "probs"), "probs")
+        trials = np.asarray(finite_array(trials, "trials"))
+        if trials.shape not in ((), self.event_shape):
+            raise ValueError(
+                f"trials must be one number, or one for each column, but has shape {trials.shape}."
+            )
+        require((trials >= 1) & (trials % 1 == 0), trials, "trials", "it must be 1, 2, 3, ...")
+        self.trials = tuple(map(int, trials)) if trials.ndim else int(trials)
+
+    def log_prob(self, y: Array) -> Array:
+        return densities.binomial_logit(y, self._trials, self._probs.logit)
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any, trials: Any = None) -> Self:
+        if trials is None:
+            raise ValueError("Give the number of trials: emissions.Binomial.family(trials=...).")
+        return cls(np.full((num_states, *y.shape[1:]), 0.5), trials)

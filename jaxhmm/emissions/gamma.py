@@ -1,0 +1,141 @@
+"""Positive amounts, such as step lengths or rainfall."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.parameters import Positive
+from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
+from jaxhmm.emissions.parameters import Chance
+
+# The likelihood is unbounded, so a state's spread stays above 1e-4 of its mean.
+_LARGEST_SHAPE = 1e8
+
+
+class Gamma(AbstractEntrywise):
+    """Gamma amounts of mean μ = mean[k] and variance μ² / shape[k]. The cost is O(KD) a step.
+
+    Args:
+        mean: shape (K,) or (K, D), for independent columns.
+        shape: like `mean`, or one number.
+        zero_probability: likewise: the chance of an exact 0 instead. Without it, 0 is invalid.
+            `jaxhmm.fit` includes it if the data holds a 0.
+
+    >>> Gamma([1.0, 4.0], 2.0).zero_probability is None
+    True
+    """
+
+    _mean: Positive
+    _shape: Positive
+    _zero_probability: Chance | None
+
+    def __init__(self, mean: Any, shape: Any, zero_probability: Any = None) -> None:
+        self._mean = Positive(per_state(mean, "mean"), "mean")
+        self._shape = Positive(per_state(shape, "shape", self._mean.shape), "shape")
+        self._zero_probability, name = None, "zero_probability"
+        if zero_probability is not None:
+            self._zero_probability = Chance(
+                per_state(zero_probability, name, self._mean.shape), name
+            )
+
+    @property
+    def mean(self) -> Float[Array, "K *event"]:
+        return self._mean.value
+
+    @property
+    def shape(self) -> Float[Array, "K *event"]:
+        return self._shape.value
+
+    @property
+    def zero_probability(self) -> Float[Array, "K *event"] | None:
+        return None if self._zero_probability is None else self._zero_probability.value
+
+    @property
+    def support(self) -> str:
+        if self._zero_probability is None:
+            return "positive and finite (give Gamma a zero_probability to allow 0)"
+        return "finite and not negative"
+
+    def supports(self, y: Any) -> Bool[Array, "..."]:
+        return (y > 0 if self._zero_probability is None else y >= 0) & (y < np.inf)
+
+    def log_prob(self, y: Array) -> Array:
+        amount = densities.gamma(jnp.where(y == 0, 1, y), self.mean, self.shape)
+        if self._zero_probability is None:
+            return amount
+        some, none = (densities.bernoulli_logit(v, self._zero_probability.logit) for v in (0, 1))
+        return jnp.where(y == 0, none, some + amount)
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        first, second = jax.random.split(key)
+        amount = jax.random.gamma(first, self.shape[states]) * (self.mean / self.shape)[states]
+        amount = jnp.maximum(amount, jnp.finfo(amount.dtype).tiny)
+        return jnp.where(jax.random.bernoulli(second, self._zero[states], mode="high"), 0, amount)
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        mean, shape, zero = map(self.columns, (self.mean, self.shape, self._zero))
+        upto = zero + (1 - zero) * jax.scipy.special.gammainc(shape, y[None] * shape / mean)
+        return jnp.where(y[None] == 0, 0, upto), upto
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        mean, shape, zero = map(self.columns, (self.mean, self.shape, self._zero))
+        return (1 - zero) * mean, (1 - zero) * mean**2 * (1 / shape + zero)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        seen, y = self.observed(y)
+        zeros = self.totals(weights, seen & (y == 0))
+        seen, y, mean = seen & (y > 0), jnp.where(y > 0, y, 1), self.columns(self.mean)
+        misfit = densities.deviance(jnp.ones_like(mean), y / mean, jnp.log(y) - jnp.log(mean))
+        return *self.totals(weights, seen, y / mean, misfit), *zeros
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        mean, shape = self._estimates(statistics, frozen)
+        new = replace(self, _mean=Positive(mean, "mean"), _shape=Positive(shape, "shape"))
+        if self._zero_probability is None:
+            return new
+        chance = self._zero_probability.from_counts(statistics[3], statistics[0])
+        return replace(new, _zero_probability=chance)
+
+    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+        shape = self._estimates(statistics, frozenset())[1]
+        return jnp.any(self.columns(shape) > _LARGEST_SHAPE / 2, (1, 2))
+
+    def imaginary(self, sample: Imaginary) -> Imaginary:
+        y = sample.y.copy()
+        if self._zero_probability is not None:
+            y[~np.any(y == 0, 1), 0] = 0
+        return sample._replace(y=y)
+
+    def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
+        return np.cbrt(y)
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+        mean = pooled(y, num_states)[0]
+        return cls(np.where(mean > 0, mean, 1), 1.0, 0.1 if np.any(y == 0) else None)
+
+    @property
+    def _zero(self) -> Float[Array, "K *event"]:
+        return jnp.zeros_like(self.mean) if self.zero_probability is None else self.zero_probability
+
+    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, Array]:
+        weight, total, misfit, _ = statistics
+        growth = jnp.ones_like(total) if "mean" in frozen else ratio(total, weight, 1)
+        misfit = ratio(misfit, weight, 1)
+        gap = misfit - densities.deviance(jnp.ones_like(growth), growth, jnp.log(growth))
+        rounding = 16 * jnp.finfo(gap.dtype).eps * misfit
+        gap = jnp.maximum(gap, jnp.maximum(rounding, 0.5 / _LARGEST_SHAPE))
+
+        # log a - ψ(a) = gap, whose left side is nearly linear in 1 / a.
+        def refine(_: Any, inverse: Array) -> Array:
+            slope = jax.grad(lambda a: jnp.sum(densities.peak(a) + jnp.log(a)))
+            value, rate = jax.jvp(lambda x: slope(1 / x), (inverse,), (jnp.ones_like(inverse),))
+            return inverse - (value - gap) / rate
+
+        inverse = jax.lax.fori_loop(0, 5, refine, gap)
+        return self.mean * growth, jnp.where(weight > 1e-20, 1 / inverse, self.shape)

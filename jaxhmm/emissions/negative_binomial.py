@@ -1,0 +1,91 @@
+"""Counts that vary more than Poisson's."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.parameters import Positive
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import per_state, pooled, ratio
+from jaxhmm.emissions.parameters import NonNegative
+from jaxhmm.emissions.poisson import AbstractCounts, draw_poisson
+
+
+class NegativeBinomial(AbstractCounts):
+    """Counts of mean μ = mean[k] and variance μ + μ² / shape[k]. The cost is O(KD) a step.
+
+    Args:
+        mean: shape (K,) or (K, D), for independent columns.
+        shape: like `mean`, or one number. The law tends to Poisson's as it grows.
+
+    >>> NegativeBinomial([2.0, 4.0], 3.0)
+    NegativeBinomial
+      mean: 2  4
+      shape: 3  3
+    """
+
+    _mean: NonNegative
+    _shape: Positive
+
+    def __init__(self, mean: Any, shape: Any) -> None:
+        self._mean = NonNegative(per_state(mean, "mean"), "mean")
+        self._shape = Positive(per_state(shape, "shape", self._mean.shape), "shape")
+
+    @property
+    def mean(self) -> Float[Array, "K *event"]:
+        return self._mean.value
+
+    @property
+    def shape(self) -> Float[Array, "K *event"]:
+        return self._shape.value
+
+    def log_prob(self, y: Array) -> Array:
+        return densities.negative_binomial(y, self.mean, self.shape)
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        first, second = jax.random.split(key)
+        shape = self.shape[states]
+        return draw_poisson(second, self.mean[states] * jax.random.gamma(first, shape) / shape)
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        mean, shape, y = self.columns(self.mean), self.columns(self.shape), y[None]
+
+        def below(count: Array) -> PerColumn:
+            # The beta function loses its digits at a large shape, where the law is Poisson's.
+            beta = jax.scipy.special.betainc(shape, count, shape / (shape + mean))
+            poisson = jax.scipy.special.gammaincc(count, mean)
+            close = mean < shape * jnp.sqrt(jnp.finfo(mean.dtype).eps) * 10
+            return jnp.where(count == 0, 0, jnp.where(close, poisson, beta))
+
+        return below(y), below(y + 1)
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        return self.columns(self.mean), self.columns(self.mean + self.mean**2 / self.shape)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        seen, y = self.observed(y)
+        mean, log_shape = self.columns(self.mean), self.columns(self._shape.raw)
+
+        def slope(function: Any) -> Any:
+            return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+        score = slope(lambda x: densities.negative_binomial(y, mean, jnp.exp(x)))
+        return self.totals(weights, seen, y, score(log_shape), slope(score)(log_shape))
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        # The mean has a closed form whatever the shape, which takes a Newton step in its log.
+        weight, total, slope, curvature = statistics
+        mean = ratio(total, weight, self.mean)
+        step = ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0)
+        # Beyond this the variance is Poisson's to four digits.
+        shape = jnp.minimum(self.shape * jnp.exp(step), jnp.maximum(1e4 * (1 + mean), self.shape))
+        return replace(self, _mean=NonNegative(mean, "mean"), _shape=Positive(shape, "shape"))
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+        mean, spread = pooled(y, num_states)
+        return cls(np.maximum(mean, 1e-3), np.clip((mean / spread) ** 2, 0.1, 1e4))

@@ -1,0 +1,196 @@
+"""Normal emissions whose means are linear in inputs, which also gives autoregressive HMMs."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core.arrays import einsum, finite_array, namespace, to_device
+from jaxhmm.core.parameters import Covariance
+from jaxhmm.core.sequences import read_sequences
+from jaxhmm.emissions import gaussian
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import per_state, pooled, ratio, weighted_sum
+from jaxhmm.emissions.multivariate import AbstractGaussian
+from jaxhmm.emissions.parameters import Anchor
+
+_NO_INPUTS = "Regression needs inputs=, of shape (steps, features); see also emissions.lagged."
+
+
+class Regression(AbstractGaussian):
+    """y_t ~ N(intercept[k] + coefficients[k] @ inputs_t, covariance[k]), at O(KD(D + F)) a step.
+
+    Args:
+        intercept: shape (K,) or (K, D).
+        coefficients: shape (K, F) or (K, D, F).
+        covariance: the variances, of shape (K,), or matrices of shape (K, D, D). Without the
+            axis K, the states share it.
+
+    >>> Regression([0.0, 1.0], [[0.5], [-0.5]], [1.0, 4.0]).scale.round(3).tolist()
+    [1.0, 2.0]
+    """
+
+    # The mean at `_origin`. EM moves the origin into the data, where float32 can see the slopes.
+    _intercept: Float[Array, "K *event"]
+    coefficients: Float[Array, "K *event F"]
+    _covariance: Covariance
+    _origin: Anchor
+
+    def __init__(self, intercept: Any, coefficients: Any, covariance: Any) -> None:
+        self._intercept = to_device(per_state(intercept, "intercept"))
+        self.coefficients = to_device(finite_array(coefficients, "coefficients"))
+        shape, covariance = self._intercept.shape, finite_array(covariance, "covariance")
+        if self.coefficients.shape[:-1] != shape:
+            raise ValueError(
+                f"coefficients must have the shape of intercept, {shape}, and then an axis of "
+                f"features, but has shape {self.coefficients.shape}."
+            )
+        if covariance.shape not in (shape + shape[1:], shape[1:] * 2):
+            raise ValueError(
+                f"covariance must have shape {shape + shape[1:]}, or {shape[1:] * 2} if tied, but "
+                f"has shape {covariance.shape}."
+            )
+        matrices = covariance if self.event_shape else covariance[..., None, None]
+        self._covariance = Covariance(matrices, "covariance")
+        self._origin = Anchor(to_device(np.zeros((shape[0], self.coefficients.shape[-1]))))
+
+    @property
+    def intercept(self) -> Float[Array, "K *event"]:
+        return self._intercept - einsum("k...f,kf->k...", self.coefficients, self._origin.value)
+
+    @property
+    def covariance(self) -> Float[Array, "..."]:
+        return self._covariance.value if self.event_shape else self._covariance.value[..., 0, 0]
+
+    @property
+    def scale(self) -> Float[Array, "K *event"]:
+        """The standard deviation of the noise in each column."""
+        return jnp.linalg.norm(self._cholesky, axis=-1).reshape(self._intercept.shape)
+
+    @property
+    def num_states(self) -> int:
+        return self._intercept.shape[0]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self._intercept.shape[1:]
+
+    def centres(self, inputs: Inputs) -> PerColumn:
+        level = self._intercept.reshape(self.num_states, -1, 1)
+        return level + gaussian.multiply(self._slopes, self._centred(inputs))
+
+    def simulate(
+        self, key: PRNGKeyArray, states: Int[Array, " T"], start: Float[Array, " F"] | None = None
+    ) -> Float[Array, "T *event"]:
+        """An autoregressive series: each step's inputs are the last outputs, as in `lagged`.
+
+        `start` holds the inputs of the first step, which are zeros by default.
+        """
+        columns, features = self._slopes.shape[1:]
+        if features % columns:
+            raise ValueError(f"{features} inputs cannot be the lags of {columns} columns.")
+        first = jnp.zeros(features) if start is None else jnp.asarray(start, float)
+        shocks = self.sample(key, states, jnp.zeros((len(states), features)))
+
+        def step(past: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            y = now[1].ravel() + einsum("df,f->d", self._slopes[now[0]], past)
+            return jnp.concatenate([y, past])[:features], y
+
+        return jax.lax.scan(step, first, (jnp.asarray(states), shocks))[1].reshape(shocks.shape)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        weights, gap, rest = gaussian.completed(y, self.centres(inputs), self._cholesky, weights)
+        both = jnp.concatenate([gap, self._centred(inputs)], 1)
+        second = einsum("kdt,ket->kde", weights[:, None] * both, both)
+        return weights.sum(1), weighted_sum(weights, both), second, rest
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        return self._estimates(statistics, frozen)[0]
+
+    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+        return self._estimates(statistics, frozenset())[1]
+
+    def pinned(self, frozen: Frozen) -> Self:
+        if "intercept" not in frozen:
+            return self
+        return replace(self, _intercept=self.intercept, _origin=Anchor(0 * self._origin.value))
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
+        if inputs is None:
+            raise ValueError(_NO_INPUTS)
+        mean, scale = pooled(y, num_states)
+        covariance = scale**2 if y.ndim == 1 else scale[:, None] ** 2 * np.eye(y.shape[1])
+        origin = pooled(inputs.reshape(len(inputs), -1), num_states)[0]
+        slopes = np.zeros((*mean.shape, origin.shape[1]))
+        self = cls(mean, slopes, covariance[0] if tied else covariance)
+        return replace(self, _origin=Anchor(to_device(origin)))
+
+    @property
+    def _slopes(self) -> Float[Array, "K D F"]:
+        return self.coefficients.reshape(self.num_states, -1, self.coefficients.shape[-1])
+
+    def _centred(self, inputs: Inputs) -> Float[Array, "K F T"]:
+        if inputs is None:
+            raise ValueError(_NO_INPUTS)
+        if len(inputs) != self.coefficients.shape[-1]:
+            raise ValueError(
+                f"inputs has {len(inputs)} columns, but there are coefficients for "
+                f"{self.coefficients.shape[-1]}."
+            )
+        return inputs[None] - self._origin.value[..., None]
+
+    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Self, Array]:
+        """Regresses the old residuals on the inputs, so that each step refines the last."""
+        weight, first, second, rest = statistics
+        d = rest.shape[-1]
+        first = ratio(first, weight[:, None], 0) * ("intercept" not in frozen)
+        second = ratio(second.at[:, :d, :d].add(rest), weight[:, None, None], 0)
+        outer = first[:, :, None] * first[:, None]
+        gram, cross = (second - outer)[:, d:, d:], (second - outer)[:, :d, d:]
+        # Directions that rounding could explain are left alone: collinear or constant inputs.
+        unit = ratio(1.0, jnp.sqrt(jnp.diagonal(second[:, d:, d:], axis1=1, axis2=2)), 0)
+        values, vectors = jnp.linalg.eigh(gram * unit[:, None] * unit[:, :, None])
+        inverse = jnp.where(values > 30 * jnp.finfo(values.dtype).eps, 1 / values, 0)
+        vectors, inverse = vectors * unit[:, :, None], inverse * ("coefficients" not in frozen)
+        change = einsum("kdf,kfe,ke,kge->kdg", cross, vectors, inverse, vectors)
+        level = self._intercept.reshape(-1, d) + first[:, :d]
+        level += einsum("kdf,kf->kd", self._slopes, first[:, d:])
+        explained = outer[:, :d, :d] + einsum("kdf,kef->kde", change, cross)
+        covariance, low = self._noise(weight, level, second[:, :d, :d], explained)
+        return replace(
+            self,
+            _intercept=level.reshape(self._intercept.shape),
+            coefficients=self.coefficients + change.reshape(self.coefficients.shape),
+            _covariance=covariance,
+            _origin=Anchor(self._origin.value + first[:, d:]),
+        ), low
+
+
+def lagged(y: Any, order: int = 1) -> tuple[Any, Any]:
+    """`y` and its past as inputs, for an autoregressive HMM with `Regression` emissions.
+
+    Row t of the inputs is y[t - 1], ..., y[t - order] side by side. The likelihood is conditional
+    on the past, so a step whose past is not all known becomes missing; that includes the first
+    `order` steps of each sequence. Both results keep the times and the form of `y`.
+
+    >>> y, inputs = lagged([1.0, 2.0, 3.0])
+    >>> y.tolist(), inputs.tolist()
+    ([nan, 2.0, 3.0], [[0.0], [1.0], [2.0]])
+    """
+    if not isinstance(order, int | np.integer) or order < 1:
+        raise ValueError(f"order is {order!r}, but it must be a whole number of at least 1.")
+    data, many = read_sequences(y)
+    xp, lengths = namespace(data), np.asarray(data.lengths)
+    values = 1.0 * xp.asarray(data.values).reshape(len(data.values), -1)
+    rows = np.arange(len(values))
+    past = xp.hstack([values[np.maximum(rows - lag, 0)] for lag in range(1, order + 1)])
+    early = rows - np.repeat(np.cumsum(lengths) - lengths, lengths) < order
+    unknown = (early | xp.isnan(past).any(1))[:, None]
+    results = (
+        xp.where(unknown, np.nan, values).reshape(data.values.shape),
+        xp.where(unknown, 0, past),
+    )
+    return (data.with_values(results[0]), data.with_values(results[1])) if many else results

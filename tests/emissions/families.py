@@ -1,0 +1,109 @@
+"""One small member of each family, with its log-density written independently in SciPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special, stats
+
+from jaxhmm import emissions as em
+from jaxhmm.core.parameters import Positive
+
+COVARIANCES = np.array([[[1, 0.6], [0.6, 2]], [[0.5, -0.3], [-0.3, 1]]])
+MEANS = np.array([[0.0, 1], [3, -2]])
+
+
+class Logistic(em.AbstractEntrywise):
+    """A user's family, which relies on every default."""
+
+    location: jax.Array
+    _scale: Positive
+
+    def __init__(self, location, scale):
+        self.location, self._scale = jnp.asarray(location, float), Positive(scale, "scale")
+
+    @property
+    def scale(self):
+        return self._scale.value
+
+    def log_prob(self, y):
+        return jax.scipy.stats.logistic.logpdf(y, self.location, self.scale)
+
+    def sample(self, key, states, inputs=None):
+        return self.location[states] + self.scale[states] * jax.random.logistic(key, states.shape)
+
+
+FAMILIES = {
+    "categorical": lambda: em.Categorical([[0.7, 0.3, 0], [0.1, 0.2, 0.7]]),
+    "alphabet": lambda: em.Categorical(special.softmax(np.outer([-1, 1], np.arange(40) / 9), 1)),
+    "normal": lambda: em.Normal(MEANS, [[1, 2], [0.5, 1]]),
+    "tied_normal": lambda: em.Normal([0, 3], 1.5, tied=True),
+    "multivariate": lambda: em.MultivariateNormal(MEANS, COVARIANCES),
+    "tied_multivariate": lambda: em.MultivariateNormal(MEANS, COVARIANCES[0]),
+    "poisson": lambda: em.Poisson([[0.5, 3000], [6, 3100]]),
+    "bernoulli": lambda: em.Bernoulli([[0.2, 0.9], [0.7, 0.1]]),
+    "binomial": lambda: em.Binomial([[0.2, 0.9], [0.7, 0.4]], trials=[5, 30]),
+    "negative_binomial": lambda: em.NegativeBinomial([2, 20], [1.5, 6]),
+    "gamma": lambda: em.Gamma([0.4, 3], [0.8, 5], zero_probability=[0.2, 0.05]),
+    "von_mises": lambda: em.VonMises([3, 0.5], [0.7, 60]),
+    "regression": lambda: em.Regression([0, 3], [[1, -1], [0, 2]], [1, 0.25]),
+    "vector_regression": lambda: em.Regression(MEANS, COVARIANCES[::-1], COVARIANCES),
+    "mixture": lambda: em.Mixture([[0.3, 0.7], [0.5, 0.5]], em.Normal([-4, 0, 4, 9], 1.0)),
+    "product": lambda: em.Product([em.Normal([0, 3], 1.0), em.Bernoulli([0.2, 0.8])]),
+    "own": lambda: Logistic([0, 5], [1, 0.5]),
+}
+
+
+def reference(e, y, inputs):
+    """log p(y_t | k) in float64, of shape (T, K), from y of shape (T, D)."""
+    states = range(e.num_states)
+    if isinstance(e, em.Product):
+        return sum(reference(part, y[:, [i]], inputs) for i, part in enumerate(e.parts))
+    if isinstance(e, em.Mixture):
+        terms = reference(e.components, y, inputs).reshape(len(y), e.num_states, -1)
+        return special.logsumexp(terms, -1, b=np.asarray(e.weights, float))
+    if isinstance(e, em.MultivariateNormal | em.Regression):
+        return np.array(
+            [[_vector(e, k, *row) for k in states] for row in zip(y, inputs, strict=True)]
+        )
+    with np.errstate(all="ignore"):
+        terms = np.stack([_entries(e, k, np.nan_to_num(y, nan=1)) for k in states], 1)
+    return np.where(np.isnan(y)[:, None], 0, terms).sum(-1)
+
+
+def _vector(e, k, y, inputs):
+    seen, size = ~np.isnan(y), len(y)
+    covariance = np.asarray(e.covariance, float).reshape(-1, size, size)[0 if e.tied else k]
+    if isinstance(e, em.Regression):
+        mean = np.asarray(e.intercept)[k] + np.asarray(e.coefficients)[k] @ inputs
+    else:
+        mean = np.asarray(e.mean)[k]
+    if not seen.any():
+        return 0
+    return stats.multivariate_normal.logpdf(
+        y[seen], np.ravel(mean)[seen], covariance[seen][:, seen]
+    )
+
+
+def _entries(e, k, y):
+    def get(name):
+        value = np.asarray(getattr(e, name), float)
+        return value if name == "scale" and getattr(e, "tied", False) else value[k]
+
+    match e:
+        case em.Categorical():
+            return np.log(get("probs"))[y.astype(int)]
+        case em.Normal():
+            return stats.norm.logpdf(y, get("mean"), get("scale"))
+        case em.Poisson():
+            return stats.poisson.logpmf(y, get("rate"))
+        case em.Bernoulli() | em.Binomial():
+            return stats.binom.logpmf(y, e.trials, get("probs"))
+        case em.NegativeBinomial():
+            return stats.nbinom.logpmf(y, get("shape"), get("shape") / (get("shape") + get("mean")))
+        case em.Gamma():
+            amount = stats.gamma.logpdf(y, get("shape"), 0, get("mean") / get("shape"))
+            zero = get("zero_probability")
+            return np.where(y == 0, np.log(zero), np.log1p(-zero) + amount)
+        case em.VonMises():
+            return stats.vonmises.logpdf(y, get("concentration"), get("mean"))
+    return stats.logistic.logpdf(y, get("location"), get("scale"))

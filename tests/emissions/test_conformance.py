@@ -1,0 +1,110 @@
+"""What every family must do. Each is compiled once, in float32, and examined from all sides."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxhmm import Sequences
+from jaxhmm.core.summary import arguments
+from tests.emissions.families import FAMILIES, reference
+
+STEPS = 6000
+STATES = np.arange(STEPS) % 2
+WEIGHTS = np.float32(np.eye(2)[:, STATES])
+RANDOM = np.random.default_rng(0)
+INPUTS = np.float32(RANDOM.normal(1, 1, (STEPS, 2)))
+HOLES = RANDOM.random((STEPS, 2)) < 0.2
+pytestmark = pytest.mark.parametrize("name", FAMILIES)
+
+
+@functools.cache
+def drawn(name):
+    """The family, a sample of shape (T, D), and the same with holes."""
+    emission = FAMILIES[name]()
+    y = jax.jit(type(emission).sample)(emission, jax.random.key(1), STATES, INPUTS)
+    assert y.shape == (STEPS, *emission.event_shape)
+    y = np.float32(y).reshape(STEPS, -1)
+    return emission, y, np.where(HOLES[:, : y.shape[1]], np.nan, y)
+
+
+@jax.jit
+def evaluate(emission, y, weights):
+    def total(emission):
+        terms = emission.log_density(y.T, INPUTS.T)
+        return jnp.sum(jnp.where(weights > 0, terms, 0)), terms
+
+    (value, terms), gradient = jax.value_and_grad(total, has_aux=True)(emission)
+    statistics = emission.statistics(y.T, weights, INPUTS.T)
+    return value, terms, gradient, emission.m_step(statistics), emission.collapsed(statistics)
+
+
+def test_density_marginalises_missing_entries(name):
+    emission, whole, holed = drawn(name)
+    for y in (whole, holed):
+        expected = reference(emission, np.float64(y[:60]), INPUTS[:60])
+        np.testing.assert_allclose(evaluate(emission, y, WEIGHTS)[1].T[:60], expected, 2e-5, 2e-5)
+
+
+def test_m_steps_climb_to_where_the_gradient_vanishes(name):
+    truth, _, y = drawn(name)
+    emission, values = jax.tree.map(lambda x: jnp.asarray(np.asarray(x) + 0.3), truth), []
+    for _ in range(60):
+        value, _, gradient, emission, collapsed = evaluate(emission, y, WEIGHTS)
+        values.append(float(value))
+    assert np.all(np.diff(values) > -0.02) and not np.any(collapsed)
+    assert max(np.max(np.abs(leaf)) for leaf in jax.tree.leaves(gradient)) < 0.2
+    # The sampler agrees with the density: the gain over the truth is that of a likelihood ratio.
+    size = sum(leaf.size for leaf in jax.tree.leaves(truth))
+    assert 0 < 2 * (values[-1] - evaluate(truth, y, WEIGHTS)[0]) < stats.chi2.isf(1e-4, size)
+
+
+def test_a_state_of_no_weight_keeps_its_law(name):
+    emission, _, y = drawn(name)
+    before = evaluate(emission, y, WEIGHTS * np.float32([[1], [0]]))
+    after = evaluate(before[3], y, WEIGHTS)
+    assert not np.isnan(after[1]).any()
+    if "tied" not in name:
+        np.testing.assert_allclose(after[1][1], before[1][1], 1e-4, 1e-4)
+
+
+def test_invalid_entries_give_nan_and_are_named(name):
+    emission, y, holed = drawn(name)
+    emission.check(Sequences.packed(holed, np.array([STEPS])), "y")
+    y = y.copy()
+    y[7, -1] = np.inf
+    assert np.isnan(evaluate(emission, y, WEIGHTS)[1]).any(0).nonzero()[0].tolist() == [7]
+    with pytest.raises(ValueError, match=r"y\[7\].* is inf, but it must"):
+        emission.check(Sequences.packed(y, np.array([STEPS])), "y")
+
+
+def test_cdf_and_moments_agree_with_the_sampler(name):
+    emission, y, _ = drawn(name)
+    if name == "own":
+        with pytest.raises(NotImplementedError, match="needs a `cdf`"):
+            emission.cdf(y.T)
+        return
+
+    def chosen(arrays):
+        return [np.broadcast_to(x, (2, *y.T.shape))[STATES, :, np.arange(STEPS)] for x in arrays]
+
+    below, upto = chosen(jax.jit(type(emission).cdf)(emission, y.T, INPUTS.T))
+    uniform = below + np.random.default_rng(1).random(y.shape) * (upto - below)
+    assert np.all(stats.kstest(uniform, "uniform").pvalue > 1e-4)
+    if name != "von_mises":
+        mean, variance = chosen(jax.jit(type(emission).moments)(emission, INPUTS.T))
+        z = (y - mean) / np.sqrt(variance)
+        assert np.all(abs(z.mean(0)) < 0.05) and np.all(abs(z.std(0) - 1) < 0.07)
+
+
+def test_rebuilding_and_reordering(name):
+    emission, _, y = drawn(name)
+    rebuilt = type(emission)(**arguments(emission)).reorder(np.array([1, 0]))
+    expected = reference(emission, np.float64(y[:9]), INPUTS[:9])[:, ::-1]
+    np.testing.assert_allclose(
+        reference(rebuilt, np.float64(y[:9]), INPUTS[:9]), expected, 1e-5, 1e-5
+    )
+    assert repr(emission).startswith(type(emission).__name__ + "\n  ")
