@@ -94,7 +94,7 @@ def read_problem(
     covariates = read_inputs(inputs, len(values), sequences.lengths)
     dim = count_states(dynamics, observation, values.shape[1])
     width = 0 if covariates is None else covariates.shape[1]
-    observation, tables = observation.split(len(values), values.shape[1], width)
+    observation, tables = observation.for_data(values).split(len(values), values.shape[1], width)
     constant = {name: table for name, table in tables.items() if len(table) == 1}
     varying = {name: table for name, table in tables.items() if len(table) > 1}
     if not is_traced(values):

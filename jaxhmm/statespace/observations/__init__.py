@@ -1,6 +1,7 @@
 """What is seen of the hidden state: p(y_t | x_t)."""
 
 from jaxhmm.statespace.observations.base import AbstractObservation, Data
+from jaxhmm.statespace.observations.coupled import CoupledSpiking
 from jaxhmm.statespace.observations.custom import Custom
 from jaxhmm.statespace.observations.families import (
     Bernoulli,
@@ -16,6 +17,7 @@ __all__ = [
     "AbstractObservation",
     "Bernoulli",
     "Binomial",
+    "CoupledSpiking",
     "Custom",
     "Data",
     "NegativeBinomial",

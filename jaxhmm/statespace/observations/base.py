@@ -68,6 +68,10 @@ class AbstractObservation(eqx.Module):
         """Whether channel j depends on state j alone."""
         return False
 
+    def for_data(self, y: Float[AnyArray, "T N"]) -> Self:
+        """The family for these observations, if what it can promise depends on them."""
+        return self
+
     def split(self, steps: int, channels: int, inputs: int) -> tuple[Self, dict[str, AnyArray]]:
         """Checks the sizes, and sets apart as tables the parameters that may vary in time."""
         return self, {}

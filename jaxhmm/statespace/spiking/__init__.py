@@ -1,0 +1,1 @@
+"""Spike trains: binning, and the mathematics of coupled groups."""

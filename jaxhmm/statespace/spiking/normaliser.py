@@ -144,9 +144,12 @@ def _truncated(kept: int, fields: Fields) -> tuple[Float[Array, " T"], Bool[Arra
 
     nobody = jnp.where(counts == 0, 1, jnp.zeros_like(shift))
     sums, _ = jax.lax.scan(include, nobody, jnp.exp(eta_p.T - shift))
+    active = jnp.sum(eta_p > SILENT / 2, 1)
+    possible = counts <= active[None]
+    sums = jnp.where(possible, sums, 1)
     # Divided by their own values, or second derivatives would square them out of range.
     level = jax.lax.stop_gradient(sums)
-    log_sums = jnp.log(sums / level) + jnp.log(level) + counts * shift
+    log_sums = jnp.where(possible, jnp.log(sums / level) + jnp.log(level) + counts * shift, SILENT)
     # softplus(η + θp) from the odds, which takes N + K exponentials and not NK.
     odds = jnp.exp(eta_q)[None] * jnp.exp(counts * coupling[None])[..., None]
     value = _log_sum(log_sums + jnp.log1p(odds).sum(-1))
@@ -157,7 +160,7 @@ def _truncated(kept: int, fields: Fields) -> tuple[Float[Array, " T"], Bool[Arra
     small_tail = dropped - value < float(np.log(precision.eps / eta_p.shape[1]))
     in_range = level.min(0) > precision.tiny / precision.eps**2
     in_range &= jnp.maximum(eta_q.max(1), 0) + kept * abs(coupling) < _LARGEST_LOG_ODDS
-    return value, small_tail & in_range
+    return value, (small_tail | (active <= kept)) & in_range
 
 
 def _log_tail_bound(log_sums: Array, eta_q: Array, coupling: Array, size: int) -> Array:
