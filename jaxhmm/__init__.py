@@ -8,6 +8,7 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.fitting import *
 from jaxhmm.hmm import *
 from jaxhmm.statespace import *
+from jaxhmm.trellis import Associative, Sequential
 
 try:
     from jaxhmm.storage import load, save

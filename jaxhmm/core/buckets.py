@@ -1,5 +1,7 @@
 """Rounding of lengths, so that many lengths share one compiled program."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,21 +27,27 @@ def pad_rows(values: AnyArray, rows: int, dtype: np.dtype) -> AnyArray:
     if _stays_on_device(values):
         widths = [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values.astype(dtype), widths)
-    shape = (rows, *values.shape[1:])
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    padded = memory[start : start + size].view(dtype).reshape(shape)
+    padded = aligned_empty((rows, *values.shape[1:]), dtype)
     padded[: len(values)] = values
     padded[len(values) :] = 0
     return padded
 
 
-def trim_rows(values: Array, rows: int) -> Array:
-    """The first `rows` rows. On the CPU this neither compiles nor copies."""
-    if len(values) == rows:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that JAX on the CPU can use without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def trim_rows(values: Array, rows: int, start: int = 0) -> Array:
+    """`values[start:rows]`. On the CPU this compiles nothing, and from row 0 it copies nothing."""
+    if len(values) == rows and start == 0:
         return values
-    return values[:rows] if _stays_on_device(values) else jax.device_put(np.asarray(values)[:rows])
+    if _stays_on_device(values):
+        return values[start:rows]
+    return jax.device_put(np.asarray(values)[start:rows])
 
 
 def _stays_on_device(values: AnyArray) -> bool:

@@ -41,8 +41,11 @@ class Sequences(eqx.Module):
         self.lengths = _check_lengths(lengths, count, self.max_length)
         real = (np.arange(self.max_length)[None] < self.lengths[:, None]).ravel()
         # Traced lengths leave the total unknown, so spare rows follow the last sequence.
-        rows = jnp.nonzero(real, size=real.size) if is_traced(real) else np.nonzero(real)
-        self.values = flat[rows]
+        if is_traced(real):
+            rows = jnp.nonzero(real, size=real.size, fill_value=jnp.argmax(real))
+            self.values = jnp.asarray(flat)[rows]
+        else:
+            self.values = namespace(flat).asarray(flat)[real]
 
     @classmethod
     def packed(cls, values: AnyArray, lengths: AnyArray, max_length: int | None = None) -> Self:

@@ -1,1 +1,17 @@
-__all__ = []
+"""Inference on the trellis of a hidden chain: arrays in, arrays out."""
+
+from jaxhmm.trellis.arrays import filter, log_likelihood, smooth, viterbi
+from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
+from jaxhmm.trellis.schedules import Associative, Sequential
+
+__all__ = [
+    "Associative",
+    "Decoded",
+    "Filtered",
+    "Sequential",
+    "Smoothed",
+    "filter",
+    "log_likelihood",
+    "smooth",
+    "viterbi",
+]

@@ -1,0 +1,54 @@
+"""Two small additions to JAX's transformations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+def compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`jax.jit` with every leaf static that is not an array.
+
+    `equinox.filter_jit` does the same, but its dispatch takes longer than decoding 1,000 steps.
+    """
+
+    def run(arrays: list[Any], structure: Any, others: tuple[Any, ...]) -> R:
+        leaves = [other if a is None else a for a, other in zip(arrays, others, strict=True)]
+        args, kwargs = jax.tree.unflatten(structure, leaves)
+        return function(*args, **kwargs)
+
+    run.__name__ = function.__name__
+    jitted = jax.jit(run, static_argnums=(1, 2))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
+        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
+        return jitted(arrays, structure, others)
+
+    return call
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """Whether any flag is set, in any member of an enclosing `vmap` too.
+
+    Given a mapped predicate, `cond` runs both branches and `while_loop` copies its whole carry at
+    each turn. Use this where a needless turn is harmless.
+    """
+    return jnp.any(flags)
+
+
+@anywhere.def_vmap
+def _anywhere_mapped(size: int, mapped: Any, flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False

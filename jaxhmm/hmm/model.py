@@ -1,0 +1,165 @@
+"""The hidden Markov model."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.emissions import AbstractEmission
+from jaxhmm.hmm.scores import Scores, check_data, read_data
+from jaxhmm.hmm.simulation import simulate
+from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.trellis.inference import Inference
+from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
+from jaxhmm.trellis.schedules import Schedule
+
+
+class HMM(eqx.Module):
+    """A Markov chain on K states, seen only through an emission at each step.
+
+    p(x, y) = initial[x_0] · Π_{t≥1} transition[x_{t-1}, x_t] · Π_t emission(y_t | x_t)
+
+    Args:
+        initial: shape (K,).
+        transition: shape (K, K), with rows that sum to one. Its zeros stay zero in any fit. It may
+            instead have shape (T, K, K), or be a `transitions.Logistic` of covariates; then entry
+            t drives the move into step t.
+        emission: one of `jaxhmm.emissions`, or a family of your own.
+
+    The inference methods cost O(TK²), and share these arguments:
+        y: one sequence with time first, or a list of sequences, or `Sequences`. NaN is missing.
+        inputs: covariates for the transition or the emission, shaped like y but for the columns.
+        labels: the known state at each step, with -1 or NaN where it is unknown.
+        schedule: `Sequential()`, `Associative()` or `Windows()`; by default, the fastest.
+        mesh: devices over which to spread the steps.
+
+    >>> from jaxhmm import emissions
+    >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+    >>> hmm.viterbi([0.1, -0.4, 4.2, 3.9]).states.tolist()
+    [0, 0, 1, 1]
+    """
+
+    _initial: Probabilities
+    _transition: Probabilities | AbstractTransition
+    emission: AbstractEmission
+
+    def __init__(self, initial: Any, transition: Any, emission: AbstractEmission) -> None:
+        if not isinstance(emission, AbstractEmission):
+            raise ValueError(
+                f"emission is {emission!r}, but it must be an instance of a family, such as "
+                "emissions.Normal(mean, scale)."
+            )
+        self._initial, self.emission = Probabilities(initial, "initial"), emission
+        if isinstance(transition, AbstractTransition):
+            self._transition, shape = transition, (transition.num_states,) * 2
+        else:
+            self._transition = Probabilities(transition, "transition")
+            shape = self._transition.shape
+        size = emission.num_states
+        if self._initial.shape != (size,) or len(shape) > 3 or shape[-2:] != (size, size):
+            raise ValueError(
+                f"initial has shape {self._initial.shape} and transition {shape}, but the emission "
+                f"has {size} states, so they must be ({size},) and ({size}, {size})."
+            )
+
+    @property
+    def initial(self) -> Float[Array, " K"]:
+        return self._initial.value
+
+    @property
+    def transition(self) -> Any:
+        moves = self._transition
+        return moves.value if isinstance(moves, Probabilities) else moves
+
+    @property
+    def num_states(self) -> int:
+        return self._initial.shape[-1]
+
+    @property
+    def scores(self) -> Scores:
+        """The model as the trellis reads it."""
+        moves = self._transition
+        by_step = isinstance(moves, Probabilities) and len(moves.shape) == 3
+        return Scores(self._initial, None if by_step else moves, self.emission)
+
+    def log_likelihood(
+        self,
+        y: Any,
+        *,
+        inputs: Any = None,
+        labels: Any = None,
+        schedule: Schedule = None,
+        mesh: Mesh | None = None,
+    ) -> Float[Array, "*B"]:
+        """log p(y): one number for each sequence, and -inf for one that is impossible."""
+        return self._inference(y, inputs, labels, schedule, mesh).log_likelihood()
+
+    def filter(
+        self,
+        y: Any,
+        *,
+        previous: Filtered | None = None,
+        inputs: Any = None,
+        labels: Any = None,
+        schedule: Schedule = None,
+        mesh: Mesh | None = None,
+    ) -> Filtered:
+        """P(x_t | y_0, ..., y_t).
+
+        Given the `previous` result, y continues that sequence, and the log-likelihood covers both.
+        """
+        return self._inference(y, inputs, labels, schedule, mesh).filter(previous)
+
+    def smooth(
+        self,
+        y: Any,
+        *,
+        backward: bool = False,
+        pairs: bool = False,
+        inputs: Any = None,
+        labels: Any = None,
+        schedule: Schedule = None,
+        mesh: Mesh | None = None,
+    ) -> Smoothed:
+        """P(x_t | y), with the `backward` messages and the laws of `pairs` on request."""
+        return self._inference(y, inputs, labels, schedule, mesh).smooth(backward, pairs)
+
+    def viterbi(
+        self,
+        y: Any,
+        *,
+        inputs: Any = None,
+        labels: Any = None,
+        schedule: Schedule = None,
+        mesh: Mesh | None = None,
+    ) -> Decoded:
+        """The likeliest path of states, argmax_x p(x, y)."""
+        return self._inference(y, inputs, labels, schedule, mesh).path()
+
+    def sample(
+        self, key: PRNGKeyArray, num_steps: int, *, inputs: Any = None
+    ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
+        """A path of states and its observations, drawn from the model."""
+        return simulate(self, key, num_steps, inputs)
+
+    def sample_posterior(
+        self,
+        key: PRNGKeyArray,
+        y: Any,
+        *,
+        inputs: Any = None,
+        labels: Any = None,
+        schedule: Schedule = None,
+        mesh: Mesh | None = None,
+    ) -> Any:
+        """A path drawn exactly from p(x | y), shaped like `viterbi`'s. `vmap` over keys for more."""
+        return self._inference(y, inputs, labels, schedule, mesh).path(key).states
+
+    def _inference(
+        self, y: Any, inputs: Any, labels: Any, schedule: Schedule, mesh: Mesh | None
+    ) -> Inference:
+        data, many = read_data(self, y, inputs, labels)
+        return Inference(self.scores, data, many, partial(check_data, self, data), schedule, mesh)

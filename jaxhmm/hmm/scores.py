@@ -1,0 +1,112 @@
+"""An HMM and its data, in the form that the trellis reads."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences, require_entries
+from jaxhmm.emissions import AbstractEmission
+from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.trellis.problem import AbstractScores, Columns, as_matrix, moves_by_step
+
+
+class Scores(AbstractScores):
+    """The parts of an HMM. Without `transition`, each step's matrix comes with the data."""
+
+    initial: Probabilities
+    transition: Probabilities | AbstractTransition | None
+    emission: AbstractEmission
+
+    @property
+    def log_initial(self) -> Float[Array, " K"]:
+        return self.initial.log_value
+
+    @property
+    def num_states(self) -> int:
+        return self.initial.shape[0]
+
+    @property
+    def varies(self) -> bool:
+        return not isinstance(self.transition, Probabilities)
+
+    @property
+    def support(self) -> np.ndarray | None:
+        moves = self.transition
+        return moves.support if isinstance(moves, Probabilities) and moves.zeros else None
+
+    def log_transition(self, columns: Columns) -> Float[Array, "K K *T"]:
+        if self.transition is None:
+            return safe_log(columns["moves"].reshape(self.num_states, self.num_states, -1))
+        if isinstance(self.transition, Probabilities):
+            return self.transition.log_value
+        return self.transition.log_matrices(columns["inputs"])
+
+    def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
+        scores = self.emission.log_density(columns["y"], columns.get("inputs"))
+        if "labels" not in columns:
+            return scores
+        labels = columns["labels"]
+        matches = labels == jnp.arange(self.num_states)[:, None]
+        unknown = jnp.isnan(labels) | (labels == -1)
+        excluded = jnp.where(jnp.any(matches, 0, keepdims=True), -jnp.inf, jnp.nan)
+        return scores + jnp.where(matches | unknown, 0, excluded)
+
+
+def read_data(hmm: Any, y: Any, inputs: Any, labels: Any) -> tuple[dict[str, Sequences], bool]:
+    """The aligned sequences that `hmm` reads, a row for each step, and whether there are many."""
+    observed, many = read_sequences(y)
+    shape, expected = observed.values.shape[1:], hmm.emission.event_shape
+    if len(observed.values) == 0:
+        observed = observed.with_values(np.zeros((0, *expected)))
+    elif shape != expected and {shape, expected} != {(), (1,)}:
+        raise ValueError(
+            f"y has steps of shape {shape}, but the emission's have shape {expected}. An array is "
+            "one sequence, with time first; pass many as a list, or as Sequences(padded)."
+        )
+    data = {"y": observed}
+    for name, given in (("inputs", inputs), ("labels", labels)):
+        if given is not None:
+            data[name] = _aligned(read_sequences(given, name)[0], observed, name)
+    data = {name: part.with_values(as_matrix(part.values)) for name, part in data.items()}
+    check_resolution(data["y"].values, "y")
+    if labels is not None and data["labels"].values.shape[1] != 1:
+        raise ValueError("labels must hold one state for each step, with -1 or NaN if unknown.")
+    if inputs is None and isinstance(hmm._transition, AbstractTransition):
+        raise ValueError("The transition depends on covariates, so inputs= is needed.")
+    if inputs is not None and not is_traced(data["inputs"]):
+        finite = np.isfinite(data["inputs"].values)
+        require_entries(finite, data["inputs"], "inputs", "inputs must be finite; fill any gaps")
+    if hmm.scores.transition is None:
+        data["moves"] = moves_by_step(hmm.transition, observed)
+    return data, many
+
+
+def check_data(hmm: Any, data: dict[str, Sequences]) -> None:
+    """Raises `ValueError` for the first invalid observation or label."""
+    hmm.emission.check(data["y"], "y")
+    if "labels" in data:
+        labels = np.asarray(data["labels"].values)
+        valid = np.isin(labels, np.arange(-1, hmm.num_states)) | np.isnan(labels)
+        rule = f"a label must be a state from 0 to {hmm.num_states - 1}, or -1 or NaN if unknown"
+        require_entries(valid, data["labels"], "labels", rule)
+
+
+def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:
+    if len(data) != len(y):
+        raise ValueError(f"{name} has {len(data)} sequences, but y has {len(y)}.")
+    if not is_traced(data.lengths, y.lengths):
+        differs = np.flatnonzero(np.asarray(data.lengths) != np.asarray(y.lengths))
+        if len(differs):
+            index = differs[0]
+            raise ValueError(
+                f"{name} has {data.lengths[index]} steps in sequence {index}, but y has "
+                f"{y.lengths[index]}."
+            )
+    if len(data.values) != len(y.values):
+        raise ValueError(f"{name} holds {len(data.values)} steps, but y holds {len(y.values)}.")
+    return data

@@ -1,0 +1,158 @@
+"""Inference on users' sequences: pads them, runs an algorithm, and shapes the result like them."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxhmm.core.arrays import is_traced, namespace
+from jaxhmm.core.buckets import trim_rows
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.trellis import expectations
+from jaxhmm.trellis.block import Filter, Posterior
+from jaxhmm.trellis.driver import Algorithm, Found, run
+from jaxhmm.trellis.passes import filter_pass, path_pass, posterior_pass
+from jaxhmm.trellis.problem import AbstractScores, Steps, for_each_step, pad_steps
+from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
+from jaxhmm.trellis.schedules import Schedule
+from jaxhmm.trellis.seams import Yield
+from jaxhmm.trellis.streaming import Stream, last_filter
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A model, and aligned sequences whose observations are `data["y"]`.
+
+    `diagnose` raises the error that explains a log-likelihood of NaN. Invalid data always gives
+    one, so valid data never pays for a check.
+    """
+
+    model: AbstractScores
+    data: dict[str, Sequences]
+    many: bool
+    diagnose: Callable[[], None]
+    schedule: Schedule = None
+    mesh: Mesh | None = None
+
+    def log_likelihood(self) -> Float[Array, "*B"]:
+        if self.stream.needed:
+            found = self.stream.forward(Partial(filter_pass, report=last_filter))
+            return self.per_sequence(found.log_likelihood)
+        steps = pad_steps(self.data, self.mesh)
+        return self.per_sequence(expectations.log_likelihood(self.model, steps, *self.options))
+
+    def filter(self, previous: Filtered | None = None) -> Filtered:
+        if previous is not None:
+            return self._resume(previous)
+        algorithm = Partial(filter_pass, report=_filtered)
+        if self.stream.needed:
+            found = self.stream.forward(algorithm)
+            found = found._replace(sums=found.sums[-1])
+        else:
+            found = run(algorithm, self.model, pad_steps(self.data, self.mesh), *self.options)
+        total = self.per_sequence(found.log_likelihood)
+        return Filtered(self.per_step(found.per_step), total, found.sums, found.seam_error)
+
+    def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
+        report = Partial(_smoothed, backward=backward, pairs=pairs)
+        found = self.both_ways(Partial(posterior_pass, report=report))
+        probs, messages, pair_probs = jax.tree.map(self.per_step, found.per_step)
+        total = self.per_sequence(found.log_likelihood, "its probabilities are all 0")
+        pair_probs = _without_first_steps(pair_probs) if pairs else None
+        return Smoothed(probs, total, messages, pair_probs, found.seam_error)
+
+    def path(self, key: PRNGKeyArray | None = None) -> Decoded:
+        """The best path, or with `key` a draw from the posterior."""
+        found = self.both_ways(Partial(path_pass, key=key), maximise=key is None)
+        total = self.per_sequence(found.log_likelihood, "its states are all -1")
+        states = found.per_step
+        if is_traced(total) or np.isneginf(total).any():
+            possible = found.log_likelihood > -jnp.inf
+            possible = for_each_step(possible, self.data["y"].lengths, len(states))
+            states = jnp.where(possible, states, -1)
+        return Decoded(self.per_step(states), total, found.seam_error)
+
+    def both_ways(self, algorithm: Algorithm, maximise: bool = False) -> Found:
+        if self.stream.needed:
+            return self.stream.both_ways(algorithm, maximise)
+        return run(algorithm, self.model, pad_steps(self.data, self.mesh), *self.options, maximise)
+
+    @property
+    def options(self) -> tuple[Schedule, Mesh | None]:
+        return self.schedule, self.mesh
+
+    @property
+    def stream(self) -> Stream:
+        return Stream(self.model, self.data, *self.options)
+
+    def per_step(self, padded: Array) -> PerStep:
+        y = self.data["y"]
+        values = trim_rows(padded, len(y.values))
+        return y.with_values(values) if self.many else values
+
+    def per_sequence(self, padded: Float[Array, " B"], if_impossible: str = "") -> Array:
+        count = len(self.data["y"])
+        if is_traced(padded):
+            return padded[:count] if self.many else padded[0]
+        totals = np.asarray(padded)[:count]
+        if np.isnan(totals).any():
+            self.diagnose()
+            raise ValueError(
+                "The log-likelihood is NaN, though the data is valid: look for NaN or infinite "
+                "values among the model's parameters."
+            )
+        if if_impossible and np.isneginf(totals).any():
+            which = f"sequence {np.argmin(totals)}" if self.many else "the data"
+            message = f"No path exists: {which} is impossible under the model, so {if_impossible}."
+            warnings.warn(message, stacklevel=4)
+        return jax.device_put(totals if self.many else totals[0])
+
+    def _resume(self, previous: Filtered) -> Filtered:
+        if self.many or jnp.ndim(previous.log_likelihood):
+            raise ValueError("previous= resumes one sequence; call filter for each of many.")
+        led = {name: _after_blank_step(part) for name, part in self.data.items()}
+        padded = pad_steps(led, self.mesh)
+        steps = Steps(padded.rows, padded.lengths, entry=previous.log_last)
+        found = run(
+            Partial(filter_pass, report=_filtered), self.model, steps, self.schedule, self.mesh
+        )
+        total = previous.log_likelihood + self.per_sequence(found.log_likelihood)
+        probs = trim_rows(found.per_step, len(led["y"].values), start=1)
+        return Filtered(probs, total, found.sums, found.seam_error)
+
+
+def _filtered(filter: Filter) -> Yield:
+    return Yield(filter.log_last, filter.probs)
+
+
+def _smoothed(posterior: Posterior, backward: bool, pairs: bool) -> Yield:
+    messages = posterior.log_backward if backward else None
+    return Yield((), (posterior.probs, messages, posterior.pair_probs() if pairs else None))
+
+
+def _after_blank_step(data: Sequences) -> Sequences:
+    xp = namespace(data.values)
+    blank = xp.zeros((1, *data.values.shape[1:]), data.values.dtype)
+    return Sequences.packed(xp.concatenate([blank, data.values]), data.lengths + 1)
+
+
+def _without_first_steps(steps: Any) -> PerStep:
+    """Moves are indexed by the step that they reach, and none reaches a first step."""
+    if not isinstance(steps, Sequences):
+        return trim_rows(steps, len(steps), start=1)
+    xp = namespace(steps.lengths)
+    lengths = xp.maximum(steps.lengths - 1, 0)
+    skipped = xp.cumsum(steps.lengths > 0)
+    if is_traced(lengths):
+        skipped = jnp.repeat(skipped, lengths, total_repeat_length=len(steps.values))
+    else:
+        skipped = np.repeat(skipped, lengths)
+    values = steps.values[xp.arange(len(skipped)) + skipped]
+    return Sequences.packed(values, lengths, max(steps.max_length - 1, 0))

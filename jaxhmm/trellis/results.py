@@ -1,0 +1,68 @@
+"""What inference returns. For many sequences, each per-step field is a `Sequences`."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.core.sequences import Sequences
+
+PerStep = Any
+"""An array with time first, or `Sequences` of such arrays."""
+
+
+class Filtered(eqx.Module):
+    """The result of `filter`.
+
+    Attributes:
+        probs: (T, K), P(x_t = k | y_0, ..., y_t).
+        log_likelihood: log p(y), one number for each sequence.
+        log_last: (K,), the log filter at the last step of the data, where `previous=` resumes.
+        seam_error: the largest mismatch of log messages between windows; 0 with `exchange`.
+    """
+
+    probs: PerStep
+    log_likelihood: Float[Array, "*B"]
+    log_last: Float[Array, " K"]
+    seam_error: Float[Array, ""]
+
+
+class Smoothed(eqx.Module):
+    """The result of `smooth`.
+
+    Attributes:
+        probs: (T, K), P(x_t = k | y).
+        log_likelihood: log p(y), one number for each sequence.
+        log_backward: on request, (T, K), scaled so that smoothed = filtered · exp(log_backward).
+        pair_probs: on request, (T − 1, K, K), P(x_t = i, x_{t+1} = j | y).
+        seam_error: the largest mismatch of log messages between windows; 0 with `exchange`.
+    """
+
+    probs: PerStep
+    log_likelihood: Float[Array, "*B"]
+    log_backward: PerStep | None
+    pair_probs: PerStep | None
+    seam_error: Float[Array, ""]
+
+    @property
+    def states(self) -> PerStep:
+        """The likeliest state at each step, or -1 if none is possible. It need not be a path."""
+        many = isinstance(self.probs, Sequences)
+        probs = self.probs.values if many else self.probs
+        states = jnp.where(jnp.max(probs, -1) > 0, jnp.argmax(probs, -1), -1)
+        return self.probs.with_values(states) if many else states
+
+
+class Decoded(eqx.Module):
+    """The result of `viterbi`.
+
+    Attributes:
+        states: (T,), a likeliest path. It is -1 throughout if no path exists.
+        log_prob: log p(states, y), one number for each sequence.
+        seam_error: the largest mismatch of scores between windows; 0 with `exchange`.
+    """
+
+    states: PerStep
+    log_prob: Float[Array, "*B"]
+    seam_error: Float[Array, ""]

@@ -1,0 +1,127 @@
+"""The schedules, and the plans that each one tries for a problem of a given size."""
+
+import math
+from dataclasses import dataclass
+
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.devices import device_memory, on_cpu, require_memory
+from jaxhmm.core.windows import Windows
+from jaxhmm.trellis.arithmetic import AbstractArithmetic
+from jaxhmm.trellis.layout import Layout
+from jaxhmm.trellis.passes import Plan
+from jaxhmm.trellis.seams import Repair
+
+# The numbers in one array of a block: a quarter of a core's cache, or enough to fill a GPU.
+_BLOCK_NUMBERS = {"cpu": 2**16, "accelerator": 2**25}
+# Shorter lanes leave most chains no time to forget.
+_SHORTEST_LANE = 128
+
+
+@dataclass(frozen=True)
+class Sequential:
+    """One step after another, with `lax.scan`: O(TK²) work, and depth T.
+
+    >>> Sequential()
+    Sequential()
+    """
+
+
+@dataclass(frozen=True)
+class Associative:
+    """Products of K×K matrices, with `lax.associative_scan`: O(TK³) work, and depth log T.
+
+    >>> Associative()
+    Associative()
+    """
+
+
+Schedule = Sequential | Associative | Windows | None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The padded steps, the states, the numbers that a step's arrays hold, and the devices."""
+
+    steps: int
+    states: int
+    width: int
+    devices: int | None
+
+
+def plans(
+    schedule: Schedule, sizes: Sizes, arithmetics: tuple[AbstractArithmetic, ...]
+) -> list[Plan]:
+    """The plans to try, fastest first. The last arithmetic, and so the last plan, cannot fail."""
+    if not isinstance(schedule, Schedule):
+        raise ValueError(
+            f"schedule is {schedule!r}, but it must be Sequential(), Associative(), Windows() "
+            "or None."
+        )
+    if sizes.devices is not None and isinstance(schedule, Sequential | Associative):
+        raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
+    if isinstance(schedule, Sequential):
+        return [sequential_plan(sizes, arithmetic) for arithmetic in arithmetics]
+    if isinstance(schedule, Associative):
+        what = f"An associative scan over {sizes.steps:,} steps of {sizes.states} states"
+        require_memory(_associative_bytes(sizes), what, "Use the default schedule.")
+        return [Plan(Layout(1, 1, sizes.steps), arithmetics[-1], associative=True)]
+
+    # A GPU takes microseconds over each step of a loop, however little the step does.
+    parallel = not on_cpu() and _associative_bytes(sizes) < device_memory() / 8
+    whole = Associative() if parallel and sizes.states <= 32 else Sequential()
+    unwindowed = plans(whole, Sizes(sizes.steps, sizes.states, sizes.width, None), arithmetics)
+    if schedule is None and sizes.devices is None and not _windows_pay(sizes, whole):
+        return unwindowed
+    windows = schedule or Windows()
+    layout = _windowed_layout(windows, sizes)
+    overlap = windows.overlap
+    if overlap is None:
+        overlap = 0 if windows.exchange else layout.blocks * layout.steps
+    warm_up = math.ceil(min(overlap, sizes.steps) / layout.steps)
+    if not windows.exchange:
+        return [Plan(layout, arithmetic, Repair(warm_up)) for arithmetic in arithmetics]
+    repair = Repair(warm_up, rounds=8) if on_cpu() else Repair(warm_up, 16, patient=True)
+    return [Plan(layout, arithmetic, repair) for arithmetic in arithmetics] + unwindowed
+
+
+def sequential_plan(sizes: Sizes, arithmetic: AbstractArithmetic) -> Plan:
+    blocks = math.ceil(sizes.steps / min(_block_columns(sizes), 4096))
+    return Plan(Layout(1, blocks, math.ceil(sizes.steps / blocks)), arithmetic)
+
+
+def _windows_pay(sizes: Sizes, whole: Sequential | Associative) -> bool:
+    if isinstance(whole, Associative):
+        return sizes.steps * sizes.states**3 > 2**24
+    return sizes.steps >= (4096 if sizes.states <= 8 else 512)
+
+
+def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
+    size = math.ceil(sizes.steps / (sizes.devices or 1))
+    if windows.length is not None:
+        length = min(int(windows.length), size)
+        lanes = math.ceil(size / length)
+        steps = max(divisor for divisor in range(1, 33) if length % divisor == 0)
+    else:
+        # More lanes share the fixed cost of a step, but each adds an overlap. The balance lies
+        # at the square root of the size, and lower as the steps themselves grow dearer.
+        balance = math.sqrt(2 * size / min(1 + sizes.states / 8, 8)) if on_cpu() else size
+        most = _block_columns(sizes) // 8
+        lanes = _power_of_two(max(2, min(balance, size / _SHORTEST_LANE, most)))
+        length = math.ceil(size / lanes)
+        steps = _power_of_two(min(_block_columns(sizes) // lanes, 32, length))
+    return Layout(lanes, math.ceil(length / steps), steps, spread=sizes.devices is not None)
+
+
+def _block_columns(sizes: Sizes) -> int:
+    """The steps in a block. It keeps K² pair counts, so it must be large beside K."""
+    numbers = _BLOCK_NUMBERS["cpu" if on_cpu() else "accelerator"]
+    return _power_of_two(max(numbers / sizes.width, 2 * sizes.states, 64))
+
+
+def _associative_bytes(sizes: Sizes) -> int:
+    return sizes.steps * sizes.states**2 * (sizes.states + 8) * float_dtype().itemsize
+
+
+def _power_of_two(limit: float) -> int:
+    """The largest that is at most `limit`."""
+    return 1 << (int(limit).bit_length() - 1)
