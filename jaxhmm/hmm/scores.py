@@ -28,7 +28,7 @@ class Scores(AbstractScores):
 
     @property
     def num_states(self) -> int:
-        return self.initial.shape[0]
+        return self.initial.shape[-1]
 
     @property
     def varies(self) -> bool:
@@ -37,7 +37,9 @@ class Scores(AbstractScores):
     @property
     def support(self) -> np.ndarray | None:
         moves = self.transition
-        return moves.support if isinstance(moves, Probabilities) and moves.zeros else None
+        if not isinstance(moves, Probabilities) or moves.zeros is None:
+            return None
+        return moves.support.reshape(-1, self.num_states, self.num_states).any(0)
 
     def log_transition(self, columns: Columns) -> Float[Array, "K K *T"]:
         if self.transition is None:

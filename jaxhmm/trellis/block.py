@@ -134,7 +134,10 @@ class Posterior:
     def log_backward(self) -> Float[Array, "K T"]:
         """log p(y_{t+1}, ... | x_t = k) − log p(y_{t+1}, ... | y_0, ..., y_t)."""
         backward = self.arithmetic.to_log(self.backward)
-        return backward - finite_or_zero(logsumexp(self.filter.log_probs + backward, 0))[None]
+        backward -= finite_or_zero(logsumexp(self.filter.log_probs + backward, 0))[None]
+        if self.block.exit is None:
+            return backward
+        return jnp.where(self.block.marked(END)[None], self.block.exit[:, None], backward)
 
     def first_counts(self) -> Float[Array, " K"]:
         """The sum of the laws of the sequences' first states."""

@@ -38,8 +38,12 @@ def run(
     schedule: Schedule,
     mesh: Mesh | None,
     maximise: bool = False,
+    mapped: bool = False,
 ) -> Found:
     """The algorithm's result, differentiable to any order.
+
+    If `mapped`, the model's arrays and the result's have a leading axis. That is `vmap`, but since
+    nothing is traced, only the plans that are needed get compiled.
 
     The loop that repairs seams has no reverse mode, and it checks values, not derivatives. So
     derivatives come from the sequential plan in logarithms.
@@ -54,38 +58,47 @@ def run(
     elif states > 16 and sparse_sources(model.support) is not None:
         arithmetics = (Logs(),)
     candidates = plans(schedule, sizes, arithmetics)
+    attempt = functools.partial(_attempt_each if mapped else _attempt, mesh=mesh)
     if not is_traced(algorithm, model, steps):
-        return _first_sound(candidates, (algorithm, model, steps), mesh)
+        return _first_sound(candidates, functools.partial(attempt, algorithm, model, steps))
 
     @eqx.filter_custom_jvp
     def fastest(problem: tuple) -> Found:
-        return _first_sound(candidates, problem, mesh)
+        return _first_sound(candidates, functools.partial(attempt, *problem))
 
     @fastest.def_jvp
     def fastest_jvp(primals: tuple, tangents: tuple) -> tuple[Found, Found]:
         plan = sequential_plan(sizes, arithmetics[-1])
-        return eqx.filter_jvp(lambda problem: _attempt(*problem, plan, None)[0], primals, tangents)
+        return eqx.filter_jvp(lambda problem: attempt(*problem, plan)[0], primals, tangents)
 
     return fastest((algorithm, model, steps))
 
 
-def _first_sound(candidates: list[Plan], problem: tuple, mesh: Mesh | None) -> Found:
+def _first_sound(candidates: list[Plan], attempt: Callable[[Plan], tuple]) -> Found:
     """Tries the plans in turn, but none that is open to a fault already seen."""
-    found, faults = _attempt(*problem, candidates[0], mesh)
+    found, faults = attempt(candidates[0])
     known = not is_traced(faults)
     seen = latest = jax.device_get(faults) if known else faults
     for plan in candidates[1:]:
         futile = (seen[0] & isinstance(plan.arithmetic, Scaled)) | (seen[1] & plan.layout.windowed)
         needed = (latest[0] | latest[1]) & ~futile
-        attempt = functools.partial(_attempt, *problem, plan, mesh)
         if not known:
-            found, latest = jax.lax.cond(needed, attempt, lambda kept=(found, latest): kept)
+            again = functools.partial(attempt, plan)
+            found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
         elif needed:
             # Outside a transformation, a plan is compiled only if it is needed.
-            found, faults = attempt()
+            found, faults = attempt(plan)
             latest = jax.device_get(faults)
         seen = seen | latest
     return found
+
+
+@compiled
+def _attempt_each(
+    algorithm: Algorithm, models: AbstractScores, steps: Steps, plan: Plan, mesh: Mesh | None
+) -> tuple[Found, Bool[Array, " 2"]]:
+    found, faults = eqx.filter_vmap(lambda one: _attempt(algorithm, one, steps, plan, mesh))(models)
+    return found, faults[0]
 
 
 @compiled
