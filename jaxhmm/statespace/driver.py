@@ -116,7 +116,7 @@ class Driver:
             for target, part in zip(jax.tree.leaves(state), jax.tree.leaves(values), strict=False):
                 target[start : start + span] = np.asarray(part)[: steps - start]
                 mapped.release(target)
-            self.on_rows(min(span, steps - start))
+            self.on_rows(min(start + span, steps))
 
         for start, device in zip(range(0, steps, span), itertools.cycle(targets)):
             edges = (start - cut.halo, start + span + cut.halo)

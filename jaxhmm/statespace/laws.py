@@ -32,7 +32,9 @@ class AbstractLaw(eqx.Module):
 
 
 class AbstractPotential(eqx.Module):
-    """Minus a log-density, applied to each row of an array."""
+    """Minus a log-density, applied to each row of an array. `spread` is a typical size."""
+
+    spread: eqx.AbstractVar[Float[Array, " #d"]]
 
     @abc.abstractmethod
     def energy(self, w: Path) -> Float[Array, "T #d"]:
@@ -44,11 +46,6 @@ class AbstractPotential(eqx.Module):
 
     @abc.abstractmethod
     def sample(self, key: PRNGKeyArray, shape: tuple[int, int]) -> Path: ...
-
-    @property
-    @abc.abstractmethod
-    def spread(self) -> Float[Array, " #d"]:
-        """A typical size for each coordinate."""
 
     def gradient(self, w: Path) -> Path:
         return jax.grad(lambda w: jnp.sum(self.energy(w)))(w)
@@ -62,6 +59,7 @@ class Quadratic(AbstractPotential):
     whitener: Matrix
     precision: Matrix
     log_normaliser: Float[Array, " d"]
+    spread: Float[Array, " d"]
 
     @classmethod
     def from_factor(cls, factor: Matrix, mean: Array | None = None) -> Self:
@@ -70,7 +68,9 @@ class Quadratic(AbstractPotential):
             1 / factor if factor.ndim == 1 else solve_triangular(factor, identity, lower=True)
         )
         log_normaliser = jnp.log(matrices.diagonal(factor)) + float(np.log(2 * np.pi) / 2)
-        return cls(mean, factor, whitener, matrices.product(whitener.T, whitener), log_normaliser)
+        precision = matrices.product(whitener.T, whitener)
+        spread = factor if factor.ndim == 1 else jnp.linalg.norm(factor, axis=1)
+        return cls(mean, factor, whitener, precision, log_normaliser, spread)
 
     @classmethod
     def from_covariance(cls, covariance: Matrix, mean: Array | None = None) -> Self:
@@ -80,15 +80,11 @@ class Quadratic(AbstractPotential):
     @classmethod
     def flat(cls, dim: int) -> Self:
         zeros = jnp.zeros(dim)
-        return cls(None, jnp.full(dim, jnp.inf, zeros.dtype), zeros, zeros, zeros)
+        return cls(None, zeros + jnp.inf, zeros, zeros, zeros, zeros + jnp.inf)
 
     @property
     def covariance(self) -> Matrix:
         return matrices.product(self.factor, self.factor.T)
-
-    @property
-    def spread(self) -> Float[Array, " d"]:
-        return jnp.sqrt(matrices.diagonal(self.covariance))
 
     def energy(self, w: Path) -> Path:
         return apply(self.whitener, self._centred(w)) ** 2 / 2 + self.log_normaliser[None]

@@ -1,5 +1,6 @@
 """How time is divided: among devices, into groups that fit in memory, and into windows."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ _CACHE_ENTRIES = 2**16
 # How many such arrays a solver or a sampler has alive at once.
 _LIVE_ARRAYS = 12
 _HOST_BUDGET = 2**28
+# Up to this many steps, cutting costs more than it saves.
+_SHORT = 2048
 
 
 class Cut(NamedTuple):
@@ -64,17 +67,19 @@ class Layout(NamedTuple):
 def plan(
     problem: Problem,
     windows: Windows | None,
-    overlap: int,
+    wanted_overlap: int | Callable[[], int],
     mesh: Mesh | None = None,
     memory: float | None = None,
     copies: int = 1,
+    traced: bool = False,
 ) -> Layout:
     """Chooses what `windows` leaves open.
 
     Args:
-        overlap: what the algorithm would like, if the user has not said.
+        wanted_overlap: what the algorithm would like. A function is called only if needed.
         memory: the budget in bytes for what is on one device at a time.
         copies: the size of the algorithm's state, in paths.
+        traced: whether anything besides the problem is traced.
     """
     mesh, steps = devices.flatten_mesh(mesh), problem.steps
     count, on_cpu = devices.count_devices(mesh), devices.on_cpu(mesh)
@@ -91,10 +96,12 @@ def plan(
         stored_type(part).itemsize * part.size // steps for part in jax.tree.leaves(problem.rows)
     )
     budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
-    length = bucket(steps)
-    if windows is not None:
-        overlap = min(overlap if windows.overlap is None else windows.overlap, length)
-        length = windows.length or _core_length(steps, overlap, width, count, on_cpu)
+    short = count == 1 and steps <= _SHORT and steps * width <= _CACHE_ENTRIES
+    length, overlap = steps, 0
+    if windows is not None and not (short and windows.length is None and windows.overlap is None):
+        overlap = wanted_overlap if windows.overlap is None else windows.overlap
+        overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
+        length = windows.length or _core_length(steps, overlap, count, on_cpu)
     if length >= steps and count == 1:
         cut = Cut(bucket(steps), 0)
         _require_room(cut, working, steps)
@@ -103,8 +110,10 @@ def plan(
     cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
     rows = length + 2 * cut.halo
     _require_room(cut, working, rows)
-    pinned = is_traced(problem) or (mesh is not None and mesh.is_multi_process)
-    resident = pinned or steps * stored <= budget * count
+    pinned = traced or is_traced(problem) or (mesh is not None and mesh.is_multi_process)
+    resident = (
+        pinned or steps * max(stored / budget, 2 * working / devices.device_memory()) <= count
+    )
     needed = _round_up(-(-steps // (length * count)))
     if not resident:
         # Two spans are in flight, and the widest cut works on a whole one.
@@ -117,10 +126,10 @@ def plan(
     return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, False)
 
 
-def _core_length(steps: int, overlap: int, width: int, count: int, on_cpu: bool) -> int:
+def _core_length(steps: int, overlap: int, count: int, on_cpu: bool) -> int:
     """Long enough that the overlaps add little work. An accelerator prefers many short windows."""
     length = max(16 * overlap, 256) if on_cpu else max(4 * overlap, 128)
-    if count == 1 and (steps <= 4 * length or (on_cpu and steps * width <= _CACHE_ENTRIES // 4)):
+    if count == 1 and steps <= 2 * length:
         return steps
     return min(length, _round_up(-(-steps // count)))
 

@@ -69,10 +69,13 @@ class StateSpaceModel(eqx.Module):
 
 @functools.partial(jax.jit, static_argnums=4)
 def _energy(shared: Shared, rows: Rows, x: Array, lengths: Array, many: bool) -> Array:
-    terms = Window.whole(shared, rows).terms(x)
+    return sum_by_sequence(Window.whole(shared, rows).terms(x), lengths, many)
+
+
+def sum_by_sequence(terms: Float[Array, "T #d"], lengths: Array, many: bool) -> Float[Array, "*B"]:
     if not many:
         return jnp.sum(terms)
-    trial = jnp.searchsorted(jnp.cumsum(lengths), jnp.arange(len(x)), side="right")
+    trial = jnp.searchsorted(jnp.cumsum(lengths), jnp.arange(len(terms)), side="right")
     return jax.ops.segment_sum(jnp.sum(terms, 1), trial, len(lengths), indices_are_sorted=True)
 
 

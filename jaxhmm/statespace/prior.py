@@ -1,10 +1,13 @@
 """The law of the hidden path, in the form that the algorithms compute with."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxhmm.core.arrays import namespace
 from jaxhmm.statespace import matrices
 from jaxhmm.statespace.laws import AbstractPotential, Quadratic
 from jaxhmm.statespace.matrices import Matrix, Path, Stack, apply, full, product
@@ -47,6 +50,13 @@ class Prior(eqx.Module):
         """Whether the coordinates are independent normal chains."""
         parts = self.gaussian_parts()
         return bool(parts and parts[0].ndim == parts[1].factor.ndim == parts[2].factor.ndim == 1)
+
+    @property
+    def least_scale(self) -> Any:
+        """The least that `scale` can be."""
+        xp, noise = namespace(self), self.noise
+        stationary, spread = xp.asarray(self.stationary_scale), xp.asarray(noise.spread)
+        return xp.min(xp.where(stationary > 0, stationary, spread))
 
     def scale(self, x: Path) -> Path:
         """The unit of the tolerance: the stationary scale, or max(noise scale, |x| / 100)."""

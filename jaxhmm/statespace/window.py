@@ -172,9 +172,14 @@ class Window(eqx.Module):
             bound = behind + ahead + where_rows(~self.linked, start)
         return bound + self.observation.stiffness(x, self.data)
 
-    def mean_square(self, step: Path, x: Path, rows: Bool[Array, " T"]) -> Float[Array, ""]:
-        """The sum over `rows` of the mean square of `step`, in the units of the tolerance."""
+    def squares(self, step: Path, x: Path, rows: Bool[Array, " T"]) -> Float[Array, ""]:
+        """The sum over `rows` of the mean square of `step`, in the units of the tolerance at x."""
         return jnp.sum(where_rows(rows, (step / self.prior.scale(x)) ** 2)) / x.shape[1]
+
+    def size(self, step: Path, x: Path) -> Float[Array, ""]:
+        """The root mean square of what `step` has beyond the rounding of x, in those units."""
+        real = jnp.maximum(jnp.abs(step) - 2 * jnp.finfo(x.dtype).eps * jnp.abs(x), 0)
+        return jnp.sqrt(self.squares(real, x, self.free) / jnp.maximum(jnp.sum(self.free), 1))
 
 
 def _read(shared: Shared, data: Data, observed: Bool[Array, " T"]) -> Data:

@@ -1,0 +1,136 @@
+"""A proved bound on the distance from any path to the MAP path, rounding included.
+
+With e the error, g the gradient and H the Hessian averaged along e, g = He and H ⪰ J + λ_y ⪰ λ.
+Split g·e = Σ v_t·(e_t - A e_{t-1}) + r·e. Cauchy-Schwarz then gives
+
+    |e| ≤ (√(Σ v_tᵀ Σ v_t) + |r| / √λ) / √λ.
+
+With v = 0 this is |g| / λ. With v_t = g_t + Aᵀ v_{t+1} along each core, r is v at the core's first
+row and zero elsewhere, and the bound is about √(gᵀJ⁻¹g / λ). The smaller of the two is taken.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.statespace.matrices import Matrix, Path, apply, earlier, later, product, where_rows
+from jaxhmm.statespace.observations import AbstractObservation
+from jaxhmm.statespace.parameters import FOREVER
+from jaxhmm.statespace.prior import Prior
+from jaxhmm.statespace.sweep import Totals
+from jaxhmm.statespace.tridiagonal import recur
+from jaxhmm.statespace.window import Window
+
+
+class Evidence(NamedTuple):
+    """Sums of squares over a core, for each coordinate, and what else the bound needs."""
+
+    gradient: Float[Array, " d"]
+    whitened: Float[Array, " d"]
+    remainder: Float[Array, " d"]
+    innovation_rounding: Float[Array, " d"]
+    other_rounding: Float[Array, " d"]
+    missing: Float[Array, " N"]
+
+
+def gather_evidence(window: Window, x: Path, args: None, index: Array) -> tuple[None, Evidence]:
+    """One window's part. The window has no overlap, and frozen neighbours."""
+    parts, core = window.prior.gaussian_parts(), window.core
+    assert parts is not None
+    transition, noise, start = parts
+
+    def squares(values: Path, rows: Array = core) -> Float[Array, " d"]:
+        return jnp.sum(where_rows(rows, values**2), 0)
+
+    gradient, inner = window.gradient(x), window.linked & core & earlier(core)
+    v = recur(transition.T[None], gradient, reverse=True, linked=later(inner))
+    # The sizes of the terms that are added to form each innovation, and then the gradient.
+    terms = jnp.abs(x) + apply(jnp.abs(transition), jnp.abs(earlier(x)))
+    force = apply(_size(noise.whitener), jnp.abs(window.innovations(x)))
+    force = where_rows(window.linked, force)
+    opening = jnp.abs(x) if start.mean is None else jnp.abs(x) + jnp.abs(start.mean)[None]
+    other = (1 + _norm_bound(transition)) * force + window.observation.rounding(x, window.data)
+    other += where_rows(~window.linked, apply(_size(start.whitener), opening))
+    missing = jnp.isnan(window.data.y) if window.observation.quadratic else jnp.ones((1, 1), bool)
+    return None, Evidence(
+        squares(gradient),
+        squares(apply(noise.factor.T, v), inner),
+        squares(v, core & ~inner),
+        squares(apply(jnp.abs(noise.whitener), terms), core & window.linked),
+        squares(other),
+        jnp.max(where_rows(core, missing.astype(x.dtype)), 0),
+    )
+
+
+@jax.jit
+def error_bound(
+    prior: Prior, observation: AbstractObservation, evidence: Totals, longest: Array
+) -> Float[Array, ""]:
+    """The bound on the Euclidean distance, for sequences of at most `longest` steps."""
+    parts, sums = prior.gaussian_parts(), evidence.sum
+    assert parts is not None
+    convexity = prior_convexity(prior, longest), observation.least_curvature(sums.missing == 0)
+    stiffness = _norm_bound(_size(parts[1].whitener))[0]
+    eps = jnp.finfo(stiffness.dtype).eps
+    if not (prior.separable and observation.separable):
+        convexity, sums = jax.tree.map(jnp.min, convexity), jax.tree.map(jnp.sum, sums)
+        # Sums of d products round by more than single ones.
+        stiffness, eps = jnp.max(stiffness), eps * (1 + prior.dim**0.5 / 2)
+    root = jnp.sqrt(convexity[0] + convexity[1])
+    gradient, whitened, remainder, innovations, other = map(jnp.sqrt, sums[:5])
+    computed = jnp.fmin(gradient / root, whitened + remainder / root)
+    bound = (computed + eps * (2 * innovations + 4 * other / root)) / root
+    # λ and v are rounded too, relatively by about ε √κ.
+    bound *= 1.01 + 16 * eps * jnp.sqrt(stiffness) / root
+    return jnp.where(jnp.all(root > 0), jnp.sqrt(jnp.sum(bound**2)), jnp.inf)
+
+
+def prior_convexity(prior: Prior, longest: Array) -> Float[Array, " #d"]:
+    """A lower bound on the eigenvalues of J, sharp for a long stationary AR(1).
+
+    A path is the convolution of its whitened noise with A^j Σ^½, so the norm of its covariance
+    is at most (Σ_j ‖A^j Σ^½‖)², plus the start's share. Doubling j bounds each sum by a product.
+    """
+    parts = prior.gaussian_parts()
+    assert parts is not None
+    if prior.starts_flat:
+        return jnp.zeros(1)
+    transition, noise, start = parts
+    norm = jnp.abs if prior.separable else _norm
+    power = product(noise.whitener, transition, noise.factor)
+    one = jnp.ones_like(norm(power))
+
+    # A stationary start is the sum of all the noise before it.
+    horizon = FOREVER if prior.starts_stationary else longest
+
+    def double(sums: tuple) -> tuple:
+        reach, power, size, plain, squared = sums
+        power = product(power, power)
+        return 2 * reach, power, norm(power), plain * (1 + size), squared * (1 + size**2)
+
+    def matters(sums: tuple) -> Array:
+        return (sums[0] < horizon) & (jnp.max(sums[2]) > 1e-5)
+
+    *_, plain, squared = jax.lax.while_loop(matters, double, (1.0, power, norm(power), one, one))
+    opening = 0 if prior.starts_stationary else norm(product(noise.whitener, start.factor)) ** 2
+    variance = plain**2 + opening * squared
+    return 1 / (norm(noise.factor) ** 2 * variance)
+
+
+def _norm(matrix: Matrix) -> Any:
+    return jnp.max(jnp.abs(matrix)) if matrix.ndim == 1 else jnp.linalg.norm(matrix, 2)
+
+
+def _norm_bound(matrix: Matrix) -> Float[Array, "1 #d"]:
+    """Above the operator norm: of each coordinate if they are separate."""
+    size = jnp.abs(matrix)
+    if matrix.ndim == 1:
+        return size[None]
+    return jnp.sqrt(jnp.max(size.sum(0)) * jnp.max(size.sum(1))).reshape(1, 1)
+
+
+def _size(whitener: Matrix) -> Matrix:
+    """A precision matrix without any cancellation."""
+    return product(jnp.abs(whitener).T, jnp.abs(whitener))

@@ -1,0 +1,101 @@
+"""Estimates from a sample of the data: how fast a model forgets, and how stiff it is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.buckets import bucket, pad_rows
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.problem import Problem, Rows, Shared, stored_type
+from jaxhmm.statespace.window import Window
+
+_SAMPLE_ENTRIES = 2**15
+# For traced or non-linear models, whose rate is unknown. Exchange mends what it leaves.
+_GUESS = 128
+
+
+def choose_overlap(problem: Problem, tol: float) -> int:
+    """A power of two δ with r^δ below `tol`, for the rate r at which an edge's error decays.
+
+    It is an estimate, from the average curvature of the observations.
+    """
+    if is_traced(problem, tol) or not problem.shared.prior.gaussian:
+        return _GUESS
+    rate = float(_decay_rate(problem.shared, _sample(problem)))
+    if not rate < 1 - 1e-6:
+        return bucket(problem.steps)
+    needed = np.log(np.clip(tol, 1e-12, 0.1)) / np.log(max(rate, 0.1))
+    return 1 << max(int(needed), 15).bit_length()
+
+
+def typical_condition(problem: Problem) -> Float[Array, ""]:
+    """An estimate of μ / λ."""
+    return _condition(problem.shared, _sample(problem))
+
+
+def _sample(problem: Problem) -> Rows:
+    count = max(_SAMPLE_ENTRIES // max(problem.channels, problem.dim), 32)
+    count, stride = min(count, 1024), -(-problem.steps // min(count, 1024))
+
+    def thin(part: Array) -> Array:
+        on_host = not is_traced(part) and not devices.spans_processes(part) and devices.on_cpu()
+        return pad_rows((np.asarray(part) if on_host else part)[::stride], count, stored_type(part))
+
+    return jax.tree.map(thin, problem.rows)
+
+
+def _average(window: Window, stack: Array) -> Array:
+    rows = jnp.broadcast_to(stack, (len(window.free), *stack.shape[1:]))
+    return jnp.sum(matrices.where_rows(window.free, rows), 0) / jnp.sum(window.free)
+
+
+def _information(window: Window) -> Array:
+    """The observations' mean curvature. It is taken at zero, so less of it is counted on."""
+    x = jnp.zeros((len(window.free), window.prior.dim))
+    curvature = _average(window, window.observation.curvature(x, window.data, window.dense))
+    return curvature if window.observation.quadratic else curvature / 2
+
+
+@jax.jit
+def _decay_rate(shared: Shared, rows: Rows) -> Float[Array, ""]:
+    window = Window.whole(shared, rows)
+    parts, information = window.prior.gaussian_parts(), _information(window)
+    assert parts is not None
+    transition, covariance = parts[0], parts[1].covariance
+    if not window.dense:
+        # Exact for separate coordinates, and otherwise a guide.
+        size = jnp.abs(transition) if transition.ndim == 1 else jnp.linalg.norm(transition, axis=1)
+        b = 1 + size**2 + matrices.diagonal(covariance) * information
+        return jnp.max(2 * size / (b + jnp.sqrt(jnp.maximum(b**2 - 4 * size**2, 0))))
+
+    # Cyclic reduction: after k rounds the coupling spans 2^k steps, and has shrunk by r^(2^k).
+    coupling = matrices.full(matrices.product(parts[1].precision, transition))
+    pivot = matrices.full(parts[1].precision) + matrices.product(transition.T, coupling)
+
+    def halve(blocks: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        pivot, coupling = blocks
+        down, up = jnp.linalg.solve(pivot, coupling), jnp.linalg.solve(pivot, coupling.T)
+        pivot -= matrices.product(coupling, up) + matrices.product(coupling.T, down)
+        return (pivot, matrices.product(coupling, down)), jnp.linalg.norm(down)
+
+    _, reach = jax.lax.scan(halve, (pivot + information, coupling), length=20)
+    rounds = jnp.argmax(reach < 1e-3)
+    return jnp.where(reach[rounds] < 1e-3, reach[rounds] ** (0.5**rounds), 1)
+
+
+@jax.jit
+def _condition(shared: Shared, rows: Rows) -> Float[Array, ""]:
+    window = Window.whole(shared, rows)
+    prior, information = window.prior, _information(window)
+    if information.ndim == 2:
+        information = jnp.linalg.eigvalsh(information)[:1]
+    elif not window.separable:
+        information = jnp.zeros(1)
+    # For an AR(1) this is about (1 - a)² / σ².
+    scale = prior.stationary_scale
+    least = jnp.where(scale > 0, (prior.noise.spread / scale / scale / 2) ** 2, 0)
+    most = _average(window, window.stiffness(jnp.zeros((len(window.free), prior.dim))))
+    return jnp.maximum(jnp.max(most / (least + jnp.maximum(information, 0))), 1)

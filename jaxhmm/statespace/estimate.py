@@ -1,0 +1,243 @@
+"""The most probable hidden path."""
+
+import numbers
+import os
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.core.arrays import float_dtype, is_traced, namespace
+from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.core.iterate import Iterate, Limits, Status, iterate
+from jaxhmm.core.progress import progress_bar
+from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.decay import choose_overlap
+from jaxhmm.statespace.driver import Driver
+from jaxhmm.statespace.hessian import with_derivatives
+from jaxhmm.statespace.layout import plan
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.search import Found, Search
+from jaxhmm.statespace.solvers import AbstractSolver, Newton, Optimiser
+from jaxhmm.statespace.window import Window
+
+_PATIENCE = 6
+# Long enough that swapping edges costs little beside the steps in between.
+_MARCHING_OVERLAP = 31
+_AUTOMATIC = Windows()
+
+
+class MapPath(eqx.Module):
+    """The result of `map_path`.
+
+    Attributes:
+        path: shape (n, d), or `Sequences` for many trials.
+        converged: whether the error is within the tolerance.
+        error_bound: a proved bound on the Euclidean distance to the exact MAP path, over all steps
+            and trials, in the state's units. It is infinite where none is proved.
+        error: the root-mean-square error in the units of `tol`: the proved one if that meets the
+            tolerance, and otherwise an estimate from Newton's step.
+        steps: the solver's steps, in the window that took most.
+    """
+
+    path: Any
+    converged: Bool[Array, ""]
+    error_bound: Float[Array, ""]
+    error: Float[Array, ""]
+    steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+    @property
+    def reason(self) -> str:
+        """Why the search stopped."""
+        return _REASONS[Status(int(self.status))]
+
+
+_REASONS = {
+    Status.CONVERGED: "the tolerance was met",
+    Status.RUNNING: "the windows ran once without exchange; more overlap would lower the error",
+    Status.STEP_LIMIT: "it reached max_steps; raise that, or use the default solver",
+    Status.STALLED: (
+        "the error stopped falling. Either tol is beyond this precision (see jax_enable_x64), the "
+        "solver's step size is too large or too small, or the energy has no single minimum"
+    ),
+    Status.DIVERGED: (
+        "the path is no longer finite. Lower the solver's step size, or check that the model's "
+        "log-density is finite at init"
+    ),
+}
+
+
+def map_path(
+    model: StateSpaceModel,
+    y: Any,
+    tol: float = 1e-4,
+    *,
+    solver: AbstractSolver | optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
+    windows: Windows | None = _AUTOMATIC,
+    inputs: Any = None,
+    init: Any = None,
+    mesh: Mesh | None = None,
+    memory: float | None = None,
+    out: np.ndarray | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> MapPath:
+    """The path that minimises `model.energy`, in time and memory linear in its length.
+
+    It works under `jit` and `vmap`, and `grad` reaches the model, `y` and `inputs` by implicit
+    differentiation.
+
+    Args:
+        y: one sequence of shape (n,) or (n, N), or many. NaN is missing.
+        tol: the root-mean-square error allowed, in units of the prior's stationary scale. Without
+            one, the unit is the noise's scale or |x| / 100, whichever is larger. 0 takes every step.
+        solver: `Newton()` by default, `GradientDescent()`, `Accelerated()` or an optax optimiser.
+        windows: how time is cut. `None` solves the path whole.
+        init: the path to start from, by default zero.
+        mesh: devices to spread the windows over. By default there is one.
+        memory: a budget in bytes, beyond which the rows visit the device in groups.
+        out: a NumPy array or memory map of shape (n, d) for the path.
+        checkpoint: a file that the search is saved to as it goes, and resumes from.
+        progress: whether to show a bar. By default, on long work in a terminal or notebook.
+
+    >>> from jaxhmm import dynamics, observations
+    >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Poisson())
+    >>> result = map_path(model, [0, 1, 3, 0, 2])
+    >>> print(np.round(result.path[:, 0], 3), result.converged)
+    [-0.087  0.096  0.303  0.165  0.277] True
+    """
+    given, solver = model.problem(y, inputs), _read_solver(solver)
+    limits = _read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
+    init = _default_start(given) if init is None else given.read_path(init, "init")
+    problem, observation, solver, init = _constant((given, model.observation, solver, init))
+    traced = is_traced(problem, solver, init, limits)
+    _check_files(given, out, checkpoint, traced or is_traced(given))
+
+    def overlap() -> int:
+        exchange = windows is None or windows.exchange
+        return _MARCHING_OVERLAP if solver.reach_one and exchange else choose_overlap(problem, tol)
+
+    layout = plan(problem, windows, overlap, mesh, memory, 1 + solver.extra_paths, traced)
+    driver, zero = Driver(problem, layout), (problem.dim,)
+    x = driver.place(zero if init is None else init, out)
+    paths = (x, *(driver.place(zero) for _ in range(solver.extra_paths)))
+    widen = windows == _AUTOMATIC and not layout.whole
+    search = Search(driver, solver.prepare(problem), observation, limits, widen)
+    loop = Iterate.start(Found(paths, np.asarray(np.inf, float_dtype())))
+    if traced:
+        loop = _run_traced(search, loop)
+    else:
+        run = (model, problem.rows, type(solver), solver, init, tol, layout.cut, layout.span)
+        loop = _run(search, loop, checkpoint and Checkpoint(checkpoint, run), progress)
+
+    path, status = driver.collect(loop.state.paths[0], out), limits.status(loop)
+    if is_traced(given):
+        path = differentiable(given, path)
+    if not traced:
+        _report(Status(int(status)), loop, tol)
+    converged = status == Status.CONVERGED.value
+    summary = (converged, loop.state.error_bound, loop.error, loop.steps, status)
+    return MapPath(given.as_given(path), *summary)
+
+
+def differentiable(problem: Problem, mode: Any) -> Array:
+    """The MAP path `mode`, as a function of the problem's parameters and data."""
+    size = bucket(problem.steps)
+    window = Window.whole(problem.shared, problem.padded(size))
+    return trim_rows(with_derivatives(window, pad_rows(mode, size, float_dtype())), problem.steps)
+
+
+def _run(search: Search, loop: Iterate, file: Any, progress: bool | None) -> Iterate:
+    """The search on known values, from Python: it shows its progress and saves it."""
+    driver, once = search.driver, not search.driver.layout.cut.frozen
+    loop = (file and file.load(loop)) or loop
+    total = search.limits.max_steps if driver.layout.resident else driver.problem.steps
+    with progress_bar(total, "MAP path", progress) as bar:
+
+        def show_rows(done: int) -> None:
+            bar.update(done - bar.n)
+
+        def turn(loop: Iterate) -> Iterate:
+            loop = search.turn(loop, first=loop.steps == 0)
+            bar.set_postfix(error=float(loop.error), refresh=False)
+            if driver.layout.resident:
+                bar.update(int(loop.steps) - bar.n)
+            if file and not np.isnan(loop.error):
+                file.save(loop, force=once or search.limits.status(loop) != Status.RUNNING)
+            return loop
+
+        driver.on_rows = show_rows
+        if once:
+            return loop if loop.steps else turn(loop)
+        return iterate(turn, loop, search.limits, compiled=False)
+
+
+def _run_traced(search: Search, loop: Iterate) -> Iterate:
+    once = not search.driver.layout.cut.frozen
+    if once or (search.widen and not search.solver.reach_one):
+        loop = search.turn(loop, first=True)
+    return loop if once else iterate(search.turn, loop, search.limits)
+
+
+def _report(status: Status, loop: Iterate, tol: float) -> None:
+    stop = f"map_path stopped after {loop.steps} steps"
+    if status == Status.DIVERGED:
+        raise ValueError(f"{stop}: {_REASONS[status]}.")
+    if status in (Status.STEP_LIMIT, Status.STALLED):
+        message = f"{stop} with error {loop.error:.2g}, above tol={tol:g}: {_REASONS[status]}."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _read_solver(solver: Any) -> AbstractSolver:
+    if isinstance(solver, optax.GradientTransformation):
+        return Optimiser(solver)
+    if not isinstance(solver, AbstractSolver | None):
+        raise ValueError(
+            f"solver is {solver!r}, but it must be Newton(), GradientDescent(), Accelerated() or "
+            "an optax optimiser."
+        )
+    return Newton() if solver is None else solver
+
+
+def _read_limits(tol: Any, max_steps: Any) -> Limits:
+    if not (is_traced(tol) or (np.ndim(tol) == 0 and 0 <= tol < np.inf)):
+        raise ValueError(f"tol is {tol!r}, but it must be a number of at least 0.")
+    if not (is_traced(max_steps) or (isinstance(max_steps, numbers.Integral) and max_steps >= 1)):
+        raise ValueError(f"max_steps is {max_steps!r}, but it must be a whole number above 0.")
+    return Limits(tol, namespace(max_steps).minimum(max_steps, 2**30), _PATIENCE)
+
+
+def _default_start(problem: Problem) -> Any:
+    """Zero, but a little off it for a non-convex energy, where symmetry can make zero a saddle."""
+    prior = problem.shared.prior
+    if prior.gaussian and problem.shared.observation.convex:
+        return None
+    xp = namespace(prior)
+    return xp.broadcast_to(xp.asarray(prior.noise.spread)[None] / 10, (problem.steps, problem.dim))
+
+
+def _check_files(problem: Problem, out: Any, checkpoint: Any, traced: bool) -> None:
+    if traced and (out is not None or checkpoint is not None):
+        raise ValueError("out and checkpoint cannot be used under jit, vmap or grad.")
+    shape, dtype = (problem.steps, problem.dim), float_dtype()
+    if out is None:
+        return
+    if not (isinstance(out, np.ndarray) and out.flags.writeable and out.shape == shape):
+        raise ValueError(f"out must be a writeable NumPy array or memory map of shape {shape}.")
+    if out.dtype != dtype:
+        raise ValueError(f"out has type {out.dtype}, but the path has type {dtype}.")
+    if any(np.may_share_memory(out, part) for part in jax.tree.leaves(problem.rows.data)):
+        raise ValueError("out shares memory with the data, which it would overwrite.")
+
+
+def _constant(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

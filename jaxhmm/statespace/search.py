@@ -1,0 +1,125 @@
+"""The search for the MAP path: sweeps of a solver over the windows, each followed by a check."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxhmm.core.arrays import float_dtype, is_traced, namespace
+from jaxhmm.core.iterate import Iterate, Limits, when
+from jaxhmm.statespace import certificate
+from jaxhmm.statespace.driver import Driver
+from jaxhmm.statespace.hessian import solve_hessian
+from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.observations import AbstractObservation
+from jaxhmm.statespace.solvers import AbstractSolver
+from jaxhmm.statespace.window import Window
+
+# Newton's step is within a few percent of a small error. This allows for the rest.
+_ESTIMATE_MARGIN = 1.25
+# Windows aim below the tolerance, so that the proved bound, which is looser, can meet it too.
+_WINDOW_MARGIN = 30
+_WINDOW_PATIENCE = 25
+
+
+class Found(NamedTuple):
+    """The paths of the solver's state, with the bound on the error of the first."""
+
+    paths: tuple[Any, ...]
+    error_bound: Any
+
+
+class Search(NamedTuple):
+    """One solver at work on one problem.
+
+    Attributes:
+        observation: as the model has it, with its tables.
+        widen: whether the windows are ours to change if the first sweep does not suffice.
+    """
+
+    driver: Driver
+    solver: AbstractSolver
+    observation: AbstractObservation
+    limits: Limits
+    widen: bool
+
+    def turn(self, loop: Iterate, first: bool = False) -> Iterate:
+        """Moves the path on, and measures its error."""
+        left = self.limits.max_steps - loop.steps
+        if self.solver.reach_one and self.driver.layout.cut.frozen:
+            paths, steps = self._march(loop.state.paths, loop.steps, left)
+        else:
+            paths, steps = self._solve_windows(loop.state.paths, left, first)
+        bound, error = self._measure(paths[0], (self.limits.tol > 0) | (steps >= left))
+        return loop.after(Found(paths, bound), steps, error)
+
+    def _march(self, paths: tuple, done: Any, left: Any) -> tuple[tuple, Any]:
+        """Steps in unison. An edge's error moves one row a step, so a halo lasts for its width."""
+        xp, layout = namespace(done, left), self.driver.layout
+        steps = xp.maximum(self.solver.steps_per_check, done // 4)
+        stride = steps if layout.whole else layout.cut.halo
+        rounds = -(-xp.minimum(steps, left) // stride)
+        steps = xp.minimum(rounds * stride, left)
+        counts = tuple(xp.asarray(count, np.int32) for count in (done, stride, steps))
+        return self.driver.sweep(_march, paths, (self.solver, *counts), rounds=rounds)[0], steps
+
+    def _solve_windows(self, paths: tuple, left: Any, first: bool) -> tuple[tuple, Any]:
+        """Solves each window on its own. With frozen edges, this is Schwarz's iteration."""
+        layout, xp = self.driver.layout, namespace(self.limits, left)
+        tol = xp.asarray(self.limits.tol / _WINDOW_MARGIN, float_dtype())
+        limits = Limits(tol, xp.asarray(left, np.int32), _WINDOW_PATIENCE)
+        cut = layout.widest if self.widen and not first else layout.cut
+        x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
+        return (x, *paths[1:]), _known(steps.max)
+
+    def _measure(self, x: Any, wanted: Any) -> tuple[Any, Any]:
+        """The proved bound, and the error in the units of the tolerance: proved, or estimated."""
+        driver, unknown = self.driver, np.asarray(np.inf, float_dtype())
+        problem, prior = driver.problem, driver.problem.shared.prior
+
+        def prove() -> Any:
+            cut = driver.layout.cut._replace(overlap=0, frozen=True)
+            _, evidence = driver.sweep(certificate.gather_evidence, x, cut=cut)
+            longest = np.asarray(problem.max_length, float_dtype())
+            return certificate.error_bound(prior, self.observation, evidence, longest)
+
+        def estimate() -> Any:
+            _, squares = driver.sweep(_newton_step_squares, x, cut=driver.layout.widest)
+            squares = _known(squares.sum)
+            return _ESTIMATE_MARGIN * namespace(squares).sqrt(squares / count)
+
+        convex = prior.gaussian and self.observation.convex
+        bound, scale = _known((when(convex and wanted, prove, unknown), prior.least_scale))
+        xp = namespace(bound, scale, problem.lengths)
+        count = xp.asarray(problem.lengths).sum().astype(float_dtype())
+        proved = bound / (scale * xp.sqrt(count * problem.dim))
+        estimated = when(wanted & ~(proved <= self.limits.tol), estimate, unknown)
+        return bound, xp.minimum(proved, estimated)
+
+
+def _known(values: Any) -> Any:
+    """Known values as NumPy's, whose arithmetic compiles nothing."""
+    return values if is_traced(values) else jax.device_get(values)
+
+
+def _march(window: Window, paths: tuple, args: tuple, index: Array) -> tuple[tuple, None]:
+    solver, done, stride, steps = args
+    count = jnp.minimum(stride, steps - index * stride)
+    return solver.run(window, paths, done + index * stride, count), None
+
+
+def _solve_window(window: Window, x: Path, args: tuple, index: Array) -> tuple[Path, Array]:
+    solver, limits = args
+    loop = solver.minimise(window, x, limits)
+    return loop.state[0], loop.steps
+
+
+def _newton_step_squares(window: Window, x: Path, args: None, index: Array) -> tuple[None, Array]:
+    step, exact = solve_hessian(window, x, window.gradient(x), 1e-3)
+    # No path is nearer than its own rounding.
+    squares = window.squares(
+        jnp.abs(step) + jnp.finfo(x.dtype).eps / 4 * jnp.abs(x), x, window.core
+    )
+    return None, jnp.where(exact | jnp.isnan(squares), squares, jnp.inf)

@@ -1,0 +1,89 @@
+"""First-order solvers, whose windows reproduce the unwindowed iteration."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxhmm.core.arrays import finite_array, require, to_device
+from jaxhmm.statespace.decay import typical_condition
+from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.solvers.base import AbstractSolver, State
+from jaxhmm.statespace.window import Window
+
+
+class GradientDescent(AbstractSolver):
+    """x ← x - h ∇U(x), at O(n d) a step.
+
+    Args:
+        step_size: h. By default it is 1.8 / μ for a bound μ on the curvature. Where there is no
+            global bound, as for counts, each entry uses the one that holds around it.
+
+    >>> print(GradientDescent(step_size=0.25).step_size)
+    0.25
+    """
+
+    step_size: Array | None
+    reach_one: ClassVar[bool] = True
+
+    def __init__(self, step_size: Any = None) -> None:
+        self.step_size = _scalar(step_size, "step_size", 0, jnp.inf)
+
+    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+        (x,) = state
+        size = 1.8 / window.stiffness(x) if self.step_size is None else self.step_size
+        return (x - size * window.gradient(x),)
+
+
+class Accelerated(AbstractSolver):
+    """Nesterov's method, which needs about √κ steps where gradient descent needs κ = μ / λ.
+
+    Args:
+        step_size: by default 1 / μ, with μ as for `GradientDescent`.
+        momentum: the limit to which the momentum k / (k + 3) rises. By default it is
+            (√κ - 1) / (√κ + 1) for an estimate of κ.
+
+    >>> Accelerated().momentum is None
+    True
+    """
+
+    step_size: Array | None
+    momentum: Array | None
+    reach_one: ClassVar[bool] = True
+    extra_paths: ClassVar[int] = 1
+
+    def __init__(self, step_size: Any = None, momentum: Any = None) -> None:
+        self.step_size = _scalar(step_size, "step_size", 0, jnp.inf)
+        self.momentum = _scalar(momentum, "momentum", 0, 1)
+
+    def prepare(self, problem: Problem) -> Self:
+        if self.momentum is not None:
+            return self
+        momentum = 1 - 2 / (jnp.sqrt(typical_condition(problem)) + 1)
+        return eqx.tree_at(lambda solver: solver.momentum, self, momentum, is_leaf=_is_none)
+
+    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+        # x is the point looked ahead to, so that one gradient of reach one serves the whole step.
+        x, velocity = state
+        momentum = (count / (count + 3)).astype(x.dtype)
+        if self.momentum is not None:
+            momentum = jnp.minimum(momentum, self.momentum)
+        size = 1 / window.stiffness(x) if self.step_size is None else self.step_size
+        descent = size * window.gradient(x)
+        velocity = jnp.where(window.free[:, None], velocity - descent, 0)
+        return x - descent + momentum * velocity, momentum * velocity
+
+
+def _scalar(value: Any, name: str, above: float, below: float) -> Array | None:
+    if value is None:
+        return None
+    value = finite_array(value, name)
+    if value.ndim:
+        raise ValueError(f"{name} must be one number, but has shape {value.shape}.")
+    require((value > above) & (value < below), value, name, f"it must lie in ({above}, {below})")
+    return to_device(value)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None

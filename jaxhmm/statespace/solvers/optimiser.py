@@ -1,0 +1,38 @@
+"""Any optax optimiser as a solver."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from jaxhmm.statespace.matrices import Path, where_rows
+from jaxhmm.statespace.solvers.base import AbstractSolver, State, energy_change
+from jaxhmm.statespace.window import Window
+
+
+class Optimiser(AbstractSolver):
+    """The wrapper that `map_path` puts around an optax optimiser. Each window has its own state."""
+
+    optimiser: optax.GradientTransformation
+    steps_per_check: ClassVar[int] = 25
+    default_max_steps: ClassVar[int] = 20_000
+
+    def init(self, window: Window, x: Path) -> State:
+        return x, self.optimiser.init(x)
+
+    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+        x, memory = state
+        gradient = window.gradient(x)
+
+        # A line search sees U relative to x: in float32, U itself would hide every late gain.
+        @jax.custom_jvp
+        def objective(moved: Path) -> Float[Array, ""]:
+            return energy_change(window, x, gradient, moved)
+
+        objective.defjvps(lambda tangent, _, moved: jnp.sum(window.gradient(moved) * tangent))
+        updates, memory = optax.with_extra_args_support(self.optimiser).update(
+            gradient, memory, x, value=jnp.zeros((), x.dtype), grad=gradient, value_fn=objective
+        )
+        return x + where_rows(window.free, jnp.asarray(updates, x.dtype)), memory
