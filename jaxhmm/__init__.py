@@ -8,9 +8,5 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.fitting import *
 from jaxhmm.hmm import *
 from jaxhmm.statespace import *
+from jaxhmm.storage import load, save
 from jaxhmm.trellis import Associative, Sequential
-
-try:
-    from jaxhmm.storage import load, save
-except ModuleNotFoundError:
-    pass

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
+from scipy import special
 
 from jaxhmm.chain.likelihood import expected_counts, has_gaps, read_states
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
@@ -20,7 +21,7 @@ _MOST_STATES = 2**14
 # With gaps, standard errors take a pass over the data for each estimate.
 _MOST_ESTIMATES = 2500
 _MAX_EM_STEPS = 5000
-_EM_TOLERANCE = 1e-9
+_EM_TOLERANCE = 1e-10  # The gain of a step, in nats for each thousand steps of data.
 # EM only approaches the boundary. An estimate with fewer expected moves than this is on it.
 _NO_MOVES = 1e-3
 
@@ -111,10 +112,11 @@ def _counts_by_em(data: Sequences, prior: Float[AnyArray, "K+1 K"]) -> Float[Any
     allowed = (left[:, None] & seen[None]) | (prior > 0)
     # Sticky, since the uniform chain is a saddle point when no two observed steps are adjacent.
     counts = allowed * (1 + len(states) * np.eye(*prior.shape))
+    tolerance = _EM_TOLERANCE * max(1, len(data.values) / 1000)
     for _ in range(_MAX_EM_STEPS):
         laws = _normalise(counts)
         counts = _counts(laws, data) * allowed + prior
-        if abs(_normalise(counts) - laws).max() < _EM_TOLERANCE:
+        if special.kl_div(counts, laws * counts.sum(1, keepdims=True)).sum() < tolerance:
             return counts
     warnings.warn(
         f"EM did not converge in {_MAX_EM_STEPS} steps: the gaps in the data leave the chain "

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm import trellis
-from jaxhmm.core.arrays import AnyArray, is_traced
+from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
 
@@ -44,26 +44,35 @@ def has_gaps(data: Sequences) -> bool:
 def log_likelihoods(
     log_initial: Float[AnyArray, " K"], log_transition: Float[AnyArray, "K K"], data: Sequences
 ) -> Float[Array, " B"]:
-    if has_gaps(data):
-        # With gaps the chain is a hidden one, whose observed steps rule out all but one state.
-        states = data.values[:, None]
-        possible = (states == np.arange(len(log_initial))[None]) | (states != states)
-        evidence = data.with_values(jnp.where(possible, 0.0, -jnp.inf))
-        return trellis.log_likelihood(jnp.exp(log_initial), jnp.exp(log_transition), evidence)
-    states = pad_rows(data.values, bucket(len(data.values)), np.dtype(np.int32))
-    return _sum_moves(log_initial, log_transition, states, data.lengths)
+    return _score(log_initial, log_transition, _padded(data), data.lengths)
 
 
 def expected_counts(
     log_initial: Float[AnyArray, " K"], log_transition: Float[AnyArray, "K K"], data: Sequences
 ) -> tuple[Float[Array, " K"], Float[Array, "K K"]]:
     """The counts of first states and of moves. Without gaps they do not depend on the chain."""
-    return jax.grad(lambda *logs: log_likelihoods(*logs, data).sum(), (0, 1))(
-        log_initial, log_transition
-    )
+    return _counts(log_initial, log_transition, _padded(data), data.lengths)
+
+
+def _padded(data: Sequences) -> AnyArray:
+    """The states in a bucket: floats if they have gaps, and otherwise integers."""
+    dtype = float_dtype() if has_gaps(data) else np.dtype(np.int32)
+    return pad_rows(data.values, bucket(len(data.values)), dtype)
 
 
 @jax.jit
+def _score(log_initial: Array, log_transition: Array, states: Array, lengths: Array) -> Array:
+    if states.dtype == np.int32:
+        return _sum_moves(log_initial, log_transition, states, lengths)
+    # With gaps the chain is a hidden one, whose observed steps rule out all but one state.
+    possible = (states[:, None] == np.arange(len(log_initial))[None]) | jnp.isnan(states)[:, None]
+    evidence = Sequences.packed(jnp.where(possible, 0.0, -jnp.inf), lengths, len(states))
+    return trellis.log_likelihood(jnp.exp(log_initial), jnp.exp(log_transition), evidence)
+
+
+_counts = jax.jit(jax.grad(lambda *arguments: _score(*arguments).sum(), (0, 1)))
+
+
 def _sum_moves(
     log_initial: Array, log_transition: Array, states: Int[Array, " N"], lengths: Int[Array, " B"]
 ) -> Float[Array, " B"]:

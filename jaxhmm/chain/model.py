@@ -17,6 +17,7 @@ from jaxhmm.chain.likelihood import log_likelihoods, read_states
 from jaxhmm.chain.simulation import sample_states
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.summary import describe
 
 _log_value = jax.jit(lambda laws: laws.log_value)
 
@@ -60,12 +61,8 @@ class MarkovChain(eqx.Module):
     def num_states(self) -> int:
         return self._initial.shape[-1]
 
-    def __str__(self) -> str:
-        initial, transition = (
-            np.array2string(np.asarray(law), precision=4, prefix=" " * 14)
-            for law in (self.initial, self.transition)
-        )
-        return f"MarkovChain\n  initial     {initial}\n  transition  {transition}"
+    def __repr__(self) -> str:
+        return describe(self)
 
     def log_likelihood(self, states: Any) -> Float[Array, "*B"]:
         """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""
@@ -212,9 +209,9 @@ def fit_chain(
 
     >>> print(fit_chain([[0, 0, 1, 0], [1, 1, 0]]))
     MarkovChain
-      initial     [0.5 0.5]
-      transition  [[0.5    0.5   ]
-                   [0.6667 0.3333]]
+      initial: 0.5  0.5
+      transition: 0.5     0.5
+                  0.6667  0.3333
     """
     laws = estimate(sequences, num_states, pseudo_counts)
     return MarkovChain(laws[-1], laws[:-1])

@@ -1,0 +1,127 @@
+"""The file: a NumPy .npz archive of named arrays, with a JSON header and no pickle."""
+
+import json
+import os
+import tokenize
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhmm.core.files import atomic_write
+from jaxhmm.storage.descriptions import Arrays, build, describe
+
+_FORMAT, _VERSION, _HEADER = "jaxhmm", 1, "header.json"
+# What zipfile, NumPy and json raise on bytes that are not theirs.
+_UNREADABLE = (
+    zipfile.BadZipFile,
+    tokenize.TokenError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+)
+
+
+def save(model: Any, path: str | os.PathLike, *, metadata: dict | None = None) -> None:
+    """Writes a model to `path`. The file appears whole or not at all.
+
+    `numpy.load` reads it too: its arrays have names like "model.emission.rate", and natural units.
+
+    Args:
+        model: a chain, an HMM, a state-space model or a part of one. Of your own parts, only the
+            arrays are saved.
+        metadata: anything that JSON can hold, for `jaxhmm.storage.load_metadata`.
+
+    >>> import tempfile, jaxhmm as jh
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(jh.MarkovChain([1, 0], [[0, 1], [1, 0]]), f"{folder}/chain.npz")
+    ...     load(f"{folder}/chain.npz").period()
+    2
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"path is a {type(path).__name__}. The call is save(model, path).")
+    with atomic_write(path) as file:
+        write_model(model, file, metadata)
+
+
+def write_model(model: Any, file: BinaryIO, metadata: dict | None) -> None:
+    arrays: Arrays = {}
+    # In float32 a logit of -200 would read back as probability 0, and be lost.
+    with jax.enable_x64(True):
+        description = describe(jax.tree.map(_widen, model), "model", arrays)
+    own = type(model).__module__.partition(".")[0] != "jaxhmm" and isinstance(model, eqx.Module)
+    if not (own or (isinstance(description, dict) and "type" in description)):
+        raise ValueError(
+            f"model is a {type(model).__name__}, and not a model. To save a fit, pass fit.model."
+        )
+    build(description, "model", arrays, model)  # Better to fail now than when it is loaded.
+    header = {"format": _FORMAT, "version": _VERSION, "model": description, "metadata": metadata}
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def load(path: str | os.PathLike, *, like: Any = None) -> Any:
+    """Reads a model that `save` wrote, in JAX's present precision. It runs no code from the file.
+
+    Args:
+        like: for a model with your own parts, such as a network or a family, a model of the same
+            form. It supplies the code, and the file supplies the numbers.
+    """
+    with _open(path) as (archive, header):
+        arrays = {}
+        for name in (name for name in archive.namelist() if name != _HEADER):
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
+                member.read()  # The checksum is tested at the end of the member.
+        if not {"type", "own"} & dict(header["model"]).keys():
+            raise ValueError("its header describes no model.")
+        return build(header["model"], "model", arrays, like)
+
+
+def load_metadata(path: str | os.PathLike) -> dict:
+    """The `metadata` that was given to `save`."""
+    with _open(path) as (_, header):
+        return dict(header["metadata"] or {})
+
+
+@contextmanager
+def _open(path: str | os.PathLike) -> Iterator[tuple[zipfile.ZipFile, dict]]:
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # Compression is never written, and could make a small file fill the memory.
+                if any(member.compress_type for member in archive.infolist()):
+                    raise zipfile.BadZipFile("it is compressed")
+                header = json.loads(archive.read(_HEADER))
+                if header["format"] != _FORMAT:
+                    raise zipfile.BadZipFile("it has another format")
+                if header["version"] != _VERSION:
+                    raise ValueError(
+                        f"it has format version {header['version']}, and this jaxhmm reads version "
+                        f"{_VERSION}. Upgrade jaxhmm."
+                    )
+                yield archive, header
+        except (*_UNREADABLE, json.JSONDecodeError, UnicodeError) as error:
+            raise ValueError(
+                f"Cannot load {path}: it is cut short, damaged, or not from jaxhmm.save ({error})."
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path}: {error}") from None
+
+
+def _widen(leaf: Any) -> Any:
+    floating = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return jax.device_put(np.asarray(leaf, np.float64)) if floating else leaf
