@@ -42,22 +42,28 @@ class Checkpoint:
                     file.write(array[rows].tobytes())
         self.due = began + (time.monotonic() - began) / _SHARE_OF_TIME
 
+    def found(self, size: int | None = None) -> bool:
+        """Whether the file exists. One from another run, or not of this `size`, is refused."""
+        if not self.path.exists():
+            return False
+        with self.path.open("rb") as file:
+            header = file.read(len(self.header))
+        if header != self.header or size not in (None, self.path.stat().st_size):
+            raise ValueError(
+                f"checkpoint is {self.path}, which is not from a run with this model, data and "
+                "settings. Delete that file to start afresh, or name another."
+            )
+        return True
+
     def load(self, like: PyTree) -> PyTree | None:
         """The saved state, or `None` if there is no file yet.
 
         JAX arrays come back placed like those of `like`, and its NumPy arrays are filled in place.
         """
-        if not self.path.exists():
-            return None
         leaves, structure = jax.tree.flatten(like)
         ends = np.cumsum([len(self.header)] + [leaf.nbytes for leaf in leaves])
-        with self.path.open("rb") as file:
-            header = file.read(len(self.header))
-        if header != self.header or self.path.stat().st_size != ends[-1]:
-            raise ValueError(
-                f"checkpoint is {self.path}, which is not from a run with this model, data and "
-                "settings. Delete that file to start afresh, or name another."
-            )
+        if not self.found(ends[-1]):
+            return None
         for index, leaf in enumerate(leaves):
             saved = np.memmap(self.path, leaf.dtype, "r", int(ends[index]), leaf.shape or (1,))
             if leaf.ndim == 0:

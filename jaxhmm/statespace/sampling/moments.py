@@ -14,11 +14,20 @@ class Moments(NamedTuple):
     squares: Float[Array, "T d"]
 
     def add(self, draw: Float[Array, "T d"], count: ArrayLike) -> Self:
-        """With the `count`-th draw. Up to a count of one, earlier draws are forgotten."""
-        weight = 1 / jnp.maximum(count, 1).astype(draw.dtype)
-        deviation = draw - self.mean
-        squares = self.squares + (1 - weight) * deviation**2
+        """With the `count`-th draw."""
+        weight, deviation = 1 / jnp.asarray(count, draw.dtype), draw - self.mean
+        squares = self.squares + (1 - weight) * deviation * deviation
         return type(self)(self.mean + weight * deviation, squares)
+
+    def merge(self, other: "Moments", before: ArrayLike, count: ArrayLike) -> Self:
+        """With the moments of draws `before` + 1 to `count`. Draws before the first are ignored.
+
+        Merging short runs keeps float32 right where single draws would vanish in the sums.
+        """
+        before, count = (jnp.maximum(n, 0).astype(self.mean.dtype) for n in (before, count))
+        weight, gap = (count - before) / jnp.maximum(count, 1), other.mean - self.mean
+        squares = jnp.sign(weight) * other.squares + before * weight * gap * gap
+        return type(self)(self.mean + weight * gap, self.squares + squares)
 
 
 class Batches(NamedTuple):

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from scipy.special import gammaln
 
 from jaxhmm.core.arrays import einsum
+from jaxhmm.core.transforms import anywhere
 
 # Stands for log 0, whose gradients would be NaN.
 SILENT = -1e30
@@ -90,7 +91,7 @@ def _first_certified(evaluate: Callable[[Sum, Fields], PyTree], fields: Fields) 
             return _in_chunks(full, chunk, 1) if size > _TRUNCATIONS[0] else full(chunk)
         result, certified = evaluate(partial(_truncated, truncations[0]), chunk)
         harder = partial(climb, truncations[1:])
-        return jax.lax.cond(_everywhere(certified), lambda _: result, harder, chunk)
+        return jax.lax.cond(anywhere(~certified), harder, lambda _: result, chunk)
 
     ladder = partial(climb, [kept for kept in _TRUNCATIONS if kept < size])
     lanes = _LANES * max(1, (_TRUNCATIONS[0] // size) ** 2)
@@ -107,15 +108,6 @@ def _in_chunks(function: Callable[[Fields], PyTree], fields: Fields, lanes: int)
 
     results = jax.lax.map(function, jax.tree.map(cut, fields))
     return jax.tree.map(lambda values: jax.lax.collapse(values, 0, 2)[:steps], results)
-
-
-@jax.custom_batching.custom_vmap
-def _everywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """`all`, over mapped axes too, so that a `cond` on it still runs one branch under `vmap`."""
-    return jnp.all(flags)
-
-
-_everywhere.def_vmap(lambda size, batched, flags: (_everywhere(flags), False))
 
 
 def _log_weights(eta_p: Array, eta_q: Array, coupling: Array) -> tuple[Array, Array]:

@@ -1,0 +1,118 @@
+"""One chain on one window: its steps, and what is recorded along the way."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree, UInt32
+
+from jaxhmm.statespace.matrices import Path, later, where_rows
+from jaxhmm.statespace.sampling.base import AbstractSampler
+from jaxhmm.statespace.sampling.moments import Batches, Moments
+from jaxhmm.statespace.sampling.noise import Noise
+from jaxhmm.statespace.window import Window
+
+Count = Int[Any, ""]
+
+
+class Chain(NamedTuple):
+    """All that a chain has for each row. Parts that a run does not need are `None`.
+
+    Attributes:
+        acceptance: the sum of the chances of acceptance after burn-in.
+        beyond: the window's own view of the next row, for windows that never exchange.
+        draws: every kept draw, for those same windows, which cannot stop to hand one over.
+    """
+
+    x: Path
+    tuning: PyTree
+    moments: Moments
+    batches: Batches | None = None
+    acceptance: Float[Array, "T #d"] | None = None
+    beyond: Path | None = None
+    draws: Float[Array, "T draws d"] | None = None
+
+
+class Schedule(NamedTuple):
+    """When things happen, in iterations since the chain began.
+
+    Attributes:
+        first, last: where this call's draws begin and end.
+        batch: the length of a batch of draws, counted from `first`.
+        halfway: the end of the batch that splits the draws for R-hat.
+        every: the iterations from one kept draw to the next.
+    """
+
+    burn_in: Count
+    first: Count
+    last: Count
+    batch: Count
+    halfway: Count
+    every: Count
+
+
+class Leg(NamedTuple):
+    """Iterations `start` to `stop` of one chain, taken `stride` at a time between exchanges."""
+
+    sampler: AbstractSampler
+    schedule: Schedule
+    seed: UInt32[Array, "2"]
+    start: Count
+    stop: Count
+    stride: Count
+
+
+def advance(window: Window, chain: Chain, leg: Leg, index: Array) -> tuple[Chain, Array]:
+    """Round `index` of a leg. It reports the sampler's demand."""
+    sampler, schedule = leg.sampler, leg.schedule
+    begin = leg.start + index * leg.stride
+    end = jnp.minimum(begin + leg.stride, leg.stop)
+
+    def segment(carry: tuple[Array, Chain]) -> tuple[Array, Chain]:
+        """Steps up to the next iteration at which more than the moments must be recorded."""
+        now, chain = carry
+        opened = now - (now - schedule.first) % schedule.batch
+        until = jnp.minimum(opened + schedule.batch, end)
+        if chain.draws is not None:
+            until = jnp.minimum(
+                until, now + schedule.every - (now - schedule.first) % schedule.every
+            )
+
+        def step(iteration: Array, state: tuple) -> tuple:
+            x, tuning, moments, acceptance = state
+            burning = iteration < schedule.burn_in
+            # Recent draws weigh most, so that the start is forgotten.
+            rate = jnp.where(burning, 2 / (iteration + 10), 0).astype(x.dtype)
+            noise = Noise(leg.seed, iteration, window.times)
+            x, tuning, chance = sampler.step(window, x, tuning, noise, rate)
+            if chance is not None:
+                acceptance += jnp.where(burning, 0, chance)
+            return x, tuning, moments.add(x, iteration + 1 - now), acceptance
+
+        fresh = Moments(chain.x, jnp.zeros_like(chain.x))
+        state = (chain.x, chain.tuning, fresh, chain.acceptance)
+        x, tuning, fresh, acceptance = jax.lax.fori_loop(now, until, step, state)
+        moments = chain.moments.merge(fresh, now - schedule.burn_in, until - schedule.burn_in)
+        chain = chain._replace(x=x, tuning=tuning, moments=moments, acceptance=acceptance)
+        return until, _record(chain, schedule, opened, until)
+
+    _, chain = jax.lax.while_loop(lambda carry: carry[0] < end, segment, (begin, chain))
+    if chain.beyond is not None:
+        guess = window.prior.predict(chain.x)
+        chain = chain._replace(beyond=where_rows(later(window.free), later(chain.x), guess))
+    return chain, sampler.demand(window, chain.tuning)
+
+
+def _record(chain: Chain, schedule: Schedule, opened: Array, now: Array) -> Chain:
+    """Closes the batch that began at `opened` if it ends now, and keeps the draw if it is due."""
+    batches, draws, elapsed = chain.batches, chain.draws, now - schedule.first
+    if batches is not None:
+        ends = (elapsed > 0) & ((now == opened + schedule.batch) | (now == schedule.last))
+        counts = opened - schedule.burn_in, now - schedule.burn_in
+        closed = batches.close(chain.moments.mean, *counts, now == schedule.halfway)
+        batches = jax.tree.map(lambda new, old: jnp.where(ends, new, old), closed, batches)
+    if draws is not None:
+        # A slot is written until its draw is due, and not again after that.
+        slot = jnp.maximum(elapsed - 1, 0) // schedule.every
+        draws = draws.at[:, slot].set(chain.x, mode="drop")
+    return chain._replace(batches=batches, draws=draws)

@@ -1,0 +1,68 @@
+"""The request to keep draws, beside the moments that are always kept."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import AnyArray, float_dtype
+from jaxhmm.statespace.problem import Problem
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Keep every `every`-th path after burn-in, or only what `function` makes of it.
+
+    Args:
+        function: takes a path of shape (n, d), or `Sequences`, to a pytree of arrays. It is
+            compiled with `jit`.
+
+    >>> peaks = Draws(every=10, function=lambda path: path.max(0))
+    """
+
+    every: int = 1
+    function: Callable[[Any], PyTree] | None = None
+
+    def __post_init__(self) -> None:
+        require_count(self.every, "every", 1)
+        if not (self.function is None or callable(self.function)):
+            raise ValueError(f"function must take a path, but it is {self.function!r}.")
+
+    def of(self, problem: Problem, path: AnyArray) -> PyTree:
+        """What is kept of one path."""
+        return path if self.function is None else _apply(self.function, problem.as_given(path))
+
+    def allocate(self, problem: Problem, chains: int, num_steps: int) -> PyTree:
+        """Room for all that a run keeps, with chains and then draws first."""
+        path = jax.ShapeDtypeStruct((problem.steps, problem.dim), float_dtype())
+        one, count = jax.eval_shape(lambda x: self.of(problem, x), path), num_steps // self.every
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
+        remedy = "Keep fewer with Draws(every=...), or a summary with Draws(function=...)."
+        what, limit = f"Keeping {chains * count:,} draws", devices.host_memory() // 2
+        devices.require_memory(chains * count * size, what, remedy, limit)
+        return jax.tree.map(lambda leaf: np.zeros((chains, count, *leaf.shape), leaf.dtype), one)
+
+    def as_given(self, problem: Problem, draws: PyTree, chains: int) -> PyTree:
+        """Without an axis for a single chain, and with one array for each of many trials."""
+        draws = jax.tree.map(lambda leaf: leaf[0] if chains == 1 else leaf, draws)
+        if self.function is not None or not problem.many:
+            return draws
+        ends = np.cumsum(problem.lengths)
+        pairs = zip(ends - problem.lengths, ends, strict=True)
+        return [draws[..., start:end, :] for start, end in pairs]
+
+
+def require_count(value: Any, name: str, least: int) -> None:
+    if not (isinstance(value, numbers.Integral) and least <= value < 2**30):
+        raise ValueError(f"{name} is {value!r}, but it must be a whole number from {least} to 2³⁰.")
+
+
+@eqx.filter_jit
+def _apply(function: Callable, path: Any) -> PyTree:
+    return jax.tree.map(jax.numpy.asarray, function(path))

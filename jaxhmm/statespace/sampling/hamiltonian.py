@@ -1,0 +1,196 @@
+"""Hamiltonian Monte Carlo on blocks of time: the default sampler."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxhmm.core.arrays import is_traced, namespace
+from jaxhmm.statespace.matrices import Path, Stack, where_rows
+from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
+from jaxhmm.statespace.sampling.blocks import Blocks
+from jaxhmm.statespace.sampling.metric import Metric, correlation_length, multiply
+from jaxhmm.statespace.sampling.noise import Noise
+from jaxhmm.statespace.window import Window
+
+# The length of a trajectory. On a normal law π/2 gives an independent draw; a little more makes up
+# for rejections and frozen rows, without slowing the second moments.
+_ANGLE = 1.9
+_ACCEPTANCE = 0.85
+_FIRST_LEAPFROGS, _MOST_LEAPFROGS = 4, 64
+# A block's length in correlation lengths, and in rows where those cannot be measured.
+_BLOCK_SPAN, _TRACED_BLOCK = 4, 128
+
+
+class Tuning(NamedTuple):
+    """Averages over recent draws. They define the normal law that the moves follow exactly.
+
+    Its gradient is `slope` at the path `anchor`, and its Hessian has the parts in `curvature`.
+    """
+
+    anchor: Path
+    slope: Path
+    curvature: dict[str, Stack]
+    log_step: Float[Array, "T #d"]
+
+
+class BlockHMC(AbstractSampler):
+    """Metropolis-adjusted Hamiltonian moves on blocks of time, preconditioned by the Hessian.
+
+    Each iteration freezes one row in every `block_length`, at a new offset. The blocks between
+    are then independent, as are separable coordinates, and each accepts or rejects on its own:
+    acceptance does not fall as n grows. A move follows a normal approximation exactly and takes
+    leapfrog steps only for the remainder. Burn-in tunes that approximation and each block's step.
+    An iteration costs a factorisation, and a gradient and a banded solve for each leapfrog step.
+
+    Args:
+        block_length: by default, a few of the posterior's longest correlation lengths.
+        num_leapfrogs: by default tuned during burn-in, to at most 64.
+
+    >>> BlockHMC(block_length=32).reach
+    33
+    """
+
+    block_length: int | None = eqx.field(static=True)
+    num_leapfrogs: int | None = eqx.field(static=True)
+    _leapfrogs: Int[Any, ""] = eqx.field(repr=False)
+    _uncut: bool = eqx.field(static=True, repr=False)
+    adjusted: ClassVar[bool] = True
+    copies: ClassVar[int] = 5
+
+    def __init__(self, block_length: int | None = None, num_leapfrogs: int | None = None) -> None:
+        settings = (("block_length", block_length, 2), ("num_leapfrogs", num_leapfrogs, 1))
+        for name, value, least in settings:
+            if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+                raise ValueError(
+                    f"{name} is {value!r}, but it must be a whole number from {least} up, or None."
+                )
+        self.block_length, self.num_leapfrogs, self._uncut = block_length, num_leapfrogs, False
+        self._leapfrogs = np.asarray(num_leapfrogs or _FIRST_LEAPFROGS, np.int32)
+
+    @property
+    def needs_mode(self) -> bool:
+        return True
+
+    @property
+    def reach(self) -> int:
+        return (self.block_length or _TRACED_BLOCK) + 1
+
+    def prepared(self, problem: Problem, survey: Survey) -> Self:
+        length = self.block_length
+        if length is None:
+            memory = survey(_memory, None)
+            rows = _TRACED_BLOCK if is_traced(memory) else _BLOCK_SPAN * float(memory)
+            length = 1 << math.ceil(math.log2(min(max(rows, 16), 8 * problem.max_length)))
+        # Where the whole path moves as one, a single frozen row would pin it.
+        uncut = 2 * length >= problem.steps and self.block_length is None or length > problem.steps
+        whole = 1 << (problem.steps - 1).bit_length()
+        return self.replace(block_length=whole if uncut else length, _uncut=uncut)
+
+    def init(self, window: Window, mode: Path) -> Tuning:
+        log_step = jnp.zeros((len(mode), mode.shape[1] if window.separable else 1), mode.dtype)
+        return _measure(window, mode, log_step)
+
+    def demand(self, window: Window, tuning: Tuning) -> Float[Array, ""]:
+        # The fourth power leans towards the hardest blocks.
+        wanted = jnp.minimum(_ANGLE * jnp.exp(-tuning.log_step), _MOST_LEAPFROGS)
+        return jnp.sum(where_rows(window.core, wanted**4)) / wanted.shape[1]
+
+    def retuned(self, demand: Float[Array, ""]) -> Self:
+        if self.num_leapfrogs is not None:
+            return self
+        xp = namespace(demand)
+        return self.replace(_leapfrogs=xp.asarray(xp.asarray(demand) ** 0.25 + 0.7, np.int32))
+
+    def step(
+        self, window: Window, x: Path, tuning: Tuning, noise: Noise, rate: Float[Array, ""]
+    ) -> tuple[Path, Tuning, Float[Array, "T #d"]]:
+        blocks = Blocks.at(
+            window.times, None if self._uncut else self.block_length, noise.iteration
+        )
+        moving, block_noise = window.free & blocks.inner(), noise.at(blocks.names)
+        columns = tuning.log_step.shape[1]
+
+        sizes = jnp.maximum(blocks.total(window.free[:, None].astype(x.dtype)), 1)
+        step = jnp.exp(blocks.total(where_rows(window.free, tuning.log_step)) / sizes)
+        # While it adapts, a block tries its own step, even if the others need more leapfrogs.
+        most = jnp.asarray(self._leapfrogs, x.dtype)
+        counts = jnp.where(rate > 0, jnp.minimum(jnp.ceil(_ANGLE / step - 0.01), most), most)
+        step = jnp.minimum(step, _ANGLE / counts) * (0.75 + block_noise.uniform(columns, 1) / 2)
+
+        reference = window.curvature(x)._replace(**tuning.curvature)
+        pull = tuning.slope + multiply(reference, x - tuning.anchor)
+        momentum = where_rows(moving, noise.normal(x.shape[1]))
+        metric = Metric.of(reference, blocks)
+        proposal, kinetic = _trajectory(
+            window,
+            metric,
+            x,
+            pull,
+            momentum,
+            lambda k: jnp.where(k < counts, step, 0),
+            self._leapfrogs,
+        )
+
+        # Term by term: the difference of two long sums would be all rounding in float32.
+        change = blocks.total(window.terms(proposal) - window.terms(x))
+        change += kinetic if window.separable else jnp.sum(kinetic, 1, keepdims=True)
+        chance = jnp.where(jnp.isfinite(change), jnp.exp(-jnp.maximum(change, 0)), 0)
+        accepted = blocks.spread(block_noise.uniform(columns, 2) <= chance) & moving[:, None]
+        x, chance = jnp.where(accepted, proposal, x), blocks.spread(chance)
+
+        def adapt() -> Tuning:
+            latest = _measure(window, x, tuning.log_step + 4 * (chance - _ACCEPTANCE))
+            new = jax.tree.map(lambda old, now: old + rate * (now - old), tuning, latest)
+            return new._replace(log_step=jnp.minimum(new.log_step, math.log(_ANGLE)))
+
+        return x, jax.lax.cond(rate > 0, adapt, lambda: tuning), chance
+
+
+def _trajectory(
+    window: Window,
+    metric: Metric,
+    x: Path,
+    pull: Path,
+    momentum: Path,
+    step: Callable[[Array], Float[Array, "B #d"]],
+    leapfrogs: Int[Array, ""],
+) -> tuple[Path, Float[Array, "B d"]]:
+    """The proposal, and each block's gain in kinetic energy.
+
+    In whitened coordinates the reference law, whose gradient at x is `pull`, is standard normal,
+    and its flow is a rotation. Each leapfrog step is half a rotation, a kick from the remainder,
+    and half a rotation.
+    """
+    start, first = metric.whiten(pull), metric.blocks.cut(momentum)
+
+    def leapfrog(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (z, p), size = state, step(index)[None]
+        cos, sin = jnp.cos(size / 2), jnp.sin(size / 2)
+        z, p = cos * z + sin * p, cos * p - sin * z
+        p -= size * (metric.whiten(window.gradient(x + metric.colour(z - start))) - z)
+        return cos * z + sin * p, cos * p - sin * z
+
+    z, last = jax.lax.fori_loop(0, leapfrogs, leapfrog, (start, first))
+    return x + metric.colour(z - start), jnp.sum((last - first) * (last + first), 0) / 2
+
+
+def _measure(window: Window, x: Path, log_step: Float[Array, "T #d"]) -> Tuning:
+    curvature = window.curvature(x)
+    varying = ("own",) if window.prior.gaussian else ("own", "transition", "precision")
+    parts = {name: getattr(curvature, name) for name in varying}
+    parts = {
+        name: jnp.broadcast_to(part, (len(x), *part.shape[1:])) for name, part in parts.items()
+    }
+    return Tuning(x, window.gradient(x), parts, log_step)
+
+
+def _memory(window: Window, mode: Path, args: None) -> Float[Array, ""]:
+    return correlation_length(window, window.curvature(mode))

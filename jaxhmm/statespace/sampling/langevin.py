@@ -1,0 +1,125 @@
+"""The unadjusted Langevin algorithm."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import finite_array, float_dtype, is_traced, require, to_device
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.matrices import Path, where_rows
+from jaxhmm.statespace.observations import Data
+from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
+from jaxhmm.statespace.sampling.blocks import Blocks
+from jaxhmm.statespace.sampling.metric import Metric, correlation_length
+from jaxhmm.statespace.sampling.noise import Noise
+from jaxhmm.statespace.window import Curvature, Window
+
+# An eighth of the largest stable step. It widens the stiffest direction by 7%, and the rest by less.
+_SAFE_STEP = 0.25
+
+
+class ULA(AbstractSampler):
+    """x ← x - hW∇U(x) + √(2h) N(0, W), in O(nd) a step. Its bias grows with h.
+
+    Args:
+        step_size: h, a scalar or (d,). By default it is a quarter of the reciprocal of each
+            coordinate's largest curvature, at the MAP path where there is no global bound.
+        leimkuhler_matthews: uses (Z_k + Z_{k+1}) / 2 in place of the noise Z_k, which removes all
+            bias for a normal posterior and most of it for others.
+        precondition: takes W = (J + c)⁻¹ and not I, for the prior's precision J and the
+            observations' largest curvature c. Then any scalar h ≤ 1 is stable, however slow the
+            dynamics.
+
+    >>> ULA(step_size=0.01, leimkuhler_matthews=True).reach
+    1
+    """
+
+    step_size: Float[Array, "*d"] | None
+    leimkuhler_matthews: bool = eqx.field(static=True)
+    precondition: bool = eqx.field(static=True)
+    _shift: Float[Array, " #d"] | None = eqx.field(repr=False)
+    _reach: int = eqx.field(static=True, repr=False)
+    adjusted: ClassVar[bool] = False
+
+    def __init__(
+        self, step_size: Any = None, leimkuhler_matthews: bool = False, precondition: bool = False
+    ) -> None:
+        if step_size is not None:
+            step_size = finite_array(step_size, "step_size")
+            require(step_size > 0, step_size, "step_size", "it must be positive")
+            step_size = to_device(step_size)
+        self.step_size, self._shift, self._reach = step_size, None, 1
+        self.leimkuhler_matthews, self.precondition = leimkuhler_matthews, precondition
+
+    @property
+    def needs_mode(self) -> bool:
+        return self.step_size is None or self.precondition
+
+    @property
+    def reach(self) -> int:
+        return self._reach
+
+    def prepared(self, problem: Problem, survey: Survey) -> Self:
+        shapes = [()] if self.precondition else [(), (1,), (problem.dim,)]
+        if self.step_size is not None and self.step_size.shape not in shapes:
+            raise ValueError(
+                f"step_size has shape {self.step_size.shape}, but it must be a scalar or, without "
+                f"precondition, have one entry for each of the {problem.dim} states."
+            )
+        if not self.needs_mode:
+            return self
+        stiffness, shift = survey(_largest_curvatures, None)
+        step = _SAFE_STEP if self.precondition else _SAFE_STEP / stiffness
+        sampler = self.replace(
+            step_size=to_device(step) if self.step_size is None else self.step_size
+        )
+        if not self.precondition:
+            return sampler
+        length = survey(_memory, shift)
+        # W's entries fall by e within this length, and the reach is where they meet rounding.
+        rows = (
+            problem.steps if is_traced(length) else -math.log(jnp.finfo(float_dtype()).eps) * length
+        )
+        reach = 1 << math.ceil(math.log2(min(rows, problem.steps)))
+        return sampler.replace(_shift=to_device(shift), _reach=reach)
+
+    def step(
+        self, window: Window, x: Path, tuning: None, noise: Noise, rate: Float[Array, ""]
+    ) -> tuple[Path, None, None]:
+        assert self.step_size is not None
+        normal = noise.normal(x.shape[1])
+        if self.leimkuhler_matthews:
+            normal = (normal + noise.following().normal(x.shape[1])) / 2
+        h, gradient = self.step_size.reshape(1, -1), window.gradient(x)
+        kick = jnp.sqrt(2 * h) * where_rows(window.free, normal)
+        if self._shift is None:
+            return x + (kick - h * gradient), None, None
+        # The Cholesky factor filters the noise locally in time, which keeps windows coupled.
+        rows = Blocks.at(window.times, None, noise.iteration)
+        metric = Metric.of(_shifted_prior(window, self._shift), rows)
+        return x + metric.colour(rows.cut(kick) - h[None] * metric.whiten(gradient)), None, None
+
+
+def _largest_curvatures(window: Window, mode: Path, args: None) -> tuple[Array, Array]:
+    """For each coordinate: the largest curvature of the energy, and of the observations alone."""
+    bounds = window.stiffness(mode), window.observation.stiffness(mode, window.data)
+    whole, observed = (
+        jnp.max(where_rows(window.core, jnp.broadcast_to(bound, mode.shape)), 0) for bound in bounds
+    )
+    return whole, observed
+
+
+def _shifted_prior(window: Window, shift: Float[Array, " d"]) -> Curvature:
+    """J + c. It is taken at zero, since a metric that moved with the path would add a bias."""
+    zeros = jnp.zeros((len(window.free), window.prior.dim))
+    unseen = Data(jnp.full_like(window.data.y, jnp.nan), window.data.inputs, window.data.tables)
+    prior = eqx.tree_at(lambda window: window.data, window, unseen).curvature(zeros)
+    return prior._replace(own=prior.own + matrices.restack(shift[None], window.dense))
+
+
+def _memory(window: Window, mode: Path, shift: Float[Array, " d"]) -> Float[Array, ""]:
+    return correlation_length(window, _shifted_prior(window, shift))

@@ -1,0 +1,100 @@
+"""The Cholesky factor of a Hessian, H = LLᵀ, block by block: the samplers' preconditioner."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.statespace import matrices
+from jaxhmm.statespace.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.sampling.blocks import Blocks
+from jaxhmm.statespace.tridiagonal import factorise
+from jaxhmm.statespace.window import Curvature, Window
+
+White = Float[Array, "L B d"]
+
+
+class Metric(NamedTuple):
+    """L⁻¹ = rootᵀ (I - gain)⁻¹, with `gain` one step below the diagonal.
+
+    Both are diagonals of shape (L, B, d), or else matrices of shape (L, d, d, B): small matrices
+    fill the vector units only with the blocks innermost. Whitened arrays stay cut into blocks.
+    """
+
+    blocks: Blocks
+    root: Array
+    gain: Array
+
+    @classmethod
+    def of(cls, curvature: Curvature, blocks: Blocks) -> Self:
+        inner = blocks.inner()
+        # A block's first row is tied to the frozen row that ends the block before.
+        tied = where_rows(curvature.linked & ~earlier(inner), curvature.precision)
+        curvature = curvature._replace(own=curvature.own + tied, free=curvature.free & inner)
+        axes = Curvature(*(None if len(part) == 1 else 1 for part in curvature))
+        parts = Curvature(*(part if len(part) == 1 else blocks.cut(part) for part in curvature))
+        factor = jax.vmap(factorise, (axes,), 1)(parts)
+        inverse, coupling = factor.inverse, factor.coupling
+        if inverse.ndim == 3:
+            gain = coupling * earlier(inverse) * factor.linked[..., None]
+            return cls(blocks, jnp.sqrt(inverse), gain)
+        inverse, coupling = jnp.moveaxis(inverse, 1, -1), jnp.moveaxis(coupling, 1, -1)
+        gain = jnp.sum(coupling[:, :, :, None] * earlier(inverse)[:, None], 2)
+        return cls(blocks, _cholesky(inverse), gain * factor.linked[:, None, None])
+
+    def whiten(self, gradient: Path) -> White:
+        """L⁻¹ gradient, with zeros at the frozen rows."""
+        drive = self.blocks.cut(gradient)
+        if self.root.ndim == 3:
+            return self.root * _recur(self.gain, drive)
+        return jnp.sum(self.root * _recur(self.gain, drive.mT)[:, :, None], 1).mT
+
+    def colour(self, white: White) -> Path:
+        """L⁻ᵀ white, which has the law N(0, H⁻¹) for standard normal `white`."""
+        if self.root.ndim == 3:
+            return self.blocks.join(_recur(later(self.gain), self.root * white, reverse=True))
+        drive = jnp.sum(self.root * white.mT[:, None], 2)
+        return self.blocks.join(_recur(later(self.gain).swapaxes(1, 2), drive, reverse=True).mT)
+
+
+def multiply(curvature: Curvature, v: Path) -> Path:
+    """H v."""
+    own, transition, precision, linked, free = curvature
+    v = where_rows(free, v)
+    force = where_rows(linked, _times(precision, v - _times(transition, earlier(v))))
+    return _times(own, v) + force - later(_times(transition.swapaxes(1, -1), force))
+
+
+def correlation_length(window: Window, curvature: Curvature) -> Float[Array, ""]:
+    """The most steps over which N(0, H⁻¹) remembers a row of the core, roughly.
+
+    At a decay rate r, a row's variance is 1 / (1 - r²) times its variance given the next row.
+    """
+    factor = factorise(curvature)
+    ratio = factor.variances() / matrices.restack(factor.inverse, dense=False)
+    return 2 * jnp.max(where_rows(window.core, jnp.where(ratio >= 0, ratio, jnp.inf), 1))
+
+
+def _times(stack: Stack, v: Path) -> Path:
+    return stack * v if stack.ndim == 2 else jnp.sum(stack * v[:, None], 2)
+
+
+def _recur(gain: Array, drive: Array, reverse: bool = False) -> Array:
+    def body(last: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        gain, drive = row
+        value = drive + (gain * last if gain.ndim == 2 else jnp.sum(gain * last[None], 1))
+        return value, value
+
+    return jax.lax.scan(body, jnp.zeros_like(drive[0]), (gain, drive), reverse=reverse)[1]
+
+
+def _cholesky(stack: Float[Array, "L d d B"]) -> Float[Array, "L d d B"]:
+    """Lower factors, and zeros for zeros. LAPACK would take the matrices one at a time."""
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        pivot = rest[:, k, k]
+        column = rest[:, k] * jnp.where(pivot > 0, jax.lax.rsqrt(pivot), 0)[:, None]
+        return rest - column[:, :, None] * column[:, None], column
+
+    return jnp.moveaxis(jax.lax.scan(eliminate, stack, jnp.arange(stack.shape[1]))[1], 0, 2)

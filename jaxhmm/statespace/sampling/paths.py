@@ -1,0 +1,227 @@
+"""Sampling the hidden path given the data."""
+
+import functools
+import os
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, PRNGKeyArray, UInt32
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import float_dtype, is_traced, namespace
+from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.driver import Driver
+from jaxhmm.statespace.estimate import map_path
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.sampling.base import AbstractSampler
+from jaxhmm.statespace.sampling.draws import Draws, require_count
+from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
+from jaxhmm.statespace.sampling.run import Progress, Run, known, lay_out, prepare, schedule
+from jaxhmm.statespace.sampling.samples import FEWEST_DRAWS, Samples, Tally, health, summarise
+from jaxhmm.statespace.sampling.start import blank_chain, for_windows, start
+from jaxhmm.statespace.sampling.store import Store
+
+_AUTOMATIC = Windows()
+_BURN_IN = 200
+# A start needs only to be well inside the posterior.
+_MODE_TOLERANCE = 1e-3
+
+
+def sample_paths(
+    model: StateSpaceModel,
+    y: Any,
+    key: PRNGKeyArray,
+    num_steps: int = 1000,
+    *,
+    sampler: AbstractSampler | None = None,
+    burn_in: int | None = None,
+    num_chains: int | None = None,
+    keep: Draws | None = None,
+    windows: Windows | None = _AUTOMATIC,
+    inputs: Any = None,
+    init: Any = None,
+    mesh: Mesh | None = None,
+    memory: float | None = None,
+    out: str | os.PathLike | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> Samples:
+    """Markov chain Monte Carlo on p(x | y) ∝ exp(-U(x)), streamed into running moments.
+
+    Time and memory are linear in the length of the path. Noise depends only on the key, the chain,
+    the iteration and the time, so windows and devices do not change the result. It works under
+    `jit` and `vmap`. `inputs`, `mesh`, `memory`, `checkpoint` and `progress` are as for `map_path`.
+
+    Args:
+        num_steps: the iterations of each chain that count, after the burn-in.
+        sampler: `BlockHMC()` by default, which is exact and tunes itself, or `ULA()`.
+        burn_in: by default 200, but at most `num_steps` and at least a tenth of it.
+        keep: `Draws(...)` to keep thinned paths, or a function of them.
+        init: the path to start from, by default the MAP path. An earlier result carries on instead,
+            with its sampler, its chains and its moments.
+        out: a new folder. The results and the chains' state become memory maps of files in it.
+
+    >>> from jaxhmm import dynamics, observations
+    >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Poisson())
+    >>> samples = sample_paths(model, [0, 1, 3, 0, 2], jax.random.key(0), num_steps=4000)
+    >>> print(f"{samples.mean[2, 0]:.1f} {samples.std[2, 0]:.1f}", samples.converged)
+    0.2 0.4 True
+    """
+    problem, earlier = model.problem(y, inputs), init if isinstance(init, Samples) else None
+    sampler, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)
+    init = None if earlier or init is None else problem.read_path(init, "init")
+    if not isinstance(keep, Draws | None):
+        raise ValueError(f"keep must be jaxhmm.Draws(every=..., function=...), not {keep!r}.")
+    seeds = read_key(key, num_chains)
+    traced = is_traced(problem, sampler, seeds, init, earlier)
+    if (traced or (mesh is not None and getattr(mesh, "is_multi_process", False))) and (
+        out or checkpoint
+    ):
+        raise ValueError("out and checkpoint serve one process, outside jit and vmap.")
+    draws = keep and keep.allocate(problem, num_chains, num_steps)
+    if out is None:
+        _require_room(problem, sampler, num_chains, num_steps, mesh)
+    times, after = schedule(before, num_steps, keep.every if keep else 1)
+    begun = 0 if earlier is None else times.first
+    identity = (
+        model,
+        problem.rows,
+        seeds,
+        sampler,
+        init,
+        earlier,
+        times,
+        windows,
+        keep and keep.every,
+        keep and keep.function,
+    )
+    file = checkpoint and Checkpoint(checkpoint, identity)
+    store = Store(out, problem.steps, reuse=bool(file and file.found()))
+
+    mode = None
+    if earlier is None:
+        if init is None or sampler.needs_mode:
+            mode = find_mode(
+                model,
+                y,
+                inputs,
+                init,
+                mesh=mesh,
+                memory=memory,
+                out=store.file("mode", (problem.dim,)),
+                progress=progress,
+            )
+        sampler = prepare(sampler, problem, mode, mesh, memory)
+    driver = Driver(problem, lay_out(sampler, problem, windows, mesh, memory, traced))
+    if earlier is None:
+        blank = blank_chain(driver, sampler, driver.layout.resident or num_steps >= FEWEST_DRAWS)
+        sources = [blank._replace(x=mode if init is None else init)] * num_chains
+    else:
+        sources = earlier.chains
+        problem.read_path(sources[0].x, "init")
+    sources = (for_windows(chain, driver, keep and num_steps // keep.every) for chain in sources)
+    placed = (store.place(driver, f"chain{index}", chain) for index, chain in enumerate(sources))
+    chains, strains = zip(*(start(driver, sampler, chain, mode) for chain in placed), strict=True)
+    del mode
+    store.discard("mode")
+
+    run, state = Run(driver, seeds, times, keep), Progress(np.int32(begun), sampler, chains, draws)
+    state = run.finish_traced(state) if traced else run.finish(state, file or None, progress)
+    samples = _conclude(driver, store, state, after, strains, keep)
+    samples.report()
+    return samples
+
+
+def find_mode(model: StateSpaceModel, y: Any, inputs: Any, init: Any, **options: Any) -> Any:
+    """The MAP path as one array. A chain need not start exactly there, so a miss is no news."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "map_path stopped", RuntimeWarning)
+        path = map_path(model, y, _MODE_TOLERANCE, inputs=inputs, init=init, **options).path
+    return getattr(path, "values", path)
+
+
+def _conclude(
+    driver: Driver, store: Store, state: Progress, tally: Tally, strains: tuple, keep: Draws | None
+) -> Samples:
+    problem, chains = driver.problem, tuple(chain._replace(draws=None) for chain in state.chains)
+    names = ("mean", "std") + ("effective_size", "r_hat") * (chains[0].batches is not None)
+    blank = dict.fromkeys(names, jax.ShapeDtypeStruct((1, problem.dim), float_dtype()))
+    counts = Tally(*(np.asarray(count, np.int32) for count in tally))
+    cut = driver.layout.cut._replace(overlap=0, frozen=True)
+    (results, _), totals = driver.sweep(
+        summarise, (store.place(driver, "", blank), chains), counts, cut=cut
+    )
+    results = jax.tree.map(problem.as_given, store.collect(driver, "", results))
+    totals, strains = known((totals, strains))
+    xp = namespace(totals, strains, problem.lengths)
+    rows = xp.asarray(problem.lengths).sum()
+    chains = tuple(
+        store.collect(driver, f"chain{index}", chain._replace(beyond=None))
+        for index, chain in enumerate(chains)
+    )
+    last = tuple(problem.as_given(chain.x) for chain in chains)
+    return Samples(
+        mean=results["mean"],
+        std=results["std"],
+        last=last[0] if len(last) == 1 else last,
+        effective_size=results.get("effective_size"),
+        r_hat=results.get("r_hat"),
+        acceptance=(totals.sum["acceptance"] / rows).astype(float_dtype()),
+        window_error=totals.max["seam"],
+        draws=keep and keep.as_given(problem, state.draws, len(chains)),
+        status=health(totals, rows, xp.stack(strains).max(), state.sampler.adjusted),
+        sampler=state.sampler,
+        chains=chains,
+        tally=tally,
+    )
+
+
+def _read_settings(
+    sampler: Any, num_steps: Any, burn_in: Any, num_chains: Any, earlier: Samples | None
+) -> tuple[AbstractSampler, Tally, int]:
+    require_count(num_steps, "num_steps", 1)
+    if earlier is not None:
+        if sampler is not None or burn_in or num_chains not in (None, len(earlier.chains)):
+            raise ValueError(
+                "init is an earlier result, which carries on as it was: leave out sampler, burn_in "
+                "and num_chains. To start afresh from where it ended, pass its .last as init."
+            )
+        return earlier.sampler, earlier.tally, len(earlier.chains)
+    if not isinstance(sampler, AbstractSampler | None):
+        raise ValueError(f"sampler must be jaxhmm.BlockHMC() or jaxhmm.ULA(), not {sampler!r}.")
+    burn_in = max(min(num_steps, _BURN_IN), num_steps // 10) if burn_in is None else burn_in
+    num_chains = 1 if num_chains is None else num_chains
+    require_count(burn_in, "burn_in", 0)
+    require_count(num_chains, "num_chains", 1)
+    return BlockHMC() if sampler is None else sampler, Tally(int(burn_in)), int(num_chains)
+
+
+def _require_room(
+    problem: Problem, sampler: AbstractSampler, chains: int, num_steps: int, mesh: Any
+) -> None:
+    diagnosed = num_steps >= FEWEST_DRAWS
+    paths = chains * (sampler.copies + 2 + 3 * diagnosed) + 2 + 2 * diagnosed
+    size = paths * problem.steps * problem.dim * float_dtype().itemsize
+    limit = devices.host_memory() * (1 if mesh is None else jax.process_count())
+    remedy = "Pass a folder as out=, so that they live in files."
+    devices.require_memory(size, "The chains and their moments", remedy, limit)
+
+
+def read_key(key: Any, chains: int) -> UInt32[Any, "chains 2"]:
+    try:
+        return known(_seeds(key, chains))
+    except (TypeError, ValueError):
+        raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.") from None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _seeds(key: PRNGKeyArray, chains: int) -> UInt32[Array, "chains 2"]:
+    """Each chain's seed, which does not depend on how many there are."""
+    seed = lambda chain: jax.random.bits(jax.random.fold_in(key, chain), (2,), jnp.uint32)
+    return jax.vmap(seed)(jnp.arange(chains))

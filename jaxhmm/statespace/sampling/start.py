@@ -1,0 +1,75 @@
+"""The state in which chains begin."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxhmm.core.arrays import AnyArray, float_dtype
+from jaxhmm.statespace.driver import Driver
+from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.problem import Rows, Shared
+from jaxhmm.statespace.sampling.base import AbstractSampler
+from jaxhmm.statespace.sampling.chain import Chain
+from jaxhmm.statespace.sampling.moments import Batches, Moments
+from jaxhmm.statespace.sampling.samples import strain
+from jaxhmm.statespace.sampling.store import Store
+from jaxhmm.statespace.window import Window
+
+
+def blank_chain(driver: Driver, sampler: AbstractSampler, diagnosed: bool) -> Chain:
+    """The shapes of a chain's arrays. Only their axes after time have meaning."""
+    problem = driver.problem
+    path, rows = _zeros(problem.dim), jax.tree.map(_two_rows, problem.rows)
+    tuning = _tuning.eval_shape(sampler, problem.shared, rows, path)
+    acceptance = _zeros(problem.dim if problem.separable else 1) if sampler.adjusted else None
+    batches = Batches(path, path, path) if diagnosed else None
+    return Chain(path, tuning, Moments(path, path), batches, acceptance)
+
+
+def for_windows(chain: Chain, driver: Driver, num_draws: int | None) -> Chain:
+    """With the extra arrays of windows that never exchange, if these are such."""
+    if driver.layout.cut.frozen:
+        return chain
+    dim = driver.problem.dim
+    return chain._replace(beyond=_zeros(dim), draws=num_draws and _zeros(num_draws, dim) or None)
+
+
+def start(
+    driver: Driver, sampler: AbstractSampler, chain: Chain, mode: AnyArray | None
+) -> tuple[Chain, Any]:
+    """A placed chain, tuned at `mode` if there is one, and the strain of its path."""
+    if chain.tuning is None or mode is None:
+        return chain, driver.sweep(_strain, chain.x, cut=_narrow(driver))[1].max
+    mode = driver.place(mode) if driver.layout.resident else jax.device_get(mode)
+    state = (chain.tuning, chain.x, mode)
+    (tuning, *_), totals = driver.sweep(_tune, state, sampler, cut=_narrow(driver))
+    return chain._replace(tuning=tuning), totals.max
+
+
+def _narrow(driver: Driver) -> Any:
+    return driver.layout.cut._replace(overlap=0, frozen=True)
+
+
+def _strain(window: Window, x: Path, args: None, index: Array) -> tuple[None, Array]:
+    return None, strain(window, x)
+
+
+def _tune(window: Window, state: tuple, sampler: Any, index: Array) -> tuple[tuple, Array]:
+    _, x, mode = state
+    return (sampler.init(window, mode), None, None), strain(window, x)
+
+
+@jax.jit
+def _tuning(sampler: AbstractSampler, shared: Shared, rows: Rows, mode: Path) -> PyTree:
+    return sampler.init(Window.whole(shared, rows), mode)
+
+
+def _zeros(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct((2, *shape), float_dtype())
+
+
+def _two_rows(part: AnyArray) -> Any:
+    return jax.ShapeDtypeStruct((2, *part.shape[1:]), jax.dtypes.canonicalize_dtype(part.dtype))
