@@ -16,7 +16,7 @@ _MOST_ROWS, _MOST_COLUMNS = 12, 10
 
 
 def arguments(part: Any) -> dict[str, Any]:
-    """The arguments that rebuild `part`, or else, for a part that does not keep them, its fields."""
+    """The arguments that rebuild `part`, or its fields if it does not keep them."""
     names = list(inspect.signature(type(part).__init__).parameters)[1:]
     fields = [field.name for field in dataclasses.fields(part)]
     if not all(name in fields or hasattr(type(part), name) for name in names):
@@ -67,7 +67,7 @@ def _table(values: np.ndarray, errors: Any) -> str:
 
 def _cell(value: float, error: float) -> str:
     if np.isnan(error):
-        return f"{value:.4g} (boundary)"
+        return f"{value:.4g} *"
     # Enough digits to show the error's first two.
     digits = np.log10(abs(value) / error) + 2.5 if 0 < error < abs(value) < np.inf else 0
     return f"{value:.{int(np.clip(digits, 4, 12))}g}" + (f" ± {error:.2g}" if error else "")

@@ -1,6 +1,7 @@
 """What an emission family provides, with working defaults for all but its density."""
 
 import abc
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -51,6 +52,11 @@ class AbstractEmission(eqx.Module):
     @abc.abstractmethod
     def event_shape(self) -> tuple[int, ...]:
         """The shape of one step of data: () or (D,)."""
+
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether covariates play a part."""
+        return True
 
     @abc.abstractmethod
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
@@ -111,6 +117,11 @@ class AbstractEmission(eqx.Module):
         """Coordinates in which to cluster the data for starting values."""
         return y
 
+    def sort_keys(self) -> Float[np.ndarray, "K N"]:
+        """Numbers by which to put the states in order: by default, the first parameter."""
+        by_state = (x for x in jax.tree.leaves(self) if np.shape(x)[:1] == (self.num_states,))
+        return np.reshape(next(by_state, np.arange(self.num_states)), (self.num_states, -1))
+
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         """The same family, with the old state `order[k]` as state k."""
 
@@ -156,6 +167,9 @@ def make_template(
     return build(y, num_states, inputs)  # pyright: ignore[reportReturnType]
 
 
-def replace(emission: Any, **fields: Any) -> Any:
-    """`emission` with other values in the named fields."""
-    return eqx.tree_at(lambda e: [getattr(e, n) for n in fields], emission, list(fields.values()))
+def replace(part: Any, /, **fields: Any) -> Any:
+    """`part` with other values in the named fields."""
+    new = copy.copy(part)
+    for name, value in fields.items():
+        object.__setattr__(new, name, value)
+    return new

@@ -20,6 +20,7 @@ from jaxhmm.emissions.base import (
     Weights,
     replace,
 )
+from jaxhmm.emissions.parameters import select_rows
 
 # Comparing with every symbol vectorises, and beats gathers and scatters up to these sizes.
 _FEW_TO_SELECT, _FEW_TO_COUNT = 8, 32
@@ -58,6 +59,10 @@ class Categorical(AbstractEmission):
     @property
     def event_shape(self) -> tuple[int, ...]:
         return ()
+
+    @property
+    def reads_inputs(self) -> bool:
+        return False
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         table, otherwise = self._probs.log_value, jnp.where(jnp.isnan(y), 0, jnp.nan * y)
@@ -107,8 +112,11 @@ class Categorical(AbstractEmission):
         points = np.eye(size) if size <= 16 else np.random.default_rng(0).normal(size=(size, 16))
         return np.where(np.isnan(y), np.nan, points[np.nan_to_num(y[:, 0]).astype(int)])
 
+    def sort_keys(self) -> Float[np.ndarray, "K 1"]:
+        return np.asarray(self.probs) @ np.arange(self.num_symbols)[:, None]
+
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
-        return type(self)(np.asarray(self.probs)[order])
+        return replace(self, _probs=select_rows(self._probs, order))
 
     @classmethod
     def template(

@@ -44,6 +44,10 @@ class AbstractEntrywise(AbstractEmission):
     def event_shape(self) -> tuple[int, ...]:
         return jax.tree.leaves(self)[0].shape[1:]
 
+    @property
+    def reads_inputs(self) -> bool:
+        return False
+
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         spread = jax.tree.map(self.columns, self)
         seen, y = self.observed(y)
@@ -64,7 +68,7 @@ class AbstractEntrywise(AbstractEmission):
         return seen, jnp.where(seen, y[None], 1)
 
     def totals(self, weights: Weights, seen: Array, *terms: Array) -> tuple[Array, ...]:
-        """The weight of the seen entries, then their weighted sum of each term, each (K, *event)."""
+        """The seen entries' weight, then their weighted sum of each term: each (K, *event)."""
         sums = [
             weighted_sum(weights, jnp.where(seen, term, 0)) for term in (seen.astype(float), *terms)
         ]

@@ -23,6 +23,7 @@ from jaxhmm.emissions.base import (
 )
 from jaxhmm.emissions.entrywise import sum_columns
 from jaxhmm.emissions.normal import Normal
+from jaxhmm.emissions.parameters import select_rows
 
 
 class Mixture(AbstractEmission):
@@ -61,6 +62,10 @@ class Mixture(AbstractEmission):
     @property
     def event_shape(self) -> tuple[int, ...]:
         return self.components.event_shape
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.components.reads_inputs
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         top, shares = self._shares(y, inputs)
@@ -125,9 +130,13 @@ class Mixture(AbstractEmission):
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         return self.components.embed(y)
 
+    def sort_keys(self) -> Float[np.ndarray, "K N"]:
+        keys = self.components.sort_keys().reshape(*self._weights.shape, -1)
+        return np.sum(np.asarray(self.weights)[..., None] * keys, 1)
+
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         components = np.arange(self.components.num_states).reshape(self._weights.shape)[order]
-        weights = Probabilities(np.asarray(self.weights)[order], "weights")
+        weights = select_rows(self._weights, order)
         return replace(
             self, _weights=weights, components=self.components.reorder(components.ravel())
         )

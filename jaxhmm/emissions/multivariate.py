@@ -124,6 +124,10 @@ class MultivariateNormal(AbstractGaussian):
     def event_shape(self) -> tuple[int, ...]:
         return self.mean.shape[1:]
 
+    @property
+    def reads_inputs(self) -> bool:
+        return False
+
     def centres(self, inputs: Inputs) -> PerColumn:
         return self.mean[..., None]
 
@@ -138,6 +142,10 @@ class MultivariateNormal(AbstractGaussian):
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
         return self._estimates(statistics, frozenset())[2]
+
+    def units(self, spread: Any) -> dict[str, Any]:
+        """The natural size of a change in each parameter that has units."""
+        return {"mean": jnp.linalg.norm(self._cholesky, axis=-1)}
 
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:

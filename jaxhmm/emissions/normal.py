@@ -74,6 +74,10 @@ class Normal(AbstractEntrywise):
         low = jnp.broadcast_to(scale < 2 * floor, self.mean.shape) & (statistics[0] > 0)
         return low.reshape(self.num_states, -1).any(1)
 
+    def units(self, spread: Any) -> dict[str, Any]:
+        """The natural size of a change in each parameter that has units."""
+        return {"mean": self._scales}
+
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         moved = super().reorder(order)
         return replace(moved, _scale=self._scale) if self.tied else moved

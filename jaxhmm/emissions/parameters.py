@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import finite_array, namespace, require, to_device
-from jaxhmm.core.parameters import AbstractParameter
+from jaxhmm.core.parameters import AbstractParameter, Probabilities
 
 # Stands for infinity, which weight decay would turn into NaN.
-_FAR = 1e4
+FAR = 1e4
 # A power of two, so that scaling by it is exact.
 _KNEE = 1024.0
 
@@ -29,7 +29,7 @@ class NonNegative(AbstractParameter):
         require(value >= 0, value, name, "it cannot be negative")
         xp = namespace(value)
         x = xp.where(value == 0, 1, value / _KNEE)
-        self.raw = to_device(xp.where(value == 0, -_FAR, x + xp.log(-xp.expm1(-x))))
+        self.raw = to_device(xp.where(value == 0, -FAR, x + xp.log(-xp.expm1(-x))))
 
     @property
     def value(self) -> Float[Array, "*shape"]:
@@ -47,13 +47,13 @@ class Chance(AbstractParameter):
         xp = namespace(value)
         inside = (value > 0) & (value < 1)
         p = xp.where(inside, value, 0.5)
-        self.raw = to_device(xp.where(inside, xp.log(p) - xp.log1p(-p), _FAR * (2 * value - 1)))
+        self.raw = to_device(xp.where(inside, xp.log(p) - xp.log1p(-p), FAR * (2 * value - 1)))
 
     @property
     def logit(self) -> Float[Array, "*shape"]:
         """Infinite at 0 and 1."""
         far = jnp.where(self.raw > 0, np.inf, -np.inf)
-        return jnp.where(jnp.abs(self.raw) < _FAR / 2, self.raw, far)
+        return jnp.where(jnp.abs(self.raw) < FAR / 2, self.raw, far)
 
     @property
     def value(self) -> Float[Array, "*shape"]:
@@ -61,7 +61,7 @@ class Chance(AbstractParameter):
 
     def from_counts(self, successes: Array, failures: Array) -> Self:
         """The share of successes. An entry with no counts is kept."""
-        logit = jnp.clip(jnp.log(successes) - jnp.log(failures), -_FAR, _FAR)
+        logit = jnp.clip(jnp.log(successes) - jnp.log(failures), -FAR, FAR)
         return jax.tree.map(lambda raw: jnp.where(successes + failures > 0, logit, raw), self)
 
 
@@ -77,3 +77,11 @@ class Anchor(AbstractParameter):
     @property
     def num_free(self) -> int:
         return 0
+
+
+def select_rows(laws: Probabilities, rows: np.ndarray) -> Probabilities:
+    """Some of `laws`. Their structural zeros go with them, and no other zero becomes one."""
+    support, raw = laws.support[rows], jax.device_put(np.asarray(laws.raw)[rows])
+    return jax.tree.map(
+        lambda _: raw, Probabilities(support / support.sum(1, keepdims=True), "laws")
+    )

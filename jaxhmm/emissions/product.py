@@ -51,6 +51,10 @@ class Product(AbstractEmission):
     def event_shape(self) -> tuple[int, ...]:
         return (sum(math.prod(part.event_shape) for part in self.parts),)
 
+    @property
+    def reads_inputs(self) -> bool:
+        return any(part.reads_inputs for part in self.parts)
+
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         terms = [part.log_density(y[own], inputs) for part, own in self._columns()]
         return sum(terms[1:], terms[0])
@@ -106,6 +110,9 @@ class Product(AbstractEmission):
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         return np.hstack([part.embed(y[:, own]) for part, own in self._columns()])
+
+    def sort_keys(self) -> Float[np.ndarray, "K N"]:
+        return np.hstack([part.sort_keys() for part in self.parts])
 
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         return type(self)(part.reorder(order) for part in self.parts)

@@ -117,6 +117,11 @@ class Regression(AbstractGaussian):
             return self
         return replace(self, _intercept=self.intercept, _origin=Anchor(0 * self._origin.value))
 
+    def units(self, spread: Float[np.ndarray, " F"]) -> dict[str, Any]:
+        """The natural size of a change in each parameter, given the `spread` of the inputs."""
+        scale = np.asarray(self.scale)
+        return {"intercept": scale, "coefficients": scale[..., None] / spread}
+
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
         if inputs is None:

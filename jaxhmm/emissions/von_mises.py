@@ -117,6 +117,9 @@ class VonMises(AbstractEntrywise):
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         return np.hstack([np.cos(y), np.sin(y)])
 
+    def sort_keys(self) -> Float[np.ndarray, "K D"]:
+        return np.reshape(self.mean, (self.num_states, -1))
+
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
         return cls(np.zeros((num_states, *y.shape[1:])), 1.0)

@@ -1,0 +1,142 @@
+"""Fitting by gradients, with any optax optimiser."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.buckets import bucket, pad_rows
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.transforms import compiled
+from jaxhmm.fitting.ascent import ascend
+from jaxhmm.fitting.discrete import Task
+from jaxhmm.fitting.result import Fit
+from jaxhmm.fitting.runs import check_whole
+from jaxhmm.hmm.baum_welch import tie_start
+from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.priors import Prior
+from jaxhmm.trellis.expectations import log_likelihood
+from jaxhmm.trellis.problem import Steps, pad_steps
+from jaxhmm.trellis.schedules import Schedule
+
+# One object, so that calls share their compiled loop.
+_LBFGS = optax.lbfgs()
+
+
+def fit_gradient(
+    model: Any,
+    y: Any,
+    optimizer: optax.GradientTransformation = _LBFGS,
+    *,
+    max_steps: int = 5000,
+    tol: float = 1e-7,
+    inputs: Any = None,
+    labels: Any = None,
+    frozen: Any = None,
+    prior: Prior | float | Callable[[Any], Float[Array, ""]] | None = None,
+    stationary: bool = False,
+    batch_size: int | None = None,
+    key: PRNGKeyArray | None = None,
+    schedule: Schedule = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
+) -> Fit:
+    """Fits `model` to `y` by gradients of the log-likelihood, and returns the best model met.
+
+    The optimiser sees minus the mean log-likelihood of a step, as a function of unconstrained
+    parameters: logits, logarithms, and means in units of their scale. Its updates leave the model
+    valid and its zeros zero. For an HMM a step costs what one of Baum-Welch does.
+
+    Args:
+        model: the start.
+        y: the data. It and the arguments not listed here are as for `fit_em`.
+        optimizer: any of optax's; L-BFGS by default. Reusing the object reuses the compiled loop.
+        tol: stop once twenty steps have each changed the log-likelihood by about
+            tol · max(|log-likelihood|, steps) or less, and its gradient is small.
+        prior: as for `fit_em`, or a function from a model to its log prior.
+        batch_size: the sequences in a minibatch. A step is then one pass over the data.
+        key: the source of randomness, here for the order of minibatches.
+
+    >>> from jaxhmm import emissions
+    >>> start = HMM([1.0], [[1.0]], emissions.Poisson([1.0]))
+    >>> round(float(fit_gradient(start, [2, 4, 3]).model.emission.rate[0]), 2)
+    3.0
+    """
+    task = Task.read(model, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
+    shuffle = None
+    if batch_size is None:
+        steps = pad_steps(task.data, mesh)
+    else:
+        if mesh is not None:
+            raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
+        shuffle = jax.random.key(0) if key is None else key
+        steps = _minibatches(task.data, batch_size, shuffle)
+    ascent = ascend(
+        _Likelihood(task.stationary, schedule, mesh),
+        task.start,
+        steps,
+        optimizer,
+        max_steps=max_steps,
+        tol=tol,
+        size=task.steps,
+        frozen=task.frozen,
+        log_prior=task.prior,
+        units=task.units(task.start),
+        shuffle=shuffle,
+        progress=progress,
+        checkpoint=checkpoint,
+    )
+    if len(ascent.history) == 1 and (max_steps or not np.isfinite(ascent.history[0])):
+        task.refuse(ascent.log_likelihood)
+    hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model
+    observed = task.steps - int(_count_missing(steps.rows["y"]))
+    fit = task.finish(hmm, ascent.log_likelihood, ascent.converged, ascent.history, observed)
+    return fit.report(limit=tol > 0)
+
+
+@dataclass(frozen=True)
+class _Likelihood:
+    stationary: bool
+    schedule: Schedule
+    mesh: Mesh | None
+
+    def __call__(self, hmm: HMM, steps: Steps, carry: None) -> tuple[Float[Array, ""], None]:
+        hmm = tie_start(hmm) if self.stationary else hmm
+        return log_likelihood(hmm.scores, steps, self.schedule, self.mesh).sum(), carry
+
+
+@jax.jit
+def _count_missing(y: Array) -> Array:
+    return jax.numpy.isnan(y).all(-1).sum()
+
+
+def _minibatches(data: dict[str, Sequences], size: int, key: PRNGKeyArray) -> Steps:
+    """A stack of `Steps`, each of at most `size` sequences, and all of about the same length."""
+    check_whole(size, "batch_size", 1)
+    lengths = np.asarray(data["y"].lengths)
+    count = -(-len(lengths) // size)
+    # Dealt by length, so that the batches need little padding, and otherwise at random.
+    order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(len(lengths))
+    order = order[np.argsort(lengths[order], kind="stable")]
+    batch = np.empty(len(lengths), int)
+    batch[order] = np.arange(len(lengths)) % count
+    rows = np.argsort(np.repeat(batch, lengths), kind="stable")
+    groups = np.split(rows, np.cumsum(np.bincount(batch, lengths).astype(int))[:-1])
+    longest, most = bucket(max(map(len, groups))), -(-len(lengths) // count)
+
+    def stack(parts: list[np.ndarray], rows: int, dtype: np.dtype) -> np.ndarray:
+        return np.stack([pad_rows(part, rows, dtype) for part in parts])
+
+    values = {name: np.asarray(part.values) for name, part in data.items()}
+    return Steps(
+        {name: stack([x[g] for g in groups], longest, float_dtype()) for name, x in values.items()},
+        stack([lengths[batch == b] for b in range(count)], most, np.dtype(np.int32)),
+    )

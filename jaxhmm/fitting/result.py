@@ -1,0 +1,110 @@
+"""What a fit returns."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from jaxhmm.core.summary import describe
+from jaxhmm.fitting import freedom, uncertainty
+
+# Printing a fit works out its standard errors only below this many parameters times steps.
+_QUICK_WORK, _QUICK_PARAMETERS = 5 * 10**6, 150
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model, and how the fit went. It prints as a table of estimates.
+
+    Attributes:
+        model: the fitted model.
+        log_likelihood: that of `model`, summed over the sequences, without any prior.
+        converged: whether the tolerance was met. Reaching the step limit is not convergence.
+        history: the log-likelihood plus any log prior, at the start and after each step.
+        num_observations: the steps at which something was observed.
+        frozen: the names of the parameters that were not fitted.
+        notes: what went wrong on the way, if anything. Each is also a warning.
+        collapsed: whether a state's spread is held at a floor, which inflates the likelihood.
+    """
+
+    model: Any
+    log_likelihood: float
+    converged: bool
+    history: Float[np.ndarray, " steps+1"]
+    num_observations: int
+    frozen: frozenset[str] = frozenset()
+    curvature: uncertainty.Curvature | None = None
+    notes: tuple[str, ...] = ()
+    collapsed: bool = False
+    # Maps from a model to the natural size of a step in each leaf, and to its tied parameters.
+    units: Callable[[Any], PyTree] = freedom.units
+    constraint: Callable[[Any], Any] | None = None
+
+    @property
+    def num_parameters(self) -> int:
+        """The degrees of freedom: frozen parameters and structural zeros do not count."""
+        return sum(int(mask.sum()) for mask in freedom.free_entries(self.model, self.frozen))
+
+    @property
+    def aic(self) -> float:
+        """-2 log_likelihood + 2 num_parameters. Lower is better."""
+        return 2 * (self.num_parameters - float(self.log_likelihood))
+
+    @property
+    def bic(self) -> float:
+        """-2 log_likelihood + num_parameters · log num_observations. Lower is better."""
+        penalty = self.num_parameters * math.log(max(self.num_observations, 1))
+        return penalty - 2 * float(self.log_likelihood)
+
+    def standard_errors(self) -> SimpleNamespace:
+        """Standard errors in natural units, read like the model: `.emission.mean`, for one.
+
+        They come from the observed information, at two gradients for each parameter. A fixed
+        parameter has 0. NaN marks an estimate on a boundary, or one that the data does not determine.
+        """
+        return self._standard_errors
+
+    def report(self, limit: bool = True) -> Self:
+        """Warns of the notes, and of reaching the step `limit` unless that was the intention."""
+        for note in self._cautions if limit else self.notes:
+            warnings.warn(note, stacklevel=3)
+        return self
+
+    def __repr__(self) -> str:
+        size = self.num_parameters
+        quick = size <= _QUICK_PARAMETERS and size * self.num_observations <= _QUICK_WORK
+        ready = "_standard_errors" in vars(self) or (quick and self.converged and self.curvature)
+        table = describe(self.model, self._standard_errors if ready else None)
+        lines = [
+            f"Fit of {size} parameters to {self.num_observations:,} observations, "
+            f"{'converged' if self.converged else 'stopped'} after {len(self.history) - 1} steps",
+            f"log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}",
+            table,
+        ]
+        if " *" in table:
+            lines.append("* on a boundary, or not determined by the data")
+        if not ready and self.converged and self.curvature:
+            lines.append("Call standard_errors() to add them to this table.")
+        return "\n".join([*lines, *self._cautions])
+
+    @cached_property
+    def _standard_errors(self) -> SimpleNamespace:
+        if self.curvature is None:
+            raise ValueError("This kind of fit gives no standard errors.")
+        return uncertainty.standard_errors(
+            self.model, self.frozen, self.curvature, self.units(self.model), self.constraint
+        )
+
+    @property
+    def _cautions(self) -> tuple[str, ...]:
+        stopped = (
+            f"The fit did not converge in {len(self.history) - 1} steps. Raise max_steps, or go on "
+            "from fit.model."
+        )
+        return self.notes if self.converged else (stopped, *self.notes)

@@ -1,0 +1,169 @@
+"""Fitting from the data alone."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from jaxhmm.core.devices import spans_processes
+from jaxhmm.core.sequences import Sequences, read_sequences
+from jaxhmm.emissions import AbstractEmission, Product
+from jaxhmm.emissions.base import make_template
+from jaxhmm.fitting.discrete import Task
+from jaxhmm.fitting.em import climber_for, conclude
+from jaxhmm.fitting.race import race
+from jaxhmm.fitting.result import Fit
+from jaxhmm.fitting.runs import check_limits, check_whole
+from jaxhmm.hmm.baum_welch import begin
+from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.priors import Prior, take
+from jaxhmm.hmm.scores import check_data
+from jaxhmm.hmm.starts import in_order, starts
+from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.trellis.schedules import Schedule
+
+# On longer data the starts race over this many pieces of it, each of this many steps.
+_PIECES, _PIECE = 64, 2048
+_MOST_STATES = 4096
+
+
+def fit(
+    y: Any,
+    family: Any,
+    num_states: int,
+    key: PRNGKeyArray,
+    *,
+    inputs: Any = None,
+    transition_inputs: bool | Sequence[int] | None = None,
+    labels: Any = None,
+    stationary: bool = False,
+    prior: Prior | float | None = None,
+    num_starts: int | None = None,
+    max_steps: int = 2000,
+    tol: float = 1e-8,
+    schedule: Schedule = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
+) -> Fit:
+    """Fits an HMM to `y`, with no starting values needed.
+
+    Starts at several scales of persistence run accelerated EM side by side, and the weaker half is
+    dropped in each round. The states come back in the order of their means, or that of `labels`.
+    It costs a few hundred steps of Baum-Welch, on at most 131,072 steps of data until the last round.
+
+    Args:
+        y: the data. It and the arguments not listed here are as for `fit_em`.
+        family: a class such as `emissions.Poisson`; one with options, such as
+            `emissions.Binomial.family(trials=10)`; a list with a family for each column; or an
+            emission, which serves as a pattern.
+        num_states: K.
+        key: the source of the starts.
+        transition_inputs: whether `inputs` drive the transition, or which of their columns do. By
+            default they do unless the emission reads them.
+        num_starts: by default, more for small data and for many states.
+        max_steps: the most steps of any one start.
+
+    >>> from jaxhmm import emissions
+    >>> result = fit([1, 0, 2, 1, 30, 32, 28, 0, 2], emissions.Poisson, 2, jax.random.key(0))
+    >>> [round(float(rate)) for rate in result.model.emission.rate]
+    [1, 30]
+    """
+    check_limits(max_steps, tol)
+    check_whole(num_states, "num_states", 1)
+    if num_starts is not None:
+        check_whole(num_starts, "num_starts", 1)
+    if not isinstance(key, jax.Array):
+        raise ValueError(f"key is {key!r}, but it must be a key such as jax.random.key(0).")
+    y, inputs = (
+        read_sequences(y)[0],
+        None if inputs is None else read_sequences(inputs, "inputs")[0],
+    )
+    template = _template(y, inputs, family, num_states, transition_inputs)
+    task = Task.read(template, y, inputs, labels, None, prior, stationary, schedule, mesh)
+    heats = task if task.steps <= 2 * _PIECES * _PIECE else _on_pieces(task)
+    rows = {name: take(part.values, np.arange(heats.steps)) for name, part in heats.data.items()}
+    try:
+        check_data(template, {n: heats.data[n].with_values(x) for n, x in rows.items()})
+    except ValueError:
+        # Only the whole data can say where the fault lies.
+        check_data(template, task.data)
+        raise
+
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    found = starts(task.start, rows, heats.data["y"].max_length, rng)
+    count = num_starts or _default_starts(heats.steps, num_states)
+    field = list(itertools.islice(found, count))
+    final = climber_for(task)
+    first = final if heats is task else climber_for(heats)
+    climb, history = race(field, first, final, max_steps, tol, progress, checkpoint)
+    if labels is None and not climb.failed:
+        # Checked by one more E-step, since a user's family may not reorder as the default assumes.
+        moved = final.advance(begin(in_order(final.rules.model(climb.best)), tol), 1)[0]
+        if abs(moved.value - climb.value) <= 1e-5 * max(abs(climb.value), climb.observed):
+            climb = moved._replace(converged=climb.converged)
+    return conclude(task, final, climb, history.values).report(limit=tol > 0)
+
+
+def _default_starts(steps: int, states: int) -> int:
+    if states == 1:
+        return 2
+    return 64 if steps <= 2048 else 32 if steps <= 8192 or states > 4 else 16
+
+
+def _template(y: Sequences, inputs: Sequences | None, family: Any, size: int, driving: Any) -> HMM:
+    steps = len(y.values)
+    if size > min(steps, _MOST_STATES):
+        raise ValueError(
+            f"num_states is {size}, but it can be neither more than the {steps} steps of y nor "
+            f"more than {_MOST_STATES}."
+        )
+    if y.values.ndim > 2 or y.values.size == 0:
+        raise ValueError(
+            f"y has steps of shape {y.values.shape[1:]}, but a step must be a number or a vector. "
+            "An array is one sequence, with time first; pass many as a list, or as Sequences."
+        )
+    values, covariates = _on_host(y), None if inputs is None else _on_host(inputs)
+    family = Product.family(*family) if isinstance(family, list | tuple) else family
+    emission = make_template(family, values, size, covariates)
+    uniform = np.full((size, size), 1 / size)
+    return HMM(uniform[0], _transition(uniform, emission, covariates, driving), emission)
+
+
+def _transition(
+    baseline: np.ndarray, emission: AbstractEmission, inputs: np.ndarray | None, driving: Any
+) -> Any:
+    if driving is None:
+        driving = inputs is not None and not emission.reads_inputs
+    if driving is False:
+        return baseline
+    if inputs is None:
+        raise ValueError("transition_inputs is given, so inputs= is needed.")
+    columns = None if driving is True else np.atleast_1d(driving)
+    width = inputs[0].size if columns is None else len(columns)
+    return Logistic(baseline, np.zeros((*baseline.shape, width)), columns)
+
+
+def _on_host(data: Sequences) -> np.ndarray:
+    """The values, or a sample of them if they lie on other machines, without an idle last axis."""
+    values = data.values
+    if spans_processes(values):
+        values = take(values, np.arange(0, len(values), len(values) // 2**18 + 1))
+    return np.asarray(values)[:, 0] if values.shape[1:] == (1,) else np.asarray(values)
+
+
+def _on_pieces(task: Task) -> Task:
+    """The same task on pieces from all over the data, cut also where its sequences end."""
+    first = np.linspace(0, task.steps - _PIECE, _PIECES, dtype=np.int64)
+    rows = (first[:, None] + np.arange(_PIECE)).ravel()
+    ends = np.cumsum(np.asarray(task.data["y"].lengths), dtype=np.int64)
+    cuts = np.flatnonzero(np.isin(rows, ends) | (np.arange(len(rows)) % _PIECE == 0))
+    lengths = np.diff(cuts, append=len(rows))
+    data = {n: Sequences.packed(take(part.values, rows), lengths) for n, part in task.data.items()}
+    return dataclasses.replace(task, data=data, mesh=None)

@@ -1,0 +1,195 @@
+"""Baum-Welch: the E-step's sums, the M-step, and a climb that never accepts a step downhill."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.chain import stationary_distribution
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.names import leaf_names, within
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.emissions import numerical
+from jaxhmm.emissions.base import replace
+from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.priors import ImaginaryData, move_statistics
+from jaxhmm.trellis.block import Posterior
+from jaxhmm.trellis.expectations import Counts, counting
+from jaxhmm.trellis.seams import Yield
+
+# Every float of a model, end to end.
+Point = Float[Array, " P"]
+# The fewest and the most steps without gain that end a climb.
+_PATIENCE = 3, 20
+
+
+class Rules(eqx.Module):
+    """What a climb may change, and what it maximises. `template` gives the model's structure."""
+
+    template: HMM
+    prior: ImaginaryData | None
+    frozen: frozenset[str] = eqx.field(static=True)
+    stationary: bool = eqx.field(static=True)
+
+    def model(self, point: Point) -> HMM:
+        leaves, structure = jax.tree.flatten(self.template)
+        start = 0
+        for index, leaf in enumerate(leaves):
+            if eqx.is_inexact_array(leaf):
+                leaves[index] = point[start : (start := start + leaf.size)].reshape(leaf.shape)
+        return jax.tree.unflatten(structure, leaves)
+
+
+class Climb(NamedTuple):
+    """The state of EM. Each step evaluates `trial`, and either makes it `best` or tries again."""
+
+    best: Point
+    image: Point  # the M-step from `best`
+    trial: Point
+    value: Float[Array, ""]  # of `best`, with the prior
+    log_likelihood: Float[Array, ""]  # of `best`, without it
+    tol: Float[Array, ""]
+    boost: Bool[Array, ""]  # whether to use momentum
+    run: Int[Array, ""]  # the steps since the momentum was last dropped
+    mark: Float[Array, ""]  # the value at the last gain that counted
+    idle: Int[Array, ""]  # the steps since that gain
+    converged: Bool[Array, ""]
+    failed: Bool[Array, ""]  # the start has no finite likelihood
+    observed: Int[Array, ""]
+    visits: Float[Array, " K"]
+    departures: Float[Array, " K"]
+    collapsed: Bool[Array, " K"]
+
+
+def begin(hmm: HMM, tol: float, boost: bool = False) -> Climb:
+    """A climb from `hmm`, built on the host so that nothing compiles."""
+    dtype, size = float_dtype(), hmm.num_states
+    leaves = [np.asarray(x, dtype).ravel() for x in jax.tree.leaves(hmm) if eqx.is_inexact_array(x)]
+    point, low, zeros = np.concatenate(leaves), dtype.type(-np.inf), np.zeros(size, dtype)
+    zero, no = np.int32(0), np.False_
+    return Climb(
+        *(point, point, point, low, low, dtype.type(tol), np.bool_(boost), zero, low, zero, no, no),
+        *(zero, zeros, zeros, np.zeros(size, bool)),
+    )
+
+
+def statistics(posterior: Posterior) -> Yield:
+    """A block's share of the sums that Baum-Welch needs beside the counts of starts and moves."""
+    scores, columns = posterior.block.model, posterior.block.columns
+    y, inputs = columns["y"], columns.get("inputs")
+    emission = scores.emission.statistics(y, posterior.probs, inputs)  # pyright: ignore
+    observed = jnp.sum(~jnp.isnan(y).all(0), dtype=jnp.int32)
+    if not scores.varies:
+        return Yield(((emission, None), observed, None), ())
+    pairs = posterior.pair_probs()
+    return Yield(((emission, move_statistics(scores, inputs, pairs)), observed, pairs.sum(-1)), ())
+
+
+E_STEP = counting(statistics)
+
+
+def trial_model(climb: Climb, rules: Rules) -> HMM:
+    """The model whose E-step is due."""
+    hmm = rules.model(climb.trial)
+    return tie_start(hmm) if rules.stationary else hmm
+
+
+def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Counts) -> Climb:
+    """Judges the `trial_model` by its E-step, and proposes the next."""
+    own, observed, pairs = sums.statistics
+    pairs = sums.pairs if pairs is None else pairs
+    counts, value = sums._replace(statistics=own), log_likelihood
+    if rules.prior is not None:
+        counts, value = (
+            jax.tree.map(jnp.add, counts, rules.prior.counts(hmm)),
+            value + rules.prior(hmm),
+        )
+    image = _flatten(_m_step(hmm, counts, rules))
+    collapsed = hmm.emission.collapsed(counts.statistics[0])
+
+    # Nesterov's momentum, dropped whenever it overshoots, speeds up EM's slow directions.
+    run = jnp.where(climb.boost & ~collapsed.any(), climb.run + 1, 0)
+    momentum = jnp.maximum(run - 1, 0) / (run + 2)
+    accepted = _counted(climb, value, observed)._replace(
+        best=_flatten(hmm),
+        image=image,
+        trial=image + momentum.astype(image.dtype) * (image - climb.image),
+        log_likelihood=log_likelihood,
+        run=run,
+        visits=sums.first + pairs.sum(0),
+        departures=pairs.sum(1),
+        collapsed=collapsed,
+    )
+    # A plain step can fail too, if its M-step is numerical. Then it is halved.
+    leapt = climb.run > 1
+    retreat = jnp.where(leapt, climb.image, (climb.best + climb.trial) / 2)
+    refused = climb._replace(trial=retreat, run=0 * run, failed=climb.value == -jnp.inf)
+    refused = refused._replace(
+        log_likelihood=jnp.where(refused.failed, log_likelihood, climb.log_likelihood)
+    )
+    rounding = 4 * jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), observed)
+    # A floor may cost likelihood, and only momentum can pass beneath one.
+    sound = jnp.where(collapsed.any(), ~leapt, value >= climb.value - rounding)
+    return jax.tree.map(Partial(jnp.where, sound & jnp.isfinite(value)), accepted, refused)
+
+
+def tie_start(hmm: HMM) -> HMM:
+    """`hmm`, starting from the stationary law of its transition."""
+    return replace(hmm, _initial=Probabilities(stationary_distribution(hmm.transition), "initial"))
+
+
+def _counted(climb: Climb, value: Array, observed: Array) -> Climb:
+    """Judges convergence. A tolerance below the rounding is judged over enough steps to show."""
+    eps = jnp.finfo(value.dtype).eps
+    gained = value > climb.mark + jnp.maximum(climb.tol, eps) * jnp.maximum(
+        jnp.abs(value), observed
+    )
+    idle = jnp.where(gained, 0, climb.idle + 1)
+    converged = (climb.tol > 0) & (idle >= jnp.clip(eps / climb.tol, *_PATIENCE))
+    mark = jnp.where(gained, value, climb.mark)
+    return climb._replace(value=value, mark=mark, idle=idle, converged=converged, observed=observed)
+
+
+def _m_step(hmm: HMM, counts: Counts, rules: Rules) -> HMM:
+    own, covariates = counts.statistics
+    moves: Any = hmm._transition
+    if covariates is not None:
+        moves = numerical.newton_step(moves, covariates, within(rules.frozen, "transition"))
+    elif counts.pairs is not None:
+        pairs = (
+            _tied_counts(moves, counts.first, counts.pairs) if rules.stationary else counts.pairs
+        )
+        moves = moves.from_counts(pairs)
+    emission = hmm.emission.m_step(own, within(rules.frozen, "emission"))
+    initial = hmm._initial.from_counts(counts.first)
+    new = replace(hmm, _initial=initial, _transition=moves, emission=emission)
+    pairs = zip(leaf_names(hmm), jax.tree.leaves(hmm), jax.tree.leaves(new), strict=True)
+    leaves = [old if name in rules.frozen else leaf for name, old, leaf in pairs]
+    return jax.tree.unflatten(jax.tree.structure(hmm), leaves)
+
+
+def _tied_counts(moves: Probabilities, first: Array, pairs: Array) -> Float[Array, "K K"]:
+    """Counts of moves, corrected for the start's dependence on them.
+
+    The start's gradient in the logits is split by sign, which keeps the counts positive. The fixed
+    points are those of the exact M-step.
+    """
+
+    def start(moves: Probabilities) -> Array:
+        law = stationary_distribution(moves.value)
+        return jnp.sum(first * jnp.where(first > 0, safe_log(law), 0))
+
+    pull, matrix = jnp.nan_to_num(jax.grad(start)(moves).raw), moves.value
+    damped = pairs + first.sum() * matrix
+    against = damped.sum(1, keepdims=True) * matrix + jnp.maximum(-pull, 0)
+    return matrix * jnp.where(against > 0, (damped + jnp.maximum(pull, 0)) / against, 0)
+
+
+def _flatten(hmm: HMM) -> Point:
+    return ravel_pytree(eqx.filter(hmm, eqx.is_inexact_array))[0]

@@ -1,0 +1,98 @@
+"""Runs Baum-Welch on one data set: in a compiled loop, or chunk by chunk if the data is too long."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.core.devices import flatten_mesh
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.transforms import compiled
+from jaxhmm.hmm.baum_welch import E_STEP, Climb, Rules, step, trial_model
+from jaxhmm.trellis.arithmetic import Logs, Scaled, sparse_sources
+from jaxhmm.trellis.driver import _attempt as attempt
+from jaxhmm.trellis.passes import Plan
+from jaxhmm.trellis.problem import Steps, pad_steps
+from jaxhmm.trellis.schedules import Schedule, Sizes, plans
+from jaxhmm.trellis.streaming import Stream
+
+_MOST_STEPS = 256
+
+
+class Climber:
+    """The data of a fit, read once, and the rules that its climbs follow."""
+
+    def __init__(
+        self, rules: Rules, data: dict[str, Sequences], schedule: Schedule, mesh: Mesh | None
+    ) -> None:
+        self.rules, self.mesh, self.data = rules, flatten_mesh(mesh), data
+        size = rules.template.num_states
+        # Roughly, the numbers that one step handles.
+        self.work = len(data["y"].values) * size * (1 + size // 16)
+        self._stream = functools.partial(Stream, data=data, schedule=schedule, mesh=self.mesh)
+        self._steps = None
+        if not self._stream(rules.template.scores).needed:
+            padded = pad_steps(data, self.mesh)
+            self._steps = jax.device_put(padded) if mesh is None else padded
+            self._plans = candidates(rules.template.scores, self._steps, schedule, self.mesh)
+
+    def advance(self, climb: Climb, count: int) -> tuple[Climb, Float[np.ndarray, " steps"]]:
+        """From one to `count` more steps, and the best value after each."""
+        if self._steps is None:
+            hmm = _trial_model(climb, self.rules)
+            found = self._stream(hmm.scores).both_ways(E_STEP)
+            total = np.sum(np.asarray(found.log_likelihood), dtype=np.float64)
+            climb = jax.device_get(_step(climb, self.rules, hmm, total, found.sums))
+            return climb, climb.value[None]
+        history, seen, left = [], np.zeros(2, bool), min(count, _MOST_STEPS)
+        for plan in self._plans:
+            if futile(plan, seen):
+                continue
+            results = _advance(climb, self.rules, self._steps, np.int32(left), plan, self.mesh)
+            climb, values, done, faults = jax.tree.map(np.asarray, results)
+            history.append(values[:done])
+            if not faults.any():
+                break
+            seen, left = seen | faults, left - done
+        return climb, np.concatenate(history)
+
+
+_trial_model, _step = compiled(trial_model), compiled(step)
+
+
+@compiled
+def _advance(
+    climb: Climb, rules: Rules, steps: Steps, count: Int[Array, ""], plan: Plan, mesh: Mesh | None
+) -> tuple[Climb, Float[Array, " most"], Int[Array, ""], Bool[Array, " 2"]]:
+    """Steps by one plan, until it fails. Its fallbacks are compiled only if they are needed."""
+
+    def going(carry: tuple) -> Bool[Array, ""]:
+        climb, _, done, faults = carry
+        return (done < count) & ~(climb.converged | climb.failed | faults.any())
+
+    def turn(carry: tuple) -> tuple:
+        old, values, done, _ = carry
+        hmm = trial_model(old, rules)
+        found, faults = attempt(E_STEP, hmm.scores, steps, plan, mesh)
+        new = step(old, rules, hmm, found.log_likelihood.sum(), found.sums)
+        new = jax.tree.map(functools.partial(jnp.where, faults.any()), old, new)
+        return new, values.at[done].set(new.value), done + ~faults.any(), faults
+
+    values = jnp.zeros(_MOST_STEPS, climb.value.dtype)
+    return jax.lax.while_loop(going, turn, (climb, values, 0 * count, jnp.zeros(2, bool)))
+
+
+def candidates(model: Any, steps: Steps, schedule: Schedule, mesh: Mesh | None) -> list[Plan]:
+    states = model.num_states
+    width = max(states**2 if model.varies else states, *(x.shape[1] for x in steps.rows.values()))
+    sizes = Sizes(steps.size, states, width, None if mesh is None else mesh.size)
+    sparse = states > 16 and sparse_sources(model.support) is not None
+    return plans(schedule, sizes, (Logs(),) if sparse else (Scaled(), Logs()))
+
+
+def futile(plan: Plan, seen: np.ndarray) -> bool:
+    return (seen[0] and isinstance(plan.arithmetic, Scaled)) or (seen[1] and plan.layout.windowed)

@@ -1,0 +1,176 @@
+"""Starting values from the data alone.
+
+Each start clusters the data after averaging it over some span of steps, and lets its states last
+about that long. Single steps reveal states that alternate or lie far apart; only long spans reveal
+sticky states whose emissions differ little, such as the regions of a genome.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.buckets import bucket
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.transforms import compiled
+from jaxhmm.emissions import AbstractEmission
+from jaxhmm.emissions.base import replace
+from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.transitions import Logistic
+
+# Starts are estimated from this many steps, and clusters from this many of those.
+_SAMPLE, _CLUSTERED = 4096, 512
+_LLOYD_STEPS = 4
+_M_STEPS = 4
+
+
+def starts(
+    hmm: HMM, data: dict[str, np.ndarray], longest: int, rng: np.random.Generator
+) -> Iterator[HMM]:
+    """Models like `hmm` without end, from the rows of "y", "inputs" and "labels"."""
+    template, size, steps = hmm.emission, hmm.num_states, len(data["y"])
+    rows = rng.choice(steps, min(steps, _SAMPLE), replace=False)
+    level, spread = _features(template, data)
+    sums = np.zeros((steps + 1, level.shape[1] + spread.shape[1]))
+    np.cumsum(np.hstack([level, spread]), 0, out=sums[1:])
+    labels = (
+        np.nan_to_num(data["labels"][rows, 0], nan=-1) if "labels" in data else -np.ones(len(rows))
+    )
+    width = bucket(len(rows))
+
+    def block(values: np.ndarray, fill: float = 0) -> np.ndarray:
+        padded = np.full((values.shape[1], width), fill, float_dtype())
+        padded[:, : len(rows)] = values.T
+        return padded
+
+    y = block(data["y"][rows], np.nan)
+    inputs = block(data["inputs"][rows]) if "inputs" in data else None
+    for index, span in enumerate(_spans(min(longest, steps // (2 * size)))):
+        low = np.clip(rows - span // 2, 0, steps - span)
+        points = (sums[low + span] - sums[low]) / span
+        # States that differ only in their spread show in the squares.
+        points = points if span > 1 and rng.random() < 0.5 else points[:, : level.shape[1]]
+        nearest = _cluster(
+            points, labels.astype(int), size, rng, careful=index < 2 or index % 3 == 0
+        )
+        # A little of everything in every state, so that nothing starts out impossible.
+        weights = np.eye(size)[nearest] + 0.2 / len(rows)
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        stay = 1 - 1 / (2 * span) if span > 1 else (0.0, 0.8)[index % 4 // 2]
+        emission = _estimate(template, key, y, block(weights), inputs)
+        logits = np.log(stay * np.eye(size) + (1 - stay) / size)
+        yield eqx.tree_at(lambda m: (m.emission, _moves(m).raw), hmm, (emission, logits))
+
+
+def revived(hmm: HMM) -> HMM:
+    """`hmm` with its chain's vanishing probabilities raised, since EM is slow to bring them back."""
+
+    def raised(laws: Probabilities, least: float) -> np.ndarray:
+        return np.maximum(laws.raw, np.max(laws.raw, -1, keepdims=True) + np.log(least))
+
+    logits = raised(hmm._initial, 0.1), raised(_moves(hmm), 1e-5)
+    return eqx.tree_at(lambda m: (m._initial.raw, _moves(m).raw), hmm, logits)
+
+
+def in_order(hmm: HMM) -> HMM:
+    """The same model, with its states in the canonical order."""
+    order = np.lexsort(hmm.emission.sort_keys().T[::-1])
+    both, moves = np.ix_(order, order), hmm._transition
+    if isinstance(moves, Logistic):
+        slopes = np.asarray(moves.coefficients)[both]
+        moves = Logistic(np.full((len(order),) * 2, 1 / len(order)), slopes, moves.columns)
+    new = replace(hmm, _transition=moves, emission=hmm.emission.reorder(order))
+    logits = np.asarray(hmm._initial.raw)[order], np.asarray(_moves(hmm).raw)[both]
+    return eqx.tree_at(lambda m: (m._initial.raw, _moves(m).raw), new, logits)
+
+
+def _moves(hmm: Any) -> Probabilities:
+    """The transition, or its baseline if it depends on covariates."""
+    return getattr(hmm._transition, "_baseline", hmm._transition)
+
+
+def _spans(longest: int) -> Iterator[int]:
+    """Single steps every other time, and between them spans of every scale up to `longest`."""
+    count = min(max(round(np.log(max(longest, 1)) / np.log(3)), 1), 6)
+    scales = np.geomspace(max(longest, 1), 1, count + 1)[:-1].astype(int)
+    for scale in itertools.cycle(scales[::-1].tolist()):
+        yield from (1, scale)
+
+
+def _features(template: AbstractEmission, data: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+    """Standardised coordinates that show a state's level, and others that show its spread."""
+    level = _standardise(template.embed(data["y"]))
+    if template.reads_inputs and "inputs" in data:
+        inputs = _standardise(data["inputs"])
+        slopes = np.linalg.lstsq(inputs.T @ inputs, inputs.T @ level)[0]
+        residual = _standardise(level - inputs @ slopes)
+        # The products with the inputs show states that differ in their slopes.
+        products = residual[:, :4, None] * inputs[:, None, :8]
+        return np.hstack([level, residual]), _standardise(
+            np.hstack([abs(residual), *products.swapaxes(0, 1)])
+        )
+    return level, _standardise(abs(level))
+
+
+def _standardise(values: np.ndarray) -> np.ndarray:
+    # Transposed, since NumPy is slow along the long axis of a narrow array.
+    columns = np.array(values.T, np.float64, order="C")
+    missing = np.isnan(columns)
+    columns[missing] = 0
+    count = np.maximum(columns.shape[1] - missing.sum(1, keepdims=True), 1)
+    columns -= columns.sum(1, keepdims=True) / count
+    columns[missing] = 0
+    spread = np.sqrt(np.einsum("dt,dt->d", columns, columns)[:, None] / count)
+    return (columns / np.where(spread > 0, spread, 1)).T
+
+
+def _cluster(
+    points: np.ndarray, labels: np.ndarray, size: int, rng: np.random.Generator, careful: bool
+) -> Int[np.ndarray, " N"]:
+    """k-means++. Unless `careful` it stops at the seeds, which keeps the starts diverse."""
+    some = points[: max(_CLUSTERED, 8 * size)] if not careful else points
+    known = {k: points[labels == k].mean(0) for k in np.unique(labels[labels >= 0])}
+    centres = np.zeros((size, points.shape[1]))
+    gaps = np.full(len(some), np.inf)
+    for k in sorted(range(size), key=lambda k: k not in known):
+        if k in known:
+            options = known[k][None]
+        else:
+            chances = np.cumsum(gaps if 0 < gaps.max() < np.inf else np.ones(len(some)))
+            options = some[np.searchsorted(chances, chances[-1] * rng.random(4 if careful else 1))]
+        after = np.minimum(gaps, _distances(options, some))
+        choice = np.argmin(after.sum(1))
+        centres[k], gaps = options[choice], after[choice]
+    for _ in range(1 + _LLOYD_STEPS * careful):
+        nearest = np.where(labels >= 0, labels, np.argmin(_distances(centres, points), 0))
+        members = (nearest == np.arange(size)[:, None]).astype(float)
+        counts = members.sum(1, keepdims=True)
+        centres = np.where(counts > 0, members @ points / np.maximum(counts, 1), centres)
+    return nearest  # pyright: ignore[reportPossiblyUnbound]
+
+
+def _distances(centres: np.ndarray, points: np.ndarray) -> Float[np.ndarray, "K N"]:
+    squares = np.einsum("ke,ke->k", centres, centres)[:, None] + np.einsum(
+        "ne,ne->n", points, points
+    )
+    return np.maximum(squares - 2 * centres @ points.T, 0)
+
+
+@compiled
+def _estimate(
+    emission: AbstractEmission, key: PRNGKeyArray, y: Array, weights: Array, inputs: Array | None
+) -> AbstractEmission:
+    """The emission that fits weighted data. M-steps are repeated, since some only refine."""
+    arrays, rest = eqx.partition(emission, eqx.is_array)
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+
+    def refine(_: Any, arrays: AbstractEmission) -> AbstractEmission:
+        emission = eqx.combine(arrays, rest)
+        return eqx.filter(emission.m_step(emission.seeded(key, y, weights, inputs)), eqx.is_array)
+
+    return jax.lax.fori_loop(0, _M_STEPS, refine, arrays)
