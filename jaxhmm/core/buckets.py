@@ -13,10 +13,10 @@ from jaxhmm.core.arrays import AnyArray, is_traced
 _ALIGNMENT = 64
 
 
-def bucket(size: int, smallest: int = 128) -> int:
-    """`size` rounded up: to a power of two while that is cheap, and then by a quarter at most."""
+def bucket(size: int, smallest: int = 128, cheap: int = 4096) -> int:
+    """`size` rounded up: to a power of two as far as `cheap`, and then by a quarter at most."""
     power = 1 << (max(size, smallest) - 1).bit_length()
-    grain = power if power <= 4096 else power // 8
+    grain = power if power <= cheap else power // 8
     return -(-max(size, 1) // grain) * grain
 
 

@@ -5,16 +5,17 @@ path are this one step, in different arithmetic.
 """
 
 import abc
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.core.arrays import einsum
-from jaxhmm.core.logspace import finite_or_zero, logsumexp, safe_log
+from jaxhmm.core.logspace import finite_or_zero, safe_log
+from jaxhmm.trellis import reductions
 
 
 class Moves(NamedTuple):
@@ -39,7 +40,8 @@ def sparse_sources(support: np.ndarray | None) -> Int[np.ndarray, "W K"] | None:
     return np.argsort(~support, axis=0, kind="stable")[:width]
 
 
-class AbstractArithmetic(eqx.Module):
+@dataclass(frozen=True)
+class AbstractArithmetic(abc.ABC):
     """Numbers that stand for probabilities. Unless overridden, they are logarithms."""
 
     one: ClassVar[float] = 0.0
@@ -63,22 +65,25 @@ class AbstractArithmetic(eqx.Module):
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         """The sum over the first axis."""
 
+    def product(self, x: Float[Array, "K T"], moves: Moves) -> Float[Array, "K T"]:
+        return self.add(moves.terms(x))
+
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         """The next message from x, normalised by the total of x, and that total."""
         total = self.add(x)
-        return self.add(moves.terms(x - finite_or_zero(total)[None])), total
+        return self.product(x, moves) - finite_or_zero(total)[None], total
 
 
 class Logs(AbstractArithmetic):
     """Sums of products, in logarithms: always exact, at an exponential for each move."""
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-        return logsumexp(x, 0)
+        return reductions.log_total(x)
 
     def probabilities(self, x: Float[Array, "K T"]) -> Float[Array, "K T"]:
         """x, normalised. A step that is impossible in every state has zeros."""
-        weights = jnp.exp(x - finite_or_zero(jax.lax.stop_gradient(jnp.max(x, 0)))[None])
-        total = jnp.sum(weights, 0, keepdims=True)
+        weights = jnp.exp(x - finite_or_zero(jax.lax.stop_gradient(reductions.largest(x)))[None])
+        total = reductions.total(weights)[None]
         return weights / jnp.where(total == 0, 1, total)
 
 
@@ -106,7 +111,7 @@ class Scaled(AbstractArithmetic):
         return Moves(jnp.concatenate([by_target, jnp.ones_like(by_target[:1])]), None)
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-        return _checked(einsum("k,k...->...", jnp.ones(len(x), x.dtype), x))
+        return _checked(reductions.total(x))
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         if moves.weights.ndim == 2:
@@ -120,7 +125,11 @@ class MaxPlus(AbstractArithmetic):
     """Maxima of products, in logarithms: Viterbi's scores, with no back-pointers."""
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-        return jnp.max(x, 0)
+        return reductions.largest(x)
+
+    def product(self, x: Float[Array, "K T"], moves: Moves) -> Float[Array, "K T"]:
+        plain = moves.weights.ndim == 2 and moves.sources is None
+        return reductions.max_plus(moves.weights, x) if plain else super().product(x, moves)
 
 
 class Choice(AbstractArithmetic):
@@ -135,7 +144,7 @@ class Choice(AbstractArithmetic):
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         # XLA vectorises two plain reductions, but not `argmax`.
         states = jax.lax.broadcasted_iota(x.dtype, x.shape, 0)
-        return jnp.min(jnp.where(x < jnp.max(x, 0, keepdims=True), len(x), states), 0)
+        return reductions.smallest(jnp.where(x < reductions.largest(x)[None], len(x), states))
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         state = self.add(x)

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, UInt8
 
 from jaxhmm.core.arrays import einsum
-from jaxhmm.core.logspace import finite_or_zero, logsumexp
+from jaxhmm.core.logspace import finite_or_zero
+from jaxhmm.trellis import reductions
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, Scaled
 from jaxhmm.trellis.problem import BLANK, END, FIRST, AbstractScores, Columns
 
@@ -53,7 +54,7 @@ class Block:
         scores = jnp.where(self.marked(BLANK)[None], 0, scores)
         if self.exit is not None:
             scores += jnp.where(self.marked(END)[None], self.exit[:, None], 0)
-        top = finite_or_zero(jax.lax.stop_gradient(jnp.max(scores, 0)))
+        top = finite_or_zero(jax.lax.stop_gradient(reductions.largest(scores)))
         return scores - top[None], top
 
 
@@ -128,13 +129,14 @@ class Posterior:
     @property
     def check(self) -> Float[Array, ""]:
         """NaN if the backward sweep or the product of the two has underflowed."""
-        return jnp.min(self._total)
+        # As a product, since XLA would recompute the totals inside a reduction, and slowly.
+        return einsum("t,t->", self._total, self._total)
 
     @property
     def log_backward(self) -> Float[Array, "K T"]:
         """log p(y_{t+1}, ... | x_t = k) − log p(y_{t+1}, ... | y_0, ..., y_t)."""
         backward = self.arithmetic.to_log(self.backward)
-        backward -= finite_or_zero(logsumexp(self.filter.log_probs + backward, 0))[None]
+        backward -= finite_or_zero(reductions.log_total(self.filter.log_probs + backward))[None]
         if self.block.exit is None:
             return backward
         return jnp.where(self.block.marked(END)[None], self.block.exit[:, None], backward)

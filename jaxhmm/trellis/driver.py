@@ -7,18 +7,23 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.devices import flatten_mesh, shard
 from jaxhmm.core.transforms import anywhere, compiled
-from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, MaxPlus, Scaled, sparse_sources
+from jaxhmm.trellis.arithmetic import Logs, MaxPlus, Scaled, sparse_sources
 from jaxhmm.trellis.passes import Lanes, Pass, Plan, across_devices
 from jaxhmm.trellis.problem import AbstractScores, Steps, sequence_sums
-from jaxhmm.trellis.schedules import Schedule, Sizes, plans, sequential_plan
+from jaxhmm.trellis.schedules import Schedule, Sequential, Sizes, plans
 
 Algorithm = Callable[[Lanes], Pass]
+Faults = Bool[AnyArray, " 2"]
+"""Whether a plan underflowed, and whether it left a seam open."""
+
+_SCALED, _LOGS, _MAX_PLUS = Scaled(), Logs(), MaxPlus()
 
 
 class Found(NamedTuple):
@@ -38,74 +43,73 @@ def run(
     schedule: Schedule,
     mesh: Mesh | None,
     maximise: bool = False,
-    mapped: bool = False,
 ) -> Found:
     """The algorithm's result, differentiable to any order.
-
-    If `mapped`, the model's arrays and the result's have a leading axis. That is `vmap`, but since
-    nothing is traced, only the plans that are needed get compiled.
 
     The loop that repairs seams has no reverse mode, and it checks values, not derivatives. So
     derivatives come from the sequential plan in logarithms.
     """
     mesh = flatten_mesh(mesh)
-    states = model.num_states
-    width = max(states**2 if model.varies else states, *(x.shape[1] for x in steps.rows.values()))
-    sizes = Sizes(steps.size, states, width, None if mesh is None else mesh.size)
-    arithmetics: tuple[AbstractArithmetic, ...] = (Scaled(), Logs())
-    if maximise:
-        arithmetics = (MaxPlus(),)
-    elif states > 16 and sparse_sources(model.support) is not None:
-        arithmetics = (Logs(),)
-    candidates = plans(schedule, sizes, arithmetics)
-    attempt = functools.partial(_attempt_each if mapped else _attempt, mesh=mesh)
+    ladder = candidates(model, steps, schedule, mesh, maximise)
     if not is_traced(algorithm, model, steps):
-        return _first_sound(candidates, functools.partial(attempt, algorithm, model, steps))
+        return _first_sound(ladder, (algorithm, model, steps), mesh)
 
     @eqx.filter_custom_jvp
     def fastest(problem: tuple) -> Found:
-        return _first_sound(candidates, functools.partial(attempt, *problem))
+        return _first_sound(ladder, problem, mesh)
 
     @fastest.def_jvp
     def fastest_jvp(primals: tuple, tangents: tuple) -> tuple[Found, Found]:
-        plan = sequential_plan(sizes, arithmetics[-1])
-        return eqx.filter_jvp(lambda problem: attempt(*problem, plan)[0], primals, tangents)
+        plan = candidates(model, steps, Sequential(), None, maximise)[-1]
+        return eqx.filter_jvp(lambda problem: attempt(*problem, plan, None)[0], primals, tangents)
 
     return fastest((algorithm, model, steps))
 
 
-def _first_sound(candidates: list[Plan], attempt: Callable[[Plan], tuple]) -> Found:
-    """Tries the plans in turn, but none that is open to a fault already seen."""
-    found, faults = attempt(candidates[0])
+def candidates(
+    model: AbstractScores,
+    steps: Steps,
+    schedule: Schedule,
+    mesh: Mesh | None,
+    maximise: bool = False,
+) -> tuple[Plan, ...]:
+    """The plans for this problem, fastest first."""
+    states = model.num_states
+    width = max(states**2 if model.varies else states, *(x.shape[1] for x in steps.rows.values()))
+    sizes = Sizes(steps.size, states, width, None if mesh is None else mesh.size)
+    if maximise:
+        return plans(schedule, sizes, (_MAX_PLUS,))
+    sparse = states > 16 and sparse_sources(model.support) is not None
+    return plans(schedule, sizes, (_LOGS,) if sparse else (_SCALED, _LOGS))
+
+
+def futile(plan: Plan, seen: Faults) -> Bool[AnyArray, ""]:
+    """Whether the plan is open to a fault that an earlier one has met."""
+    return (seen[0] & isinstance(plan.arithmetic, Scaled)) | (seen[1] & plan.layout.windowed)
+
+
+def _first_sound(ladder: tuple[Plan, ...], problem: tuple, mesh: Mesh | None) -> Found:
+    found, faults = attempt(*problem, ladder[0], mesh)
     known = not is_traced(faults)
-    seen = latest = jax.device_get(faults) if known else faults
-    for plan in candidates[1:]:
-        futile = (seen[0] & isinstance(plan.arithmetic, Scaled)) | (seen[1] & plan.layout.windowed)
-        needed = (latest[0] | latest[1]) & ~futile
+    seen = latest = np.asarray(faults) if known else faults
+    for plan in ladder[1:]:
+        needed = (latest[0] | latest[1]) & ~futile(plan, seen)
+        again = functools.partial(attempt, *problem, plan, mesh)
         if not known:
-            again = functools.partial(attempt, plan)
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
         elif needed:
             # Outside a transformation, a plan is compiled only if it is needed.
-            found, faults = attempt(plan)
-            latest = jax.device_get(faults)
+            found, faults = again()
+            latest = np.asarray(faults)
         seen = seen | latest
     return found
 
 
 @compiled
-def _attempt_each(
-    algorithm: Algorithm, models: AbstractScores, steps: Steps, plan: Plan, mesh: Mesh | None
-) -> tuple[Found, Bool[Array, " 2"]]:
-    found, faults = eqx.filter_vmap(lambda one: _attempt(algorithm, one, steps, plan, mesh))(models)
-    return found, faults[0]
-
-
-@compiled
-def _attempt(
+def attempt(
     algorithm: Algorithm, model: AbstractScores, steps: Steps, plan: Plan, mesh: Mesh | None
-) -> tuple[Found, Bool[Array, " 2"]]:
-    """One plan's result, and whether it underflowed or else left a seam open."""
+) -> tuple[Found, Faults]:
+    """One plan's result, which holds unless it has faults."""
     mesh = mesh if plan.layout.spread else None
     size = plan.layout.size * (1 if mesh is None else mesh.size)
     rows = jax.tree.map(lambda x: jnp.pad(x, [(0, size - len(x)), (0, 0)]), steps.rows)

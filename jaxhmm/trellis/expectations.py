@@ -66,7 +66,7 @@ _many = eqx.filter_custom_vjp(_value)
 def _one_jvp(primals: tuple, tangents: tuple, **options: Any) -> tuple[Array, Array]:
     (model, steps), (d_model, d_steps) = primals[0], tangents[0]
     d_rows = {name: tangent for name, tangent in d_steps.rows.items() if tangent is not None}
-    value, gradient = _value_and_gradient(model, steps, tuple(d_rows), **options)
+    value, gradient = value_and_gradient(model, steps, tuple(d_rows), **options)
     products = jax.tree.map(
         lambda tangent, slope: None if tangent is None else jnp.sum(tangent * slope),
         (d_model, d_rows),
@@ -89,11 +89,11 @@ def _many_backward(
     wanted = tuple(name for name, moved in perturbed[1].rows.items() if moved)
     weights = for_each_step(weights, steps.lengths, steps.size)[:, None]
     weighted = Steps(steps.rows | {"weight": weights}, steps.lengths)
-    _, (d_model, d_rows) = _value_and_gradient(model, weighted, wanted, **options)
+    _, (d_model, d_rows) = value_and_gradient(model, weighted, wanted, **options)
     return d_model, Steps({name: d_rows.get(name) for name in steps.rows}, None)  # pyright: ignore
 
 
-def _value_and_gradient(
+def value_and_gradient(
     model: AbstractScores,
     steps: Steps,
     wanted: tuple[str, ...],

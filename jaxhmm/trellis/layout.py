@@ -1,5 +1,7 @@
 """How the steps are dealt into lanes, and how a block of them is read and written."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -40,19 +42,23 @@ class Layout:
 
     def read(self, data: PyTree, block: Int[Array, ""]) -> PyTree:
         """One block of `split` data, with time last: step s of lane l is column s·L + l."""
-        pieces = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, block, 1, False), data)
-        flat = self._turn(pieces, block, (self.lanes, self.steps, -1))
-        return jax.tree.map(lambda x: x.reshape(-1, self.steps * self.lanes), flat)
+
+        def turn(whole: Array) -> Array:
+            piece = jax.lax.dynamic_index_in_dim(whole, block, 1, False)
+            return piece.reshape(self.lanes, self.steps, -1).T.reshape(-1, self.steps * self.lanes)
+
+        return self._unfused(turn, data, block)
 
     def write(self, data: PyTree, block: Int[Array, ""], columns: PyTree) -> PyTree:
-        """The reverse of `read`."""
+        """The reverse of `read`. Columns of several axes are flattened."""
+
+        def turn(piece: Array) -> Array:
+            return piece.reshape(-1, self.steps, self.lanes).T.reshape(self.lanes, -1)
 
         def update(whole: Array, piece: Array) -> Array:
-            piece = piece.reshape(self.lanes, -1)
             return jax.lax.dynamic_update_index_in_dim(whole, piece, block, 1)
 
-        flat = self._turn(columns, block, (-1, self.steps, self.lanes))
-        return jax.tree.map(update, data, flat)
+        return jax.tree.map(update, data, self._unfused(turn, columns, block))
 
     def pass_on(
         self, values: Shaped[Array, "K L"], outside: Shaped[Array, " K"], reverse: bool
@@ -66,18 +72,13 @@ class Layout:
         parts = [values[:, 1:], edge[:, None]] if reverse else [edge[:, None], values[:, :-1]]
         return jnp.concatenate(parts, 1)
 
-    def _turn(self, tree: PyTree, block: Int[Array, ""], shape: tuple[int, ...]) -> PyTree:
-        """Reverses the axes of each leaf, taken to have `shape`, and flattens it."""
+    def _unfused(self, turn: Callable[[Array], Array], tree: PyTree, block: Array) -> PyTree:
+        """Applies `turn` to each leaf.
 
-        def turn(tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: x.reshape(shape).T.ravel(), tree)
-
-        def never(tree: PyTree) -> PyTree:
-            return jax.tree.map(jnp.zeros_like, tree)
-
-        flat = jax.tree.map(jnp.ravel, tree)
-        if self.lanes == 1 or not on_cpu() or not jax.tree.leaves(tree):
-            return turn(flat)
-        # XLA on the CPU fuses a transpose into its neighbours, which then stop vectorising.
-        # It fuses nothing across a conditional, and cannot choose another layout for flat arrays.
-        return jax.lax.cond(block >= 0, turn, never, flat)
+        XLA on the CPU fuses a transpose into its neighbours, which then stop vectorising. It fuses
+        nothing across a conditional.
+        """
+        apply = functools.partial(jax.tree.map, turn)
+        if self.lanes == 1 or not on_cpu():
+            return apply(tree)
+        return jax.lax.cond(block >= 0, apply, lambda x: jax.tree.map(jnp.zeros_like, apply(x)), tree)

@@ -24,6 +24,14 @@ FIRST, LAST, BLANK, ENTRY, END = 1, 2, 4, 8, 16
 """
 
 
+GRAIN = 15
+"""Lanes, and so padded sizes, are multiples of this.
+
+With a power of two, the rows of a block fall in the same few sets of the cache, and a transpose
+takes three times as long.
+"""
+
+
 class AbstractScores(eqx.Module):
     """A hidden chain's log-probabilities, computed from the data a block at a time."""
 
@@ -92,7 +100,9 @@ def pad_steps(data: dict[str, Sequences], mesh: Mesh | None = None) -> Steps:
     share = max(math.ceil(len(y.values) / count_devices(mesh)), 1)
     # Under a transformation the caller compiles for each shape anyway.
     exact = is_traced(data)
-    size = count_devices(mesh) * (share if exact else bucket(share))
+    if not exact:
+        share = bucket(share) if share <= 2048 else GRAIN * bucket(math.ceil(share / GRAIN), 256, 256)
+    size = count_devices(mesh) * share
 
     def pad(values: AnyArray) -> AnyArray:
         if mesh is None:

@@ -9,6 +9,7 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.trellis.arithmetic import AbstractArithmetic
 from jaxhmm.trellis.layout import Layout
 from jaxhmm.trellis.passes import Plan
+from jaxhmm.trellis.problem import GRAIN
 from jaxhmm.trellis.seams import Repair
 
 # The numbers in one array of a block: a quarter of a core's cache, or enough to fill a GPU.
@@ -50,26 +51,19 @@ class Sizes:
 
 def plans(
     schedule: Schedule, sizes: Sizes, arithmetics: tuple[AbstractArithmetic, ...]
-) -> list[Plan]:
+) -> tuple[Plan, ...]:
     """The plans to try, fastest first. The last arithmetic, and so the last plan, cannot fail."""
     if not isinstance(schedule, Schedule):
         raise ValueError(
             f"schedule is {schedule!r}, but it must be Sequential(), Associative(), Windows() "
             "or None."
         )
-    if sizes.devices is not None and isinstance(schedule, Sequential | Associative):
-        raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
-    if isinstance(schedule, Sequential):
-        return [sequential_plan(sizes, arithmetic) for arithmetic in arithmetics]
-    if isinstance(schedule, Associative):
-        what = f"An associative scan over {sizes.steps:,} steps of {sizes.states} states"
-        require_memory(_associative_bytes(sizes), what, "Use the default schedule.")
-        return [Plan(Layout(1, 1, sizes.steps), arithmetics[-1], associative=True)]
-
-    # A GPU takes microseconds over each step of a loop, however little the step does.
-    parallel = not on_cpu() and _associative_bytes(sizes) < device_memory() / 8
-    whole = Associative() if parallel and sizes.states <= 32 else Sequential()
-    unwindowed = plans(whole, Sizes(sizes.steps, sizes.states, sizes.width, None), arithmetics)
+    if isinstance(schedule, Sequential | Associative):
+        if sizes.devices is not None:
+            raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
+        return _unwindowed_plans(schedule, sizes, arithmetics)
+    whole = _best_unwindowed(sizes)
+    unwindowed = _unwindowed_plans(whole, sizes, arithmetics)
     if schedule is None and sizes.devices is None and not _windows_pay(sizes, whole):
         return unwindowed
     windows = schedule or Windows()
@@ -79,20 +73,34 @@ def plans(
         overlap = 0 if windows.exchange else layout.blocks * layout.steps
     warm_up = math.ceil(min(overlap, sizes.steps) / layout.steps)
     if not windows.exchange:
-        return [Plan(layout, arithmetic, Repair(warm_up)) for arithmetic in arithmetics]
+        return tuple(Plan(layout, arithmetic, Repair(warm_up)) for arithmetic in arithmetics)
     repair = Repair(warm_up, rounds=8) if on_cpu() else Repair(warm_up, 16, patient=True)
-    return [Plan(layout, arithmetic, repair) for arithmetic in arithmetics] + unwindowed
+    return tuple(Plan(layout, arithmetic, repair) for arithmetic in arithmetics) + unwindowed
 
 
-def sequential_plan(sizes: Sizes, arithmetic: AbstractArithmetic) -> Plan:
-    blocks = math.ceil(sizes.steps / min(_block_columns(sizes), 4096))
-    return Plan(Layout(1, blocks, math.ceil(sizes.steps / blocks)), arithmetic)
+def _unwindowed_plans(
+    schedule: Sequential | Associative, sizes: Sizes, arithmetics: tuple[AbstractArithmetic, ...]
+) -> tuple[Plan, ...]:
+    if isinstance(schedule, Associative):
+        what = f"An associative scan over {sizes.steps:,} steps of {sizes.states} states"
+        require_memory(_associative_bytes(sizes), what, "Use the default schedule.")
+        return (Plan(Layout(1, 1, sizes.steps), arithmetics[-1], associative=True),)
+    blocks = math.ceil(sizes.steps / _block_columns(sizes))
+    layout = Layout(1, blocks, math.ceil(sizes.steps / blocks))
+    return tuple(Plan(layout, arithmetic) for arithmetic in arithmetics)
+
+
+def _best_unwindowed(sizes: Sizes) -> Sequential | Associative:
+    """A GPU takes microseconds over each turn of a loop, however little the turn does."""
+    if on_cpu() or sizes.states > 32 or _associative_bytes(sizes) > device_memory() / 8:
+        return Sequential()
+    return Associative()
 
 
 def _windows_pay(sizes: Sizes, whole: Sequential | Associative) -> bool:
     if isinstance(whole, Associative):
         return sizes.steps * sizes.states**3 > 2**24
-    return sizes.steps >= (4096 if sizes.states <= 8 else 512)
+    return sizes.steps > (2048 if sizes.states <= 8 else 512)
 
 
 def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
@@ -104,24 +112,24 @@ def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
     else:
         # More lanes share the fixed cost of a step, but each adds an overlap. The balance lies
         # at the square root of the size, and lower as the steps themselves grow dearer.
-        balance = math.sqrt(2 * size / min(1 + sizes.states / 8, 8)) if on_cpu() else size
-        most = _block_columns(sizes) // 8
-        lanes = _power_of_two(max(2, min(balance, size / _SHORTEST_LANE, most)))
+        balance = math.sqrt(size / min(1 + sizes.states / 8, 4)) if on_cpu() else size
+        most = min(balance, size / _SHORTEST_LANE, _block_columns(sizes) / 8)
+        lanes = _round_down(most, GRAIN) if most >= GRAIN else max(2, min(5, int(most)))
         length = math.ceil(size / lanes)
-        steps = _power_of_two(min(_block_columns(sizes) // lanes, 32, length))
+        steps = _round_down(min(_block_columns(sizes) // lanes, 32, length))
     return Layout(lanes, math.ceil(length / steps), steps, spread=sizes.devices is not None)
 
 
 def _block_columns(sizes: Sizes) -> int:
     """The steps in a block. It keeps K² pair counts, so it must be large beside K."""
     numbers = _BLOCK_NUMBERS["cpu" if on_cpu() else "accelerator"]
-    return _power_of_two(max(numbers / sizes.width, 2 * sizes.states, 64))
+    return _round_down(max(numbers / sizes.width, 2 * sizes.states, 64), GRAIN)
 
 
 def _associative_bytes(sizes: Sizes) -> int:
     return sizes.steps * sizes.states**2 * (sizes.states + 8) * float_dtype().itemsize
 
 
-def _power_of_two(limit: float) -> int:
-    """The largest that is at most `limit`."""
-    return 1 << (int(limit).bit_length() - 1)
+def _round_down(limit: float, unit: int = 1) -> int:
+    """The largest power of two times `unit` that is at most `limit`."""
+    return unit << (int(limit / unit).bit_length() - 1)

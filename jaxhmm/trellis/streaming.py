@@ -22,7 +22,7 @@ from jaxhmm.core.sequences import Sequences
 from jaxhmm.trellis.block import Filter
 from jaxhmm.trellis.driver import Algorithm, Found, run
 from jaxhmm.trellis.passes import filter_pass
-from jaxhmm.trellis.problem import AbstractScores, Steps, pad_steps
+from jaxhmm.trellis.problem import GRAIN, AbstractScores, Steps, pad_steps
 from jaxhmm.trellis.schedules import Associative, Schedule
 from jaxhmm.trellis.seams import Yield
 
@@ -43,7 +43,7 @@ class Stream:
     def chunk(self) -> int:
         width = sum(int(np.prod(part.values.shape[1:])) for part in self.data.values())
         steps = CHUNK_NUMBERS["cpu" if on_cpu() else "accelerator"] // max(width, 4)
-        return count_devices(self.mesh) << max(steps.bit_length() - 1, 1)
+        return GRAIN * count_devices(self.mesh) << max(steps.bit_length() - 5, 0)
 
     @property
     def needed(self) -> bool:
