@@ -23,7 +23,7 @@ from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import read_prior, take
 from jaxhmm.hmm.scores import check_data, read_data
-from jaxhmm.trellis.expectations import _value_and_gradient as value_and_gradient
+from jaxhmm.trellis.expectations import value_and_gradient
 from jaxhmm.trellis.problem import pad_steps
 from jaxhmm.trellis.schedules import Schedule
 

@@ -14,7 +14,7 @@ from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import compiled
 from jaxhmm.hmm.baum_welch import E_STEP, Climb, Rules, step, trial_model
 from jaxhmm.trellis.arithmetic import Logs, Scaled, sparse_sources
-from jaxhmm.trellis.driver import _attempt as attempt
+from jaxhmm.trellis.driver import attempt
 from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import Steps, pad_steps
 from jaxhmm.trellis.schedules import Schedule, Sizes, plans
