@@ -1,0 +1,68 @@
+"""Fitting and decoding of state-space models, from a table to a report."""
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from scipy import special
+
+import jaxhmm as jh
+from jaxhmm import dynamics, observations, plot
+from jaxhmm.cli.output import Report, first_sequence, per_row
+from jaxhmm.cli.tables import Table
+
+FAMILIES = ("normal", "poisson", "negative-binomial", "bernoulli")
+
+
+def starting_model(table: Table, family: str, random_walk: bool) -> jh.StateSpaceModel:
+    """A model on the scale of the data, with one state for each column."""
+    if family not in FAMILIES:
+        choices = ", ".join(FAMILIES)
+        raise ValueError(f"The family is {family!r}, but a continuous state takes: {choices}.")
+    mean, spread = np.nanmean(table.values, 0), np.full(len(table.names), 0.7)
+    # A random walk finds its own level, which would leave an offset undetermined.
+    level = None if random_walk else mean
+    if family == "normal":
+        spread *= np.where(np.nanstd(table.values, 0) > 0, np.nanstd(table.values, 0), 1)
+        observation = observations.Normal(spread, level)
+    elif family == "bernoulli":
+        offset = None if level is None else special.logit(level.clip(1e-6, 1 - 1e-6))
+        observation = observations.Bernoulli(offset)
+    else:
+        offset = None if level is None else np.log(level.clip(1e-6))
+        poisson, shape = family == "poisson", np.full_like(mean, 5)
+        observation = (
+            observations.Poisson(offset)
+            if poisson
+            else observations.NegativeBinomial(shape, offset)
+        )
+    if random_walk:
+        return jh.StateSpaceModel(dynamics.RandomWalk(0.05 * spread**2), observation)
+    moves = dynamics.LinearGaussian(np.full_like(mean, 0.8), 0.36 * spread**2)
+    return jh.StateSpaceModel(moves, observation)
+
+
+def decode_path(
+    model: jh.StateSpaceModel, table: Table, key: PRNGKeyArray, solving: dict, sampling: dict | None
+) -> Report:
+    """The MAP path, and with `sampling` the posterior's mean and standard deviation."""
+    y = table.sequences
+    found = jh.map_path(model, y, **solving)
+    report, paths = Report(model=model), {"map": found.path}
+    report.lines = [
+        f"MAP path: after {found.steps} steps, {found.reason}. "
+        f"Its distance from the exact path is at most {found.error_bound:.2g}."
+    ]
+    report.figure.set_size_inches(9, 5)
+    top, bottom = report.figure.subplots(2, sharex=True)
+    plot.path(first_sequence(y), label="data", ax=top).set_xlabel("")
+    top.set_ylabel(table.names[0], parse_math=False)
+    if sampling is not None:
+        samples = jh.sample_paths(model, y, key, **sampling)
+        paths |= {"mean": samples.mean, "std": samples.std}
+        size = np.median(np.asarray(samples.effective_size.values))
+        report.lines += [f"Sampling: {samples.reason}. Median effective sample size {size:.0f}."]
+        band = first_sequence(samples.mean), first_sequence(samples.std)
+        plot.path(*band, label="posterior mean", ax=bottom)
+    plot.path(first_sequence(found.path), label="MAP path", ax=bottom)
+    for name, path in paths.items():
+        report.columns |= {f"{name}{k}": column for k, column in enumerate(per_row(table, path).T)}
+    return report

@@ -1,0 +1,141 @@
+"""Runs an experiment: finds its model and its data, fits, and decodes."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+import jaxhmm as jh
+from jaxhmm.cli import config, continuous, discrete
+from jaxhmm.cli.output import Report
+from jaxhmm.cli.tables import Table, read_table, table_of
+from jaxhmm.core.devices import require_memory
+from jaxhmm.core.summary import describe
+from jaxhmm.storage import load_metadata
+from jaxhmm.storage.descriptions import build, construct
+
+_METHODS = {
+    "solver": {each.__name__: each for each in (jh.Newton, jh.GradientDescent, jh.Accelerated)},
+    "sampler": {each.__name__: each for each in (jh.BlockHMC, jh.ULA)},
+}
+
+
+def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
+    """Files are looked for in `folder`."""
+    solving = _options(experiment.map or config.Map(), "map")
+    sampling = experiment.sample and _options(experiment.sample, "sample")
+    model, saved = _read_model(experiment.model, folder)
+    fit = experiment.fit
+    kind = fit and fit.kind
+    hidden_path = kind in ("ar1", "random-walk") if kind else isinstance(model, jh.StateSpaceModel)
+    if not hidden_path and (experiment.map or experiment.sample):
+        raise ValueError("MAP paths and sampling are for models with a continuous state.")
+
+    data_key, fit_key, sample_key = jax.random.split(jax.random.key(experiment.seed), 3)
+    if experiment.simulate:
+        table = _simulate(model, experiment.simulate, data_key)
+    else:
+        assert experiment.data is not None
+        table = _read_data(experiment.data, folder, fit, saved)
+    count = len(table.sequences)
+    lines = [f"{len(table.values):,} steps of {', '.join(table.names[:10])}"]
+    lines[0] += f", in {count:,} sequences" * (count > 1)
+    if table.labels:
+        lines += ["Labels, from code 0: " + ", ".join(map(repr, table.labels.names[:20]))]
+    if fit:
+        model, found = _fit(model, table, fit, fit_key)
+        lines += found
+
+    if isinstance(model, jh.MarkovChain):
+        report = discrete.describe_chain(model, table)
+    else:
+        if isinstance(model, jh.HMM):
+            report = discrete.decode_hmm(model, table)
+        else:
+            report = continuous.decode_path(model, table, sample_key, solving, sampling)
+        given = {"step": np.arange(len(table.values))} if not table.columns else table.columns
+        taken = report.columns.keys()
+        report.columns = {
+            f"input {n}" if n in taken else n: c for n, c in given.items()
+        } | report.columns
+    report.lines[:0] = lines
+    report.metadata = {
+        "columns": table.names if table.columns.keys() >= set(table.names) else [],
+        "labels": table.labels and table.labels.names,
+    }
+    return report
+
+
+def _read_model(description: dict | None, folder: Path) -> tuple[Any, dict]:
+    """The model, and what was saved with it."""
+    match description:
+        case None:
+            return None, {}
+        case {"file": str(name), **rest} if not rest:
+            model, saved = jh.load(folder / name), load_metadata(folder / name)
+        case _:
+            model, saved = build(description, "model", {}), {}
+    if not isinstance(model, jh.MarkovChain | jh.HMM | jh.StateSpaceModel):
+        raise ValueError("The model must be a MarkovChain, an HMM or a StateSpaceModel.")
+    return model, saved
+
+
+def _read_data(data: config.Data, folder: Path, fit: config.Fit | None, saved: dict) -> Table:
+    if not data.column and data.header and Path(data.file).suffix.lower() != ".npy":
+        data = data.model_copy(update={"column": saved.get("columns", [])})
+    labels = bool(fit and (fit.kind == "chain" or fit.family == "categorical"))
+    if saved.get("labels"):
+        labels = jh.Labels(saved["labels"], sort=False)
+    table = read_table(folder / data.file, data, labels)
+    for name, empty in zip(table.names, np.isnan(table.values).all(0), strict=True):
+        if empty and fit:
+            raise ValueError(f"{data.file}: column {name!r} has no values to fit.")
+    return table
+
+
+def _simulate(model: Any, size: config.Simulate, key: PRNGKeyArray) -> Table:
+    if size.dim and not isinstance(model, jh.StateSpaceModel):
+        raise ValueError("simulate.dim is for models with a continuous state.")
+    rows = size.steps * size.sequences
+    require_memory(64 * rows * (size.dim or 1), "The simulation", "Lower simulate.steps.")
+    options = {"dim": size.dim} if size.dim else {}
+    draws = [model.sample(k, size.steps, **options) for k in jax.random.split(key, size.sequences)]
+    pairs = [draw if isinstance(draw, tuple) else (draw, draw) for draw in draws]
+    truth, y = (np.concatenate(parts).reshape(rows, -1) for parts in zip(*pairs, strict=True))
+    table = table_of(y)
+    table.names = [f"y{k}" for k in range(y.shape[1])]
+    if size.sequences > 1:
+        table.columns["sequence"] = table.groups = np.arange(rows) // size.steps
+    table.columns |= dict(zip(table.names, y.T, strict=True))
+    table.columns |= {f"truth{k}": column for k, column in enumerate(truth.T)}
+    return table
+
+
+def _fit(model: Any, table: Table, fit: config.Fit, key: PRNGKeyArray) -> tuple[Any, list[str]]:
+    y = table.sequences
+    if fit.kind == "hmm":
+        return discrete.fit_hmm(table, fit.family, fit.states, fit.stationary, key)
+    if fit.kind == "chain":
+        chain = jh.fit_chain(y)
+        return chain, [describe(chain, chain.standard_errors(y))]
+    if fit.kind:
+        model = continuous.starting_model(table, fit.family, fit.kind == "random-walk")
+    if isinstance(model, jh.MarkovChain):
+        raise ValueError('A chain is fitted from the data alone: give kind = "chain" under [fit].')
+    if isinstance(model, jh.HMM):
+        result = jh.fit_em(model, y, frozen=fit.frozen)
+    else:
+        result = jh.fit_gradient(model, y, frozen=fit.frozen, key=key)
+    return result.model, [str(result)]
+
+
+def _options(section: config.Map | config.Sample, place: str) -> dict:
+    """A section as keyword arguments for `map_path` or `sample_paths`."""
+    options = section.model_dump(exclude_none=True)
+    options["windows"] = jh.Windows(**options["windows"])
+    for name in options.keys() & _METHODS.keys():
+        kind = options[name].pop("type", None)
+        options[name] = construct(_METHODS[name], kind, options[name], f"{place}.{name}")
+    return options

@@ -1,0 +1,50 @@
+"""Figures."""
+
+import io
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from jaxhmm import plot
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_a_million_points_are_thinned_and_keep_their_outliers(ax):
+    y = np.random.default_rng(0).normal(size=10**6)
+    y[[123_457, 765_433]], y[:5000] = [50, -60], np.nan
+    assert plot.states(y, y > 0, ax=ax) is ax
+    points = ax.collections[0].get_offsets().compressed().tolist()
+    assert len(points) < 50_000 and 50 in points and -60 in points
+    for draw in (plot.path, plot.residuals):
+        drawn = draw(y, ax=ax).lines[-1].get_ydata()
+        assert len(drawn) < 5000 and (np.nanmin(drawn), np.nanmax(drawn)) == (-60, 50)
+
+
+def test_names_stay_text(ax):
+    names = ["$\\broken$", "_hidden"]
+    plot.state_probabilities([[0.5, 0.5], [0.1, 0.9]], names=names, ax=ax)
+    plot.transitions(np.eye(2), names=names, ax=ax)
+    ax.figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == names
+
+
+def test_a_crowded_diagram_becomes_a_heat_map(ax):
+    assert not plot.transitions(np.eye(6)[[1, 2, 3, 4, 5, 0]], ax=ax).images
+    assert plot.transitions(np.full((6, 6), 1 / 6), ax=ax).images
+
+
+def test_the_predicted_rate_starts_from_the_first_error(ax):
+    plot.window_error([2, 4], [0.8, 0.3], rate=0.5, ax=ax)
+    assert ax.lines[-1].get_ydata().tolist() == [0.8, 0.2]
+
+
+def test_mismatched_shapes_are_named(ax):
+    with pytest.raises(ValueError, match=r"states must be one series of shape \(3,\)"):
+        plot.states([1, 2, 3], [0, 1], ax=ax)
+    with pytest.raises(ValueError, match="one column"):
+        plot.path(np.zeros((5, 2)), ax=ax)
