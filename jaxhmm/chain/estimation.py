@@ -60,7 +60,7 @@ def estimate(sequences: Any, size: int | None, pseudo_counts: Any) -> Float[AnyA
 
 def standard_errors(laws: Float[np.ndarray, "K+1 K"], data: Sequences) -> StandardErrors:
     """Standard errors from the observed information."""
-    laws = _normalise(laws.astype(np.float64))
+    laws = np.asarray(_normalise(laws.astype(np.float64)))
     counts = np.asarray(_counts(laws, data))
     if has_gaps(data):
         inside = counts > _NO_MOVES
@@ -97,7 +97,9 @@ def _counts(laws: Float[AnyArray, "K+1 K"], data: Sequences) -> Float[AnyArray, 
 
 def _normalise(counts: Float[AnyArray, "K+1 K"]) -> Float[AnyArray, "K+1 K"]:
     xp = namespace(counts)
-    counts = xp.where(counts.sum(1, keepdims=True) > 0, counts, np.eye(*counts.shape))
+    counts = xp.where(
+        counts.sum(1, keepdims=True) > 0, counts, np.eye(len(counts), len(counts) - 1)
+    )
     return counts / counts.sum(1, keepdims=True)
 
 
@@ -111,7 +113,7 @@ def _counts_by_em(data: Sequences, prior: Float[AnyArray, "K+1 K"]) -> Float[Any
     # EM keeps zeros, so no gap is explained by a state never seen or by leaving one never left.
     allowed = (left[:, None] & seen[None]) | (prior > 0)
     # Sticky, since the uniform chain is a saddle point when no two observed steps are adjacent.
-    counts = allowed * (1 + len(states) * np.eye(*prior.shape))
+    counts = allowed * (1 + len(states) * np.eye(len(states) + 1, len(states)))
     tolerance = _EM_TOLERANCE * max(1, len(data.values) / 1000)
     for _ in range(_MAX_EM_STEPS):
         laws = _normalise(counts)

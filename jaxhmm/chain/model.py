@@ -236,7 +236,7 @@ def _listed(members: Bool[np.ndarray, "C K"]) -> list[list[int]]:
 def _binary_digits(n: Any) -> Bool[AnyArray, " bits"]:
     if is_traced(n):
         return (n >> jnp.arange(31)) % 2 == 1
-    whole = isinstance(n, numbers.Integral | jax.Array) and np.ndim(n) == 0 and n % 1 == 0
+    whole = isinstance(n, int) or (np.ndim(n) == 0 and np.asarray(n).dtype.kind in "iu")
     if not whole or n < 0:
         raise ValueError(f"n is {n!r}, but it must be a whole number, at least 0.")
     bits = 4 * math.ceil(int(n).bit_length() / 4)  # In fours, so that few lengths are compiled.

@@ -26,17 +26,8 @@ def fit_hmm(
     """The fit of least BIC among those with `sizes` states."""
     if family not in FAMILIES:
         raise ValueError(f"The family is {family!r}, but an HMM takes: {', '.join(FAMILIES)}.")
-    fits = [
-        jh.fit(table.sequences, FAMILIES[family], num_states=size, key=key, stationary=stationary)
-        for size in sizes
-    ]
-    best = min(fits, key=lambda fit: fit.bic)
-    lines = [
-        f"{size} states: log-likelihood {fit.log_likelihood:.3f}, BIC {fit.bic:.2f}"
-        + " (chosen)" * (fit is best)
-        for size, fit in zip(sizes, fits, strict=True)
-    ]
-    return best.model, [*(lines if len(fits) > 1 else []), str(best)]
+    fits = jh.compare_states(table.sequences, FAMILIES[family], sizes, key, stationary=stationary)
+    return fits.best.model, [str(fits)] * (len(sizes) > 1) + [str(fits.best)]
 
 
 def decode_hmm(hmm: jh.HMM, table: Table) -> Report:

@@ -89,8 +89,8 @@ def _read_data(data: config.Data, folder: Path, fit: config.Fit | None, saved: d
     if saved.get("labels"):
         labels = jh.Labels(saved["labels"], sort=False)
     table = read_table(folder / data.file, data, labels)
-    for name, empty in zip(table.names, np.isnan(table.values).all(0), strict=True):
-        if empty and fit:
+    for name, column in zip(table.names, table.values.T, strict=True):
+        if fit and np.isnan(column).all():
             raise ValueError(f"{data.file}: column {name!r} has no values to fit.")
     return table
 

@@ -41,9 +41,7 @@ def check_folder(folder: Path, overwrite: bool) -> None:
         path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
     )
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise ValueError(
-            f"Cannot write to {folder}: {nearest} is not a folder that you may change."
-        )
+        raise ValueError(f"Cannot write to {folder}: {nearest} is not a writable folder.")
     for path in (folder / name for name in _FILES):
         if path.is_dir() or (os.path.lexists(path) and not overwrite):
             raise ValueError(f"{path} exists. Choose another --out, or give --overwrite.")
@@ -97,4 +95,4 @@ def per_row(table: Table, result: Sequences) -> np.ndarray:
 
 def first_sequence(data: Sequences) -> np.ndarray:
     """The first column of the first sequence, which is what a figure shows."""
-    return data[0] if data.values.ndim == 1 else data[0][:, 0]
+    return np.asarray(data[0] if data.values.ndim == 1 else data[0][:, 0])

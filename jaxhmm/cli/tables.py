@@ -6,7 +6,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pydantic
@@ -145,7 +145,7 @@ class _Sheet:
         self._check_shape()
         names = self._choose_columns()
         self._settle_blank_rows(names)
-        columns: dict[str, list | np.ndarray] = {}
+        columns: dict[str, Any] = {}
         for index, name in enumerate(self.names):
             cells = [row[index].strip() if index < len(row) else "" for _, row in self.rows]
             if name or any(cells):
@@ -155,11 +155,11 @@ class _Sheet:
                 self._refuse(-1, f"is a summary ({cells[-1]!r}) and not a step. Delete it.")
         table = Table(names, np.empty(0), columns, self._groups(columns))
         if labels:
-            text = [self._labels(name, list(columns[name]), labels) for name in names]
+            text = [self._labels(name, columns[name], labels) for name in names]
             codes, table.labels = _encode([cell for cells in text for cell in cells], labels)
             table.values = codes.reshape(len(names), -1).T
         else:
-            columns |= {name: self._numbers(name, list(columns[name])) for name in names}
+            columns |= {name: self._numbers(name, columns[name]) for name in names}
             table.values = np.stack([columns[name] for name in names], axis=1)
         return table
 
@@ -181,12 +181,13 @@ class _Sheet:
         return best[0]
 
     def _check_shape(self) -> None:
-        if self.layout.header and all(_NUMBER.fullmatch(name) for name in self.names if name):
-            if not (self.layout.column and set(self.layout.column) <= set(self.names)):
-                raise ValueError(
-                    f"line {self.header_line} holds numbers and not names. Give --no-header; the "
-                    "columns are then called 1, 2 and so on."
-                )
+        numeric = all(_NUMBER.fullmatch(name) for name in self.names if name)
+        if self.layout.header and numeric:
+            raise ValueError(
+                f"line {self.header_line} holds numbers and not names. Give --no-header; the "
+                "columns are then called 1, 2 and so on. If it is a header, add --skip-rows "
+                f"{self.header_line} too."
+            )
         absent = {*self.layout.column, self.layout.sequence} - {*self.names, None}
         for line, row in self.rows[:50] if absent else []:
             if absent <= {cell.strip() for cell in row}:
@@ -209,7 +210,8 @@ class _Sheet:
         for name in [*names, *filter(None, [self.layout.sequence])]:
             if self.names.count(name) != 1:
                 count = "more than one" if name in self.names else "no"
-                raise ValueError(f"it has {count} column {name!r}, among {listing}.")
+                remedy = " If they are data, give --no-header." * bool(_NUMBER.search(listing))
+                raise ValueError(f"it has {count} column {name!r}, among {listing}.{remedy}")
         return names
 
     def _settle_blank_rows(self, names: list[str]) -> None:
@@ -252,10 +254,10 @@ class _Sheet:
                     remedy += f" If it is the header, give --skip-rows {self.rows[index][0] - 1}."
                 self._refuse(index, f"has {cell[:40]!r} for {name!r}, not a number. {remedy}")
         dotted = [cell for cell in number if "." in cell and cell not in missing]
-        if self.delimiter == ";" and not self.layout.decimal and dotted:
-            if all(map(_THOUSANDS.fullmatch, dotted)):
-                remedy = "Give --decimal . or remove the marks between thousands."
-                self._refuse(cells.index(dotted[0]), f"has {dotted[0]}, in two senses. {remedy}")
+        doubtful = self.delimiter == ";" and not self.layout.decimal
+        if doubtful and dotted and all(map(_THOUSANDS.fullmatch, dotted)):
+            remedy = "Give --decimal . if that is a decimal point, or else remove it."
+            self._refuse(cells.index(dotted[0]), f"has {dotted[0]}, perhaps in thousands. {remedy}")
         return np.array([number[cell] for cell in cells])
 
     def _labels(self, name: str, cells: list[str], known: Labels | bool) -> list[str | None]:

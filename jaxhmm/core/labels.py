@@ -106,7 +106,7 @@ def _entries(sequence: Any) -> np.ndarray:
     return entries
 
 
-def _distinct(entries: np.ndarray) -> list[Hashable]:
+def _distinct(entries: np.ndarray) -> list[Any]:
     """The labels in order of appearance. Every kind of NaN fails to equal itself."""
     try:
         labels = dict.fromkeys(entries.ravel().tolist())

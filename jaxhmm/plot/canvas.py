@@ -7,6 +7,8 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib import patches, pyplot, ticker
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_rgba_array
 
 from jaxhmm.core.sequences import read_sequences
 
@@ -62,7 +64,7 @@ def time_axes(ax: Axes | None, time: Any, length: int) -> tuple[Axes, np.ndarray
 
 def state_colours(count: int) -> np.ndarray:
     if count <= len(COLOURS):
-        return mpl.colors.to_rgba_array(COLOURS[:count])
+        return to_rgba_array(COLOURS[:count])
     return mpl.colormaps["viridis"](np.linspace(0, 1, count))
 
 
@@ -76,7 +78,7 @@ def state_legend(ax: Axes, colours: np.ndarray, names: Sequence | None) -> Axes:
     names = state_names(names, len(colours), "state ")
     if len(names) <= _MOST_IN_LEGEND:
         return side_legend(ax, [patches.Patch(color=colour) for colour in colours], names)
-    scale = mpl.cm.ScalarMappable(mpl.colors.Normalize(0, len(names) - 1), "viridis")
+    scale = ScalarMappable(Normalize(0, len(names) - 1), "viridis")
     ax.figure.colorbar(
         scale, ax=ax, label="state", pad=0.01, ticks=ticker.MaxNLocator(integer=True)
     )

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib import patches, pyplot
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 
 from jaxhmm.plot.canvas import (
     COLOURS,
@@ -34,7 +34,7 @@ def transitions(
     drawn = (matrix >= least) & (matrix > 0)
     if len(matrix) <= 8 and drawn.sum() - drawn.trace() <= 12:
         return _diagram(ax, matrix, names, drawn)
-    image = ax.imshow(matrix, cmap="cividis", norm=mpl.colors.PowerNorm(0.5, 0, 1))
+    image = ax.imshow(matrix, cmap="cividis", norm=PowerNorm(0.5, 0, 1))
     ax.figure.colorbar(image, ax=ax, label="probability")
     if len(matrix) <= 24:
         ax.set_xticks(range(len(matrix)), names, parse_math=False, rotation=90)
@@ -65,11 +65,11 @@ def _diagram(ax: Axes, matrix: np.ndarray, names: list[str], drawn: np.ndarray) 
         colour, width = COLOURS[source], 0.8 + 2.2 * chance
         ax.add_patch(patches.FancyArrowPatch(_xy(tail), _xy(head), color=colour, lw=width, **style))
         ax.text(*_xy(caption), f"{chance:.3f}", fontsize=8, bbox=box, **centred)
-    height = 1.62 * abs(places.imag).max() + 0.45
+    height = 1.62 * abs(np.imag(places)).max() + 0.45
     ax.set(xlim=(-1.85, 1.85), ylim=(-height, height), aspect="equal")
     ax.set_axis_off()
     return ax
 
 
-def _xy(point: complex) -> tuple[float, float]:
+def _xy(point: Any) -> tuple[float, float]:
     return point.real, point.imag

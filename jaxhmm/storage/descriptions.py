@@ -35,7 +35,7 @@ _PARTS = (
 @functools.cache
 def built_in() -> dict[str, type]:
     """The classes that a description may name: no file can make the library import anything."""
-    classes = {cls.__name__: cls for cls in (MarkovChain, HMM, StateSpaceModel)}
+    classes: dict[str, type] = {cls.__name__: cls for cls in (MarkovChain, HMM, StateSpaceModel)}
     for home in (emissions, transitions, dynamics, observations):
         for name, cls in inspect.getmembers(home, inspect.isclass):
             if issubclass(cls, _PARTS) and not name.lstrip("_").startswith("Abstract"):
