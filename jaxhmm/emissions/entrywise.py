@@ -82,6 +82,16 @@ def sum_columns(terms: PerColumn) -> Float[Array, "K T"]:
     return sum((terms[:, d] for d in range(1, terms.shape[1])), terms[:, 0])
 
 
+def multiply(matrices: Float[Array, "K D E"], x: Float[Array, "#K E T"]) -> PerColumn:
+    """Each state's matrix times its vectors."""
+    if 0 < x.shape[1] <= _UNROLLED:
+        terms = [matrices[:, :, e, None] * x[:, None, e] for e in range(x.shape[1])]
+        return sum(terms[1:], terms[0])
+    if len(x) == 1:
+        return einsum("kde,et->kdt", matrices, x[0])
+    return einsum("kde,ket->kdt", matrices, x)
+
+
 def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array, "K D"]:
     """The sum over time, with each state's weights."""
     if len(terms) == 1:

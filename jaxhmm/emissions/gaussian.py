@@ -7,13 +7,11 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.arrays import einsum
 from jaxhmm.core.densities import HALF_LOG_2PI
 from jaxhmm.emissions.base import Block, PerColumn, Weights
-from jaxhmm.emissions.entrywise import ratio, sum_columns
+from jaxhmm.emissions.entrywise import multiply, ratio, sum_columns
 
 Matrices = Float[Array, "K D D"]
 # A state's scale stays above this share of the data's, since the likelihood is unbounded.
 _FLOOR = 1e-6
-# Up to here, small products are written out so that they fuse.
-_UNROLLED = 4
 # The entries of conditional covariances that are held at once.
 _WORKSPACE = 2**18
 
@@ -54,17 +52,6 @@ def completed(
         lambda: (gap, jnp.zeros_like(cholesky) * weights[0, 0]),
         lambda: _condition(seen, gap, cholesky, weights)[1:],
     )
-
-
-def multiply(matrices: Float[Array, "K D E"], x: Float[Array, "#K E T"]) -> PerColumn:
-    """Each state's matrix times its vectors."""
-    if not 0 < x.shape[1] <= _UNROLLED:
-        shared = len(x) == 1
-        return (
-            einsum("kde,et->kdt", matrices, x[0]) if shared else einsum("kde,ket->kdt", matrices, x)
-        )
-    terms = [matrices[:, :, e, None] * x[:, None, e] for e in range(x.shape[1])]
-    return sum(terms[1:], terms[0])
 
 
 def variance_about(square: Array, shift: Array) -> Array:

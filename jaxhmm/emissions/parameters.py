@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import finite_array, namespace, require, to_device
+from jaxhmm.core.arrays import finite_array, float_dtype, namespace, require, to_device
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 
 # Stands for infinity, which weight decay would turn into NaN.
@@ -28,8 +28,9 @@ class NonNegative(AbstractParameter):
         value = finite_array(value, name)
         require(value >= 0, value, name, "it cannot be negative")
         xp = namespace(value)
-        x = xp.where(value == 0, 1, value / _KNEE)
-        self.raw = to_device(xp.where(value == 0, -FAR, x + xp.log(-xp.expm1(-x))))
+        zero = value / _KNEE < np.finfo(float_dtype()).tiny
+        x = xp.where(zero, 1, value / _KNEE)
+        self.raw = to_device(xp.where(zero, -FAR, x + xp.log(-xp.expm1(-x))))
 
     @property
     def value(self) -> Float[Array, "*shape"]:

@@ -8,9 +8,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
+from jaxhmm.core.logspace import safe_log
 from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
-from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
+from jaxhmm.emissions.entrywise import (
+    AbstractEntrywise,
+    multiply,
+    per_state,
+    pooled,
+    ratio,
+    sum_columns,
+)
 from jaxhmm.emissions.parameters import NonNegative
+
+# Stands for log 0 in a product, where 0 times -inf would be NaN.
+_LOG_ZERO = -1e30
 
 
 class AbstractCounts(AbstractEntrywise):
@@ -53,6 +64,21 @@ class Poisson(AbstractCounts):
 
     def log_prob(self, y: Array) -> Array:
         return densities.poisson(y, self.rate)
+
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        # While the counts are small nothing cancels, and the textbook formula is one product.
+        def textbook() -> Array:
+            seen, counts = (x[0] for x in self.observed(y))
+            counts, rate = jnp.where(seen, counts, 0), self.columns(self.rate)[..., 0]
+            logs = jnp.maximum(safe_log(rate), _LOG_ZERO)
+            both = jnp.concatenate([counts, seen.astype(y.dtype)])[None]
+            terms = multiply(jnp.hstack([logs, -rate])[:, None], both)[:, 0]
+            constant = jnp.where(self.supports(counts), densities.log_factorial(counts), jnp.nan)
+            return jnp.where(terms < _LOG_ZERO / 2, -jnp.inf, terms) - sum_columns(constant[None])
+
+        careful = jax.checkpoint(lambda: AbstractCounts.log_density(self, y))  # pyright: ignore
+        largest = 64 if y.dtype == jnp.float32 else 10_000
+        return jax.lax.cond(jnp.any(y > largest), careful, textbook)
 
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         return draw_poisson(key, self.rate[states])

@@ -12,7 +12,7 @@ from jaxhmm.core.parameters import Covariance
 from jaxhmm.core.sequences import read_sequences
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
-from jaxhmm.emissions.entrywise import per_state, pooled, ratio, weighted_sum
+from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio, weighted_sum
 from jaxhmm.emissions.multivariate import AbstractGaussian
 from jaxhmm.emissions.parameters import Anchor
 
@@ -79,7 +79,7 @@ class Regression(AbstractGaussian):
 
     def centres(self, inputs: Inputs) -> PerColumn:
         level = self._intercept.reshape(self.num_states, -1, 1)
-        return level + gaussian.multiply(self._slopes, self._centred(inputs))
+        return level + multiply(self._slopes, self._centred(inputs))
 
     def simulate(
         self, key: PRNGKeyArray, states: Int[Array, " T"], start: Float[Array, " F"] | None = None

@@ -18,7 +18,7 @@ class Comparison:
 
     @property
     def best(self) -> Fit:
-        """The fit of lowest BIC. One with a collapsed state, whose BIC means nothing, comes last."""
+        """The fit of lowest BIC. A collapsed fit, whose BIC means nothing, comes last."""
         return min(self.fits.values(), key=lambda one: (one.collapsed, one.bic))
 
     def __repr__(self) -> str:

@@ -1,12 +1,11 @@
-"""Successive halving: every start takes a few steps of EM, the weaker half is dropped, and so on."""
+"""Successive halving: each start takes some steps of EM, the weaker half is dropped, and so on."""
 
 from typing import Any, NamedTuple, Self
 
 from jaxhmm.fitting.runs import History, Run, block_size
-from jaxhmm.hmm.baum_welch import Climb, begin
+from jaxhmm.hmm.baum_welch import Climb, begin, raised
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.starts import revived
 
 # A state with fewer expected visits or departures than this has none.
 NEVER = 1e-3
@@ -72,7 +71,8 @@ def race(
             if size and place == size - 1:
                 runners[:size] = sorted(runners[:size], key=Runner.standing, reverse=True)
             if turn == len(turns) - 1:
-                runners[-1] = enter(revived(final.rules.model(runners[0].climb.best)))
+                # EM is slow to bring back a start or a move that it gave up too early.
+                runners[-1] = enter(raised(final.rules.model(runners[0].climb.best), 0.1, 1e-5))
     if heats is not final:
         return runners[-1]
     # A revival that gains nothing worth having leaves the winner its history.

@@ -66,7 +66,7 @@ class Fit:
         """Standard errors in natural units, read like the model: `.emission.mean`, for one.
 
         They come from the observed information, at two gradients for each parameter. A fixed
-        parameter has 0. NaN marks an estimate on a boundary, or one that the data does not determine.
+        parameter has 0. NaN marks an estimate on a boundary, or one that the data leaves open.
         """
         return self._standard_errors
 

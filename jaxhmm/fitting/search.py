@@ -56,7 +56,7 @@ def fit(
 
     Starts at several scales of persistence run accelerated EM side by side, and the weaker half is
     dropped in each round. The states come back in the order of their means, or that of `labels`.
-    It costs a few hundred steps of Baum-Welch, on at most 131,072 steps of data until the last round.
+    It costs a few hundred steps of Baum-Welch, most of them on a sample if the data is long.
 
     Args:
         y: the data. It and the arguments not listed here are as for `fit_em`.

@@ -55,7 +55,7 @@ def standard_errors(
     units: PyTree,
     constraint: Callable[[Any], Any] | None,
 ) -> SimpleNamespace:
-    """Each argument's standard error: 0 if it is fixed, and NaN on a boundary or if undetermined."""
+    """Each argument's standard error: 0 if fixed, and NaN on a boundary or if undetermined."""
     moving, masks = split(model, frozen)[0], free_entries(model, frozen)
     free = np.flatnonzero(_flatten(masks))
     if len(free) > _MOST_PARAMETERS:

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.chain import stationary_distribution
-from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.arrays import float_dtype, namespace
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.names import leaf_names, within
 from jaxhmm.core.parameters import Probabilities
@@ -27,6 +27,10 @@ from jaxhmm.trellis.seams import Yield
 Point = Float[Array, " P"]
 # The fewest and the most steps without gain that end a climb.
 _PATIENCE = 3, 20
+# Momentum would soon send a fading probability to 0, from which EM cannot bring it back.
+_LEAST_BOOSTED = 1e-15
+# After this many refusals in a row, what is left of the fall is rounding.
+_MOST_REFUSALS = 12
 
 
 class Rules(eqx.Module):
@@ -56,7 +60,7 @@ class Climb(NamedTuple):
     log_likelihood: Float[Array, ""]  # of `best`, without it
     tol: Float[Array, ""]
     boost: Bool[Array, ""]  # whether to use momentum
-    run: Int[Array, ""]  # the steps since the momentum was last dropped
+    run: Int[Array, ""]  # the steps since momentum was last dropped, or minus the refusals in a row
     mark: Float[Array, ""]  # the value at the last gain that counted
     idle: Int[Array, ""]  # the steps since that gain
     converged: Bool[Array, ""]
@@ -97,6 +101,9 @@ E_STEP = counting(statistics)
 def trial_model(climb: Climb, rules: Rules) -> HMM:
     """The model whose E-step is due."""
     hmm = rules.model(climb.trial)
+    if not hmm.scores.varies:
+        least = jnp.where(climb.boost, _LEAST_BOOSTED, 0)
+        hmm = raised(hmm, least, least)
     return tie_start(hmm) if rules.stationary else hmm
 
 
@@ -114,7 +121,7 @@ def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Coun
     collapsed = hmm.emission.collapsed(counts.statistics[0])
 
     # Nesterov's momentum, dropped whenever it overshoots, speeds up EM's slow directions.
-    run = jnp.where(climb.boost & ~collapsed.any(), climb.run + 1, 0)
+    run = jnp.where(climb.boost & ~collapsed.any(), jnp.maximum(climb.run, 0) + 1, 0)
     momentum = jnp.maximum(run - 1, 0) / (run + 2)
     accepted = _counted(climb, value, observed)._replace(
         best=_flatten(hmm),
@@ -129,19 +136,39 @@ def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Coun
     # A plain step can fail too, if its M-step is numerical. Then it is halved.
     leapt = climb.run > 1
     retreat = jnp.where(leapt, climb.image, (climb.best + climb.trial) / 2)
-    refused = climb._replace(trial=retreat, run=0 * run, failed=climb.value == -jnp.inf)
-    refused = refused._replace(
-        log_likelihood=jnp.where(refused.failed, log_likelihood, climb.log_likelihood)
+    failed = climb.value == -jnp.inf
+    refused = climb._replace(
+        trial=retreat,
+        run=jnp.minimum(climb.run, 0) - 1,
+        failed=failed,
+        log_likelihood=jnp.where(failed, log_likelihood, climb.log_likelihood),
     )
     rounding = 4 * jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), observed)
     # A floor may cost likelihood, and only momentum can pass beneath one.
     sound = jnp.where(collapsed.any(), ~leapt, value >= climb.value - rounding)
+    sound |= climb.run <= -_MOST_REFUSALS
     return jax.tree.map(Partial(jnp.where, sound & jnp.isfinite(value)), accepted, refused)
 
 
 def tie_start(hmm: HMM) -> HMM:
     """`hmm`, starting from the stationary law of its transition."""
     return replace(hmm, _initial=Probabilities(stationary_distribution(hmm.transition), "initial"))
+
+
+def raised(hmm: HMM, initial: Any, transition: Any) -> HMM:
+    """`hmm` with no probability of its chain below the given share of the largest in its row."""
+    xp = namespace(hmm)
+
+    def lift(laws: Probabilities, least: Any) -> Array:
+        return xp.maximum(laws.raw, xp.max(laws.raw, -1, keepdims=True) + xp.log(least))
+
+    logits = lift(hmm._initial, initial), lift(baseline(hmm), transition)
+    return eqx.tree_at(lambda m: (m._initial.raw, baseline(m).raw), hmm, logits)
+
+
+def baseline(hmm: Any) -> Probabilities:
+    """The transition, or its baseline if it depends on covariates."""
+    return getattr(hmm._transition, "_baseline", hmm._transition)
 
 
 def _counted(climb: Climb, value: Array, observed: Array) -> Climb:

@@ -1,4 +1,4 @@
-"""Runs Baum-Welch on one data set: in a compiled loop, or chunk by chunk if the data is too long."""
+"""Runs Baum-Welch on one data set: in a compiled loop, or chunk by chunk if it is too long."""
 
 import functools
 from typing import Any

@@ -16,10 +16,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket
-from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import replace
+from jaxhmm.hmm.baum_welch import baseline
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.transitions import Logistic
 
@@ -64,17 +64,7 @@ def starts(
         stay = 1 - 1 / (2 * span) if span > 1 else (0.0, 0.8)[index % 4 // 2]
         emission = _estimate(template, key, y, block(weights), inputs)
         logits = np.log(stay * np.eye(size) + (1 - stay) / size)
-        yield eqx.tree_at(lambda m: (m.emission, _moves(m).raw), hmm, (emission, logits))
-
-
-def revived(hmm: HMM) -> HMM:
-    """`hmm` with its chain's vanishing probabilities raised, since EM is slow to bring them back."""
-
-    def raised(laws: Probabilities, least: float) -> np.ndarray:
-        return np.maximum(laws.raw, np.max(laws.raw, -1, keepdims=True) + np.log(least))
-
-    logits = raised(hmm._initial, 0.1), raised(_moves(hmm), 1e-5)
-    return eqx.tree_at(lambda m: (m._initial.raw, _moves(m).raw), hmm, logits)
+        yield eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
 
 
 def in_order(hmm: HMM) -> HMM:
@@ -85,17 +75,12 @@ def in_order(hmm: HMM) -> HMM:
         slopes = np.asarray(moves.coefficients)[both]
         moves = Logistic(np.full((len(order),) * 2, 1 / len(order)), slopes, moves.columns)
     new = replace(hmm, _transition=moves, emission=hmm.emission.reorder(order))
-    logits = np.asarray(hmm._initial.raw)[order], np.asarray(_moves(hmm).raw)[both]
-    return eqx.tree_at(lambda m: (m._initial.raw, _moves(m).raw), new, logits)
-
-
-def _moves(hmm: Any) -> Probabilities:
-    """The transition, or its baseline if it depends on covariates."""
-    return getattr(hmm._transition, "_baseline", hmm._transition)
+    logits = np.asarray(hmm._initial.raw)[order], np.asarray(baseline(hmm).raw)[both]
+    return eqx.tree_at(lambda m: (m._initial.raw, baseline(m).raw), new, logits)
 
 
 def _spans(longest: int) -> Iterator[int]:
-    """Single steps every other time, and between them spans of every scale up to `longest`."""
+    """Single steps every other time, and between them spans of all scales up to `longest`."""
     count = min(max(round(np.log(max(longest, 1)) / np.log(3)), 1), 6)
     scales = np.geomspace(max(longest, 1), 1, count + 1)[:-1].astype(int)
     for scale in itertools.cycle(scales[::-1].tolist()):
@@ -103,7 +88,7 @@ def _spans(longest: int) -> Iterator[int]:
 
 
 def _features(template: AbstractEmission, data: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
-    """Standardised coordinates that show a state's level, and others that show its spread."""
+    """Coordinates that show a state's level, and others that show its spread."""
     level = _standardise(template.embed(data["y"]))
     if template.reads_inputs and "inputs" in data:
         inputs = _standardise(data["inputs"])
