@@ -43,11 +43,11 @@ class Layout:
     def read(self, data: PyTree, block: Int[Array, ""]) -> PyTree:
         """One block of `split` data, with time last: step s of lane l is column s·L + l."""
 
-        def turn(whole: Array) -> Array:
-            piece = jax.lax.dynamic_index_in_dim(whole, block, 1, False)
+        def turn(piece: Array) -> Array:
             return piece.reshape(self.lanes, self.steps, -1).T.reshape(-1, self.steps * self.lanes)
 
-        return self._unfused(turn, data, block)
+        pieces = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, block, 1, False), data)
+        return self._unfused(turn, pieces, block)
 
     def write(self, data: PyTree, block: Int[Array, ""], columns: PyTree) -> PyTree:
         """The reverse of `read`. Columns of several axes are flattened."""

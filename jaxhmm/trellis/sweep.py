@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.logspace import finite_or_zero
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Moves
 
+_NOT_NEGATIVE = {"allow_negative_indices": False}
+
 
 class Recursion(NamedTuple):
     """S steps in L lanes: message ← `restart` at a boundary, else moves · (message × weights).
@@ -37,31 +39,24 @@ def sweep_in_turn(recursion: Recursion, message: Float[Array, "K L"]) -> Swept:
     lanes = message.shape[1]
     count = len(boundary) // lanes
 
-    def by_step(x: Array) -> Array:
-        return x.reshape(*x.shape[:-1], count, lanes)
-
+    # Steps are sliced out of the last axis. A reshape to give them an axis of their own would fuse
+    # with the densities, and stop those from vectorising.
     def step(turn: Array, swept: Swept) -> Swept:
-        index = count - 1 - turn if reverse else turn
+        start = lanes * (count - 1 - turn if reverse else turn)
 
         def read(x: Array) -> Array:
-            return jax.lax.dynamic_index_in_dim(x, index, -2, False, allow_negative_indices=False)
+            return jax.lax.dynamic_slice_in_dim(x, start, lanes, x.ndim - 1, **_NOT_NEGATIVE)
 
         def write(x: Array, value: Array) -> Array:
-            axis = x.ndim - 2
-            return jax.lax.dynamic_update_index_in_dim(
-                x, value, index, axis, allow_negative_indices=False
-            )
+            return jax.lax.dynamic_update_slice_in_dim(x, value, start, x.ndim - 1, **_NOT_NEGATIVE)
 
-        now = moves._replace(weights=read(matrices)) if matrices is not None else moves
+        now = moves._replace(weights=read(moves.weights)) if moves.weights.ndim == 3 else moves
         following, total = arithmetic.advance(arithmetic.times(swept.leaving, read(weights)), now)
         following = jnp.where(read(boundary)[None], restart[:, None], following)
         return Swept(write(swept.messages, swept.leaving), write(swept.totals, total), following)
 
-    matrices = by_step(moves.weights) if moves.weights.ndim == 3 else None
-    weights, boundary = by_step(weights), by_step(boundary)
     empty = Swept(jnp.zeros_like(weights), jnp.zeros_like(weights[0]), message)
-    messages, totals, leaving = jax.lax.fori_loop(0, count, step, empty)
-    return Swept(messages.reshape(len(message), -1), totals.ravel(), leaving)
+    return jax.lax.fori_loop(0, count, step, empty)
 
 
 def sweep_associatively(recursion: Recursion, message: Float[Array, "K 1"]) -> Swept:
