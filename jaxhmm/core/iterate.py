@@ -80,3 +80,8 @@ def when(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if is_traced(needed):
         return jax.lax.cond(needed, compute, lambda: otherwise)
     return compute() if needed else otherwise
+
+
+def known(values: PyTree) -> PyTree:
+    """Known values as NumPy's, whose arithmetic compiles nothing."""
+    return values if is_traced(values) else jax.device_get(values)

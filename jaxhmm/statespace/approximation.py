@@ -79,9 +79,10 @@ def _approximate(
     shared: Shared, rows: Rows, mode: Array, lengths: Array, many: bool
 ) -> tuple[Array, Array]:
     window = Window.whole(shared, rows)
-    factor, free = factorise(window.curvature(mode, exact=True)), window.free[:, None]
-    terms = window.terms(mode) + factor.log_pivots / 2
+    factor = factorise(window.curvature(mode, exact=True), differentiable=True)
+    free = window.free[:, None]
     # Each step's terms nearly cancel, so they are joined before the long sum.
-    terms -= jnp.where(free, HALF_LOG_2PI * mode.shape[1] / terms.shape[1], 0)
+    volume = jnp.where(free, jnp.log(factor.pivots) / 2 - HALF_LOG_2PI, 0)
+    terms = jnp.sum(window.terms(mode), 1, keepdims=True) + jnp.sum(volume, 1, keepdims=True)
     std = jnp.sqrt(jnp.where(free, factor.variances(), 1))
     return std, -sum_by_sequence(terms, lengths, many)

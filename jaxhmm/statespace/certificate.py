@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxhmm.statespace.lanes import accumulate
 from jaxhmm.statespace.matrices import Matrix, Path, apply, earlier, later, product, where_rows
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.parameters import FOREVER
 from jaxhmm.statespace.prior import Prior
 from jaxhmm.statespace.sweep import Totals
-from jaxhmm.statespace.tridiagonal import recur
 from jaxhmm.statespace.window import Window
 
 
@@ -44,21 +44,27 @@ def gather_evidence(window: Window, x: Path, args: None, index: Array) -> tuple[
     def squares(values: Path, rows: Array = core) -> Float[Array, " d"]:
         return jnp.sum(where_rows(rows, values**2), 0)
 
+    def backward(v: Array, followed: Array, gradient: Array) -> Array:
+        return gradient + followed * apply(transition.T, v[None])[0]
+
     gradient, inner = window.gradient(x), window.linked & core & earlier(core)
-    v = recur(transition.T[None], gradient, reverse=True, linked=later(inner))
-    # The sizes of the terms that are added to form each innovation, and then the gradient.
-    terms = jnp.abs(x) + apply(jnp.abs(transition), jnp.abs(earlier(x)))
-    force = apply(_size(noise.whitener), jnp.abs(window.innovations(x)))
-    force = where_rows(window.linked, force)
+    v = accumulate(backward, later(inner).astype(x.dtype), gradient, reverse=True)
+    # Rounding in an innovation, or in the force Q w that it exerts, enters like v, and the rest
+    # like r. Each is at most a few ε times the sizes of the terms that are added.
+    w, whitener = where_rows(window.linked, window.innovations(x)), jnp.abs(noise.whitener)
+    terms = apply(whitener, jnp.abs(x) + apply(jnp.abs(transition), jnp.abs(earlier(x))))
+    terms += apply(product(jnp.abs(noise.factor).T, _size(noise.whitener)), jnp.abs(w))
+    force = jnp.abs(noise.gradient(w))
+    other = force + apply(jnp.abs(transition).T, later(force))
+    other = other / 2 + window.observation.rounding(x, window.data)
     opening = jnp.abs(x) if start.mean is None else jnp.abs(x) + jnp.abs(start.mean)[None]
-    other = (1 + _norm_bound(transition)) * force + window.observation.rounding(x, window.data)
     other += where_rows(~window.linked, apply(_size(start.whitener), opening))
     missing = jnp.isnan(window.data.y) if window.observation.quadratic else jnp.ones((1, 1), bool)
     return None, Evidence(
         squares(gradient),
         squares(apply(noise.factor.T, v), inner),
         squares(v, core & ~inner),
-        squares(apply(jnp.abs(noise.whitener), terms), core & window.linked),
+        squares(terms, core & window.linked),
         squares(other),
         jnp.max(where_rows(core, missing.astype(x.dtype)), 0),
     )
@@ -72,12 +78,12 @@ def error_bound(
     parts, sums = prior.gaussian_parts(), evidence.sum
     assert parts is not None
     convexity = prior_convexity(prior, longest), observation.least_curvature(sums.missing == 0)
-    stiffness = _norm_bound(_size(parts[1].whitener))[0]
+    stiffness = apply(_size(parts[1].whitener), jnp.ones((1, prior.dim)))[0]
     eps = jnp.finfo(stiffness.dtype).eps
     if not (prior.separable and observation.separable):
         convexity, sums = jax.tree.map(jnp.min, convexity), jax.tree.map(jnp.sum, sums)
         # Sums of d products round by more than single ones.
-        stiffness, eps = jnp.max(stiffness), eps * (1 + prior.dim**0.5 / 2)
+        stiffness, eps = jnp.max(stiffness), eps * max(prior.dim**0.5 / 2, 1)
     root = jnp.sqrt(convexity[0] + convexity[1])
     gradient, whitened, remainder, innovations, other = map(jnp.sqrt, sums[:5])
     computed = jnp.fmin(gradient / root, whitened + remainder / root)
@@ -121,14 +127,6 @@ def prior_convexity(prior: Prior, longest: Array) -> Float[Array, " #d"]:
 
 def _norm(matrix: Matrix) -> Any:
     return jnp.max(jnp.abs(matrix)) if matrix.ndim == 1 else jnp.linalg.norm(matrix, 2)
-
-
-def _norm_bound(matrix: Matrix) -> Float[Array, "1 #d"]:
-    """Above the operator norm: of each coordinate if they are separate."""
-    size = jnp.abs(matrix)
-    if matrix.ndim == 1:
-        return size[None]
-    return jnp.sqrt(jnp.max(size.sum(0)) * jnp.max(size.sum(1))).reshape(1, 1)
 
 
 def _size(whitener: Matrix) -> Matrix:

@@ -17,14 +17,15 @@ _SAMPLE_ENTRIES = 2**15
 _GUESS = 128
 
 
-def choose_overlap(problem: Problem, tol: float) -> int:
+def choose_overlap(problem: Problem, tol: float, with_data: bool = True) -> int:
     """A power of two δ with r^δ below `tol`, for the rate r at which an edge's error decays.
 
-    It is an estimate, from the average curvature of the observations.
+    It is an estimate, from the average curvature of the observations. Without that, the rate is
+    the prior's own, which no gap in the data can slow.
     """
     if is_traced(problem, tol) or not problem.shared.prior.gaussian:
-        return _GUESS
-    rate = float(_decay_rate(problem.shared, _sample(problem)))
+        return _GUESS if with_data else bucket(problem.steps)
+    rate = float(_decay_rate(problem.shared, _sample(problem), float(with_data)))
     if not rate < 1 - 1e-6:
         return bucket(problem.steps)
     needed = np.log(np.clip(tol, 1e-12, 0.1)) / np.log(max(rate, 0.1))
@@ -60,9 +61,9 @@ def _information(window: Window) -> Array:
 
 
 @jax.jit
-def _decay_rate(shared: Shared, rows: Rows) -> Float[Array, ""]:
+def _decay_rate(shared: Shared, rows: Rows, weight: float) -> Float[Array, ""]:
     window = Window.whole(shared, rows)
-    parts, information = window.prior.gaussian_parts(), _information(window)
+    parts, information = window.prior.gaussian_parts(), weight * _information(window)
     assert parts is not None
     transition, covariance = parts[0], parts[1].covariance
     if not window.dense:

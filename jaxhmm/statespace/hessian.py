@@ -25,7 +25,7 @@ def solve_hessian(window: Window, x: Path, rhs: Path, accuracy: float) -> Soluti
     """Solves ∇²U(x) s = rhs: by elimination where that is exact, and otherwise by conjugate
     gradients to this relative `accuracy`, with elimination as the preconditioner."""
     factor = factorise(window.curvature(x))
-    definite = jnp.all(jnp.isfinite(factor.log_pivots))
+    definite = jnp.all(factor.pivots > 0)
     if window.convex and (window.separable or window.dense):
         return Solution(factor.solve(rhs), definite)
     _, product = jax.linearize(window.gradient, x)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxhmm.core import devices
@@ -18,6 +19,9 @@ _CACHE_ENTRIES = 2**16
 # How many such arrays a solver or a sampler has alive at once.
 _LIVE_ARRAYS = 12
 _HOST_BUDGET = 2**28
+# XLA on the CPU vectorises a loop only from about this many turns.
+_VECTOR_LANES = 64
+_ACCELERATOR_LANES = 1024
 # Up to this many steps, cutting costs more than it saves.
 _SHORT = 2048
 
@@ -96,12 +100,13 @@ def plan(
         stored_type(part).itemsize * part.size // steps for part in jax.tree.leaves(problem.rows)
     )
     budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
-    short = count == 1 and steps <= _SHORT and steps * width <= _CACHE_ENTRIES
+    least_lanes = (_VECTOR_LANES if blocks else 1) if on_cpu else _ACCELERATOR_LANES
+    short = count == 1 and steps <= _SHORT and steps * max(width, blocks) <= _CACHE_ENTRIES
     length, overlap = steps, 0
     if windows is not None and not (short and windows.length is None and windows.overlap is None):
         overlap = wanted_overlap if windows.overlap is None else windows.overlap
         overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
-        length = windows.length or _core_length(steps, overlap, count, on_cpu)
+        length = windows.length or _core_length(steps, overlap, count, least_lanes)
     if length >= steps and count == 1:
         cut = Cut(bucket(steps), 0)
         _require_room(cut, working, steps)
@@ -120,18 +125,20 @@ def plan(
         needed = min(needed, max(int(budget / (2 * stored + working) / length), 1))
     # A neighbour's span must hold the whole halo.
     needed = max(needed, -(-cut.halo // length))
-    room = _CACHE_ENTRIES // (rows * width) if on_cpu else budget // (rows * working)
-    batches = -(-needed // int(max(room, 1)))
-    lanes = -(-needed // batches)
+    room = budget // (rows * working)
+    if on_cpu:
+        room = min(room, max(_CACHE_ENTRIES // (rows * width), least_lanes))
+    lanes = int(np.clip(room, 1, needed))
+    batches = -(-needed // lanes)
+    lanes = least_lanes if on_cpu and blocks and 2 * lanes > least_lanes <= room else -(-needed // batches)
     return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, False)
 
 
-def _core_length(steps: int, overlap: int, count: int, on_cpu: bool) -> int:
-    """Long enough that the overlaps add little work. An accelerator prefers many short windows."""
-    length = max(16 * overlap, 256) if on_cpu else max(4 * overlap, 128)
-    if count == 1 and steps <= 2 * length:
-        return steps
-    return min(length, _round_up(-(-steps // count)))
+def _core_length(steps: int, overlap: int, count: int, lanes: int) -> int:
+    """Long enough that the overlaps add little work, unless that would leave `lanes` unfilled."""
+    length = min(max(16 * overlap, 256), _round_up(-(-steps // (count * lanes))))
+    length = max(length, 2 * overlap, 32) if lanes > 1 else length
+    return steps if count == 1 and steps <= 2 * length else length
 
 
 def _round_up(count: int) -> int:

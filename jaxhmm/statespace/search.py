@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
-from jaxhmm.core.iterate import Iterate, Limits, when
+from jaxhmm.core.arrays import float_dtype, namespace
+from jaxhmm.core.iterate import Iterate, Limits, known, when
 from jaxhmm.statespace import certificate
+from jaxhmm.statespace.decay import choose_overlap
 from jaxhmm.statespace.driver import Driver
 from jaxhmm.statespace.hessian import solve_hessian
+from jaxhmm.statespace.layout import Cut
 from jaxhmm.statespace.matrices import Path
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.solvers import AbstractSolver
@@ -72,7 +73,17 @@ class Search(NamedTuple):
         limits = Limits(tol, xp.asarray(left, np.int32), _WINDOW_PATIENCE)
         cut = layout.widest if self.widen and not first else layout.cut
         x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
-        return (x, *paths[1:]), _known(steps.max)
+        return (x, *paths[1:]), known(steps.max)
+
+    def _independent_cut(self) -> Cut:
+        """Windows whose Newton step is the whole path's, however weak the data or short the overlap."""
+        layout = self.driver.layout
+        if layout.whole or not self.observation.convex:
+            return layout.widest
+        overlap = choose_overlap(self.driver.problem, 0.05, with_data=False)
+        if overlap >= min(2 * layout.cut.length, layout.span):
+            return layout.widest
+        return layout.cut._replace(overlap=overlap, frozen=True)
 
     def _measure(self, x: Any, wanted: Any) -> tuple[Any, Any]:
         """The proved bound, and the error in the units of the tolerance: proved, or estimated."""
@@ -86,22 +97,17 @@ class Search(NamedTuple):
             return certificate.error_bound(prior, self.observation, evidence, longest)
 
         def estimate() -> Any:
-            _, squares = driver.sweep(_newton_step_squares, x, cut=driver.layout.widest)
-            squares = _known(squares.sum)
+            _, squares = driver.sweep(_newton_step_squares, x, cut=self._independent_cut())
+            squares = known(squares.sum)
             return _ESTIMATE_MARGIN * namespace(squares).sqrt(squares / count)
 
         convex = prior.gaussian and self.observation.convex
-        bound, scale = _known((when(convex and wanted, prove, unknown), prior.least_scale))
+        bound, scale = known((when(convex and wanted, prove, unknown), prior.least_scale))
         xp = namespace(bound, scale, problem.lengths)
         count = xp.asarray(problem.lengths).sum().astype(float_dtype())
         proved = bound / (scale * xp.sqrt(count * problem.dim))
         estimated = when(wanted & ~(proved <= self.limits.tol), estimate, unknown)
         return bound, xp.minimum(proved, estimated)
-
-
-def _known(values: Any) -> Any:
-    """Known values as NumPy's, whose arithmetic compiles nothing."""
-    return values if is_traced(values) else jax.device_get(values)
 
 
 def _march(window: Window, paths: tuple, args: tuple, index: Array) -> tuple[tuple, None]:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core import devices
+from jaxhmm.core.transforms import compiled
 from jaxhmm.statespace.layout import Cut
 from jaxhmm.statespace.problem import Rows, Shared
 from jaxhmm.statespace.window import Window
@@ -33,7 +34,7 @@ class Totals(NamedTuple):
         )
 
 
-@eqx.filter_jit
+@compiled
 def sweep_resident(
     advance: Advance,
     cut: Cut,

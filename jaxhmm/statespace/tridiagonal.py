@@ -3,17 +3,14 @@
 It costs O(T d) where coordinates separate, and O(T d³) with blocks.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import einsum
-from jaxhmm.statespace.inverse import invert
-from jaxhmm.statespace.matrices import Path, Stack, later, where_rows
+from jaxhmm.statespace.lanes import accumulate, in_lanes, invert, multiply, sandwich, scan_rows
+from jaxhmm.statespace.matrices import Path, Stack, later, product, where_rows
 from jaxhmm.statespace.window import Curvature
 
 
@@ -23,126 +20,92 @@ class Factor(NamedTuple):
     Attributes:
         inverse: the inverse of each row's pivot, and zero for rows that are not free.
         coupling: Q_t A_t, which is minus the block below the diagonal where `linked`.
-        log_pivots: terms that add up to log det H, finite if H is positive definite.
+        pivots: numbers whose product is det H, all positive if H is positive definite.
     """
 
     inverse: Stack
     coupling: Stack
-    linked: Array
-    log_pivots: Float[Array, "T #d"]
+    linked: Bool[Array, " T"]
+    pivots: Path
 
     def solve(self, rhs: Path) -> Path:
         """H⁻¹ rhs."""
-        inverse, ahead = self.inverse, _transposed(_next(self.coupling))
-        if inverse.ndim == 2:
-            # Products in bulk leave the recursions one multiply-add a step.
-            z = recur(where_rows(self.linked, inverse * self.coupling), inverse * rhs)
-            return recur(where_rows(later(self.linked), inverse * ahead), z, reverse=True)
-
-        def forward(z: Array, inverse: Array, coupling: Array, linked: Array, rhs: Array) -> Array:
-            return _times(inverse, rhs + linked * _product(coupling, z))
-
-        def backward(s: Array, inverse: Array, ahead: Array, linked: Array, z: Array) -> Array:
-            return z + _times(inverse, linked * _product(ahead, s))
-
-        z = _accumulate(forward, inverse, self.coupling, self.linked, rhs)
-        return _accumulate(backward, inverse, ahead, later(self.linked), z, reverse=True)
+        substitute = _substitute if self.inverse.ndim == 2 else in_lanes(_substitute)
+        return substitute(self.inverse, self.coupling, self.linked, rhs)
 
     def variances(self) -> Path:
         """The diagonal of H⁻¹."""
 
-        def backward(variance: Array, ahead: Array, linked: Array, inverse: Array) -> Array:
-            gain = linked * _product(inverse, ahead)
-            return inverse + _product(_product(gain, variance), gain.T)
+        def backward(variance: Array, ahead: Array, followed: Array, inverse: Array) -> Array:
+            gain = jnp.where(followed, product(inverse, ahead.T), 0)
+            return inverse + product(gain, variance, gain.T)
 
-        ahead = _transposed(_next(self.coupling))
-        blocks = _accumulate(backward, ahead, later(self.linked), self.inverse, reverse=True)
+        stacks = (_next(self.coupling), later(self.linked), self.inverse)
+        blocks = accumulate(backward, *stacks, reverse=True)
         return blocks if blocks.ndim == 2 else jnp.diagonal(blocks, axis1=1, axis2=2)
 
 
-def factorise(curvature: Curvature) -> Factor:
+def factorise(curvature: Curvature, differentiable: bool = False) -> Factor:
+    """Eliminates the rows in turn. Ask for `differentiable` to use reverse mode on the result."""
     own, transition, precision, linked, free = curvature
-    coupling = jax.vmap(_product)(*jnp.broadcast_arrays(precision, transition))
-    ahead = jax.vmap(_product)(*jnp.broadcast_arrays(_transposed(transition), coupling))
-    followed, ahead, precision = later(linked), _next(ahead), _next(precision)
+    coupling = jax.vmap(product)(*jnp.broadcast_arrays(precision, transition))
+    ahead = jax.vmap(product)(*jnp.broadcast_arrays(transition.swapaxes(1, -1), coupling))
     if own.ndim == 2:
-        ahead = where_rows(followed, ahead)
-        # The information filter, which never subtracts: in float32 the textbook recursion loses
-        # weak data beside a stiff prior. A frozen row is one that is known almost exactly.
-        own = where_rows(free, own, jnp.finfo(own.dtype).max / 16)
-        precision = where_rows(followed, precision)
+        inverse, pivots = _eliminate(own, ahead, precision, linked, free)
+    else:
+        eliminate = in_lanes(_eliminate_blocks, differentiable)
+        inverse, pivots = eliminate(own, ahead, precision, coupling, linked, free)
+    return Factor(inverse, coupling, linked, pivots)
 
-        def filter_row(predicted: Array, own: Array, ahead: Array, precision: Array) -> tuple:
-            known = predicted + own
-            total = known + ahead
-            return precision * jnp.where(
-                total == 0, 1, known / jnp.where(total == 0, 1, total)
-            ), total
 
-        pivots = _scan(filter_row, jnp.zeros_like(own[0]), own, ahead, precision)
-        pivots = where_rows(free, pivots, 1)
-        inverse = where_rows(free, jnp.where(pivots == 0, 0, 1 / pivots))
-        return Factor(inverse, coupling, linked, jnp.log(pivots))
+def _eliminate(own: Stack, ahead: Stack, precision: Stack, linked: Array, free: Array) -> tuple:
+    """The information filter, which never subtracts.
 
-    def eliminate(predicted: Array, *row: Array) -> tuple:
+    In float32 the textbook recursion loses weak data beside a stiff prior.
+    """
+    limits = jnp.finfo(own.dtype)
+
+    def update(known: Array, ahead: Array, precision: Array, linked: Array, free: Array, own: Array) -> Array:
+        kept = jnp.where(known + ahead == 0, 1, known / (known + ahead + limits.tiny))
+        # A frozen row is one that is known as good as exactly.
+        return jnp.where(free, own + jnp.where(linked, precision * kept, 0), limits.max**0.75)
+
+    known = accumulate(update, ahead, precision, linked, free, own)
+    pivots = where_rows(free, known + where_rows(later(linked), _next(ahead)), 1)
+    return where_rows(free, jnp.where(pivots == 0, 0, 1 / pivots)), pivots
+
+
+def _eliminate_blocks(*stacks: Array) -> tuple[Float[Array, "T d d W"], Float[Array, "T d W"]]:
+    own, ahead, precision, coupling, linked, free = stacks
+    identity = jnp.eye(own.shape[1], dtype=own.dtype)[..., None]
+
+    def eliminate(predicted: Array, *row: Array) -> tuple[Array, tuple[Array, Array]]:
         own, ahead, precision, coupling, followed, free = row
-        identity = jnp.eye(len(own), dtype=own.dtype)
-        inverse, log_pivot = invert(jnp.where(free, own + predicted + followed * ahead, identity))
-        inverse = free * inverse
-        explained = einsum("ij,kj->ik", einsum("jk,ik->ji", inverse, coupling).T, coupling)
-        return followed * (precision - explained), (inverse, log_pivot[None])
+        pivot = free * (own + predicted + followed * ahead) + (1 - free) * identity
+        inverse, pivots = invert(pivot)
+        inverse *= free
+        return followed * (precision - sandwich(coupling, inverse)), (inverse, pivots)
 
-    rows = (own, ahead, precision, _next(coupling), followed, free)
-    inverse, log_pivots = _scan(eliminate, jnp.zeros_like(own[0]), *rows)
-    return Factor(inverse, coupling, linked, log_pivots)
-
-
-def recur(gain: Stack, drive: Path, linked: Array | None = None, reverse: bool = False) -> Path:
-    """v_t = drive_t + linked_t gain_t v_{t-1}, from zero. With `reverse`, time runs backwards."""
-
-    def update(v: Array, gain: Array, linked: Array, drive: Array) -> Array:
-        return drive + jnp.where(linked, _product(gain, v), 0)
-
-    linked = jnp.ones(1, bool) if linked is None else linked
-    return _accumulate(update, gain, linked, drive, reverse=reverse)
+    masks = (mask[:, None, None].astype(own.dtype) for mask in (later(linked), free))
+    start = jnp.zeros((*own.shape[1:3], max(stack.shape[-1] for stack in stacks)), own.dtype)
+    return scan_rows(eliminate, start, own, *map(_next, (ahead, precision, coupling)), *masks)
 
 
-def _accumulate(update: Callable[..., Array], *rows: Array, reverse: bool = False) -> Array:
-    """Every value of a recursion whose state is shaped like one row of the last array."""
+def _substitute(inverse: Array, coupling: Array, linked: Array, rhs: Array) -> Array:
+    blocks = inverse.ndim == 4
+    times = multiply if blocks else jnp.multiply
+    linked = linked[:, None].astype(rhs.dtype)
 
-    def body(state: Array, *row: Array) -> tuple[Array, Array]:
-        state = update(state, *row)
-        return state, state
+    def forward(z: Array, inverse: Array, coupling: Array, linked: Array, rhs: Array) -> Array:
+        return times(inverse, rhs + linked * times(coupling, z))
 
-    return _scan(body, jnp.zeros_like(rows[-1][0]), *rows, reverse=reverse)
+    def backward(s: Array, inverse: Array, ahead: Array, followed: Array, z: Array) -> Array:
+        return z + times(inverse, followed * times(ahead, s))
 
-
-def _scan(body: Callable, state: Array, *rows: Array, reverse: bool = False) -> Any:
-    """`lax.scan` in which a stack of length one is a constant."""
-    length = max(map(len, rows))
-
-    def step(state: Array, varying: list[Array | None]) -> tuple[Array, Any]:
-        pairs = zip(rows, varying, strict=True)
-        return body(state, *(stack[0] if row is None else row for stack, row in pairs))
-
-    varying = [stack if len(stack) == length else None for stack in rows]
-    # An accelerator pays for each turn of a loop with a kernel launch.
-    unroll = 1 if devices.on_cpu() or max(stack.ndim for stack in rows) == 3 else 16
-    return jax.lax.scan(step, state, varying, reverse=reverse, unroll=unroll)[1]
+    z = accumulate(forward, inverse, coupling, linked, rhs)
+    ahead = _next(coupling).swapaxes(1, 2) if blocks else _next(coupling)
+    return accumulate(backward, inverse, ahead, later(linked), z, reverse=True)
 
 
-def _next(stack: Stack) -> Stack:
+def _next(stack: Array) -> Array:
     return stack if len(stack) == 1 else later(stack)
-
-
-def _transposed(stack: Stack) -> Stack:
-    return stack.swapaxes(1, -1)
-
-
-def _product(matrix: Array, other: Array) -> Array:
-    return matrix * other if matrix.ndim == 1 else einsum("ij,j...->i...", matrix, other)
-
-
-def _times(matrix: Array, vector: Array) -> Array:
-    """A product for a matrix that differs in every lane, where a matmul routine gains nothing."""
-    return jnp.sum(matrix * vector[:, None], 0)

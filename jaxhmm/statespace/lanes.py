@@ -1,0 +1,117 @@
+"""Recursions on small matrices, with many windows side by side along a last axis of lanes.
+
+With lanes innermost, every operation fills the vector units whatever d is. LAPACK, which takes
+one matrix at a time, is ten times slower. An array with one lane is shared by all.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import einsum
+
+Squares = Float[Array, "d d #W"]
+
+
+def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
+    """Hides the lanes of `function`: a call has one, and `vmap` adds more at the back.
+
+    Reverse mode cannot pass a custom batching rule, so `differentiable` does without it.
+    """
+    mapped = jax.custom_batching.custom_vmap(function)
+
+    @mapped.def_vmap
+    def merge(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        lanes = max(array.shape[-1] for array in arrays)
+
+        def widen(array: Array, has_batch: bool) -> Array:
+            if not has_batch and array.shape[-1] == 1:
+                return array
+            array = jnp.moveaxis(array, 0, -2) if has_batch else array[..., None, :]
+            shape = array.shape[:-2]
+            return jnp.broadcast_to(array, (*shape, size, lanes)).reshape(*shape, size * lanes)
+
+        def split(array: Array) -> Array:
+            return jnp.moveaxis(array.reshape(*array.shape[:-1], size, lanes), -2, 0)
+
+        results = jax.tree.map(split, mapped(*map(widen, arrays, batched)))
+        return results, jax.tree.map(lambda _: True, results)
+
+    def call(*arrays: Array) -> Any:
+        results = (function if differentiable else mapped)(*(array[..., None] for array in arrays))
+        return jax.tree.map(lambda array: array[..., 0], results)
+
+    return call
+
+
+def multiply(left: Squares, right: Float[Array, "d *columns #W"]) -> Float[Array, "d *columns W"]:
+    if left.shape[-1] == 1:
+        return einsum("ij,j...->i...", left[..., 0], right)
+    left = left if right.ndim == 2 else left[:, :, None]
+    # XLA vectorises a sum of slices, but not this reduction.
+    return functools.reduce(jnp.add, (left[:, j] * row[None] for j, row in enumerate(right)))
+
+
+def sandwich(outer: Squares, inner: Squares) -> Squares:
+    """outer inner outerᵀ, for a symmetric `inner`."""
+    return multiply(outer, multiply(outer, inner).swapaxes(0, 1))
+
+
+@jax.custom_jvp
+def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
+    """The inverse, by symmetric Gauss-Jordan sweeps, and the pivots: all positive if it is definite."""
+
+    def sweep(matrix: Squares, unit: Array, column: Array, row: Array) -> Squares:
+        return matrix * (1 - unit)[:, None] * (1 - unit)[None] - column[:, None] * row[None]
+
+    def next_pivot(state: tuple, place: tuple[Array, Array]) -> tuple[tuple, Array]:
+        # A sweep waits a turn, so that XLA cannot fuse its division into the d × d update.
+        (k, unit), matrix = place, sweep(*state)
+        pivot, column = matrix[k, k], matrix[k] * (1 - unit) - unit
+        # Rounding may leave a tiny pivot negative.
+        row = column * jnp.where(pivot == 0, 0, 1 / jnp.abs(pivot))[None]
+        return (matrix, unit, column, row), pivot
+
+    units, zeros = jnp.eye(len(matrix), dtype=matrix.dtype)[..., None], jnp.zeros_like(matrix[0])
+    start = (matrix, 0 * units[0], zeros, zeros)
+    state, pivots = jax.lax.scan(next_pivot, start, (jnp.arange(len(matrix)), units))
+    return -sweep(*state), pivots
+
+
+@invert.defjvp
+def _invert_jvp(primals: tuple[Squares], tangents: tuple[Squares]) -> tuple[tuple, tuple]:
+    """Only the product of the pivots is ever used, so each takes an equal share of its change."""
+    (inverse, pivots), (change,) = invert(*primals), tangents
+    moved = -multiply(inverse, multiply(change.swapaxes(0, 1), inverse)).swapaxes(0, 1)
+    growth = jnp.sum(inverse * change, (0, 1)) / len(pivots)
+    return (inverse, pivots), (moved, pivots * growth[None])
+
+
+def scan_rows(body: Callable, state: Array, *stacks: Array, reverse: bool = False) -> Any:
+    """The outputs of `body(state, *rows) -> (state, output)`. A stack of length one is constant."""
+    length = max(map(len, stacks))
+
+    def step(state: Array, varying: list[Array | None]) -> tuple[Array, Any]:
+        pairs = zip(stacks, varying, strict=True)
+        return body(state, *(stack[0] if row is None else row for stack, row in pairs))
+
+    varying = [stack if len(stack) == length else None for stack in stacks]
+    # An accelerator pays for each turn of a loop with a kernel launch.
+    unroll = 1 if devices.on_cpu() or state.ndim > 1 else 16
+    return jax.lax.scan(step, state, varying, reverse=reverse, unroll=unroll)[1]
+
+
+def accumulate(update: Callable[..., Array], *stacks: Array, reverse: bool = False) -> Array:
+    """Every value of `state = update(state, *rows)`, from zeros like a row of the last stack."""
+
+    def body(state: Array, *rows: Array) -> tuple[Array, Array]:
+        state = update(state, *rows)
+        return state, state
+
+    shape = stacks[-1].shape[1:-1] + (max(stack.shape[-1] for stack in stacks if stack.ndim > 1),)
+    return scan_rows(body, jnp.zeros(shape, stacks[-1].dtype), *stacks, reverse=reverse)
