@@ -4,7 +4,6 @@ import operator
 from collections.abc import Iterator
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,8 @@ from jaxtyping import Int, Shaped
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
 
 
-class Sequences(eqx.Module):
+@jax.tree_util.register_pytree_with_keys_class
+class Sequences:
     """Sequences of any lengths, stored end to end, so that memory follows the total of steps.
 
     Args:
@@ -27,7 +27,7 @@ class Sequences(eqx.Module):
 
     values: Shaped[AnyArray, "N ..."]
     lengths: Int[AnyArray, " B"]
-    max_length: int = eqx.field(static=True)
+    max_length: int
 
     def __init__(self, padded: Any, lengths: Any = None) -> None:
         padded = as_array(padded, "padded")
@@ -51,10 +51,21 @@ class Sequences(eqx.Module):
     def packed(cls, values: AnyArray, lengths: AnyArray, max_length: int | None = None) -> Self:
         """Sequences that already lie end to end in `values`."""
         self = object.__new__(cls)
-        longest = int(np.max(lengths, initial=0)) if max_length is None else max_length
-        for name, field in {"values": values, "lengths": lengths, "max_length": longest}.items():
-            object.__setattr__(self, name, field)
+        self.values, self.lengths = values, lengths
+        self.max_length = int(np.max(lengths, initial=0)) if max_length is None else max_length
         return self
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, AnyArray]], int]:
+        key = jax.tree_util.GetAttrKey
+        return [(key("values"), self.values), (key("lengths"), self.lengths)], self.max_length
+
+    @classmethod
+    def tree_unflatten(cls, max_length: int, children: Any) -> Self:
+        values, lengths = children
+        return cls.packed(values, lengths, max_length)
+
+    def __repr__(self) -> str:
+        return f"Sequences({len(self)} of up to {self.max_length} steps, {np.shape(self.values)})"
 
     def with_values(self, values: AnyArray) -> Self:
         """Other values for the same steps."""

@@ -1,8 +1,9 @@
-"""Two small additions to JAX's transformations."""
+"""Small additions to JAX's transformations."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[R]) -> type[R]:
+    """Makes a frozen dataclass that is a pytree.
+
+    It serves for what is built on every call, where an equinox module is ten times slower.
+    """
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
 def compiled(function: Callable[P, R]) -> Callable[P, R]:

@@ -2,5 +2,6 @@
 
 from jaxhmm.hmm import transitions
 from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.segmentation import segments
 
-__all__ = ["HMM", "transitions"]
+__all__ = ["HMM", "segments", "transitions"]

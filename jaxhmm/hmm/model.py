@@ -1,6 +1,5 @@
 """The hidden Markov model."""
 
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -8,11 +7,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.summary import describe
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.hmm.scores import Scores, check_data, read_data
+from jaxhmm.hmm.prediction import Forecast, forecast, residuals
+from jaxhmm.hmm.scores import Scores, infer
 from jaxhmm.hmm.simulation import simulate
 from jaxhmm.hmm.transitions import AbstractTransition
-from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 
@@ -82,7 +82,9 @@ class HMM(eqx.Module):
     def scores(self) -> Scores:
         """The model as the trellis reads it."""
         moves = self._transition
-        by_step = isinstance(moves, Probabilities) and len(moves.shape) > len(self._initial.shape) + 1
+        by_step = (
+            isinstance(moves, Probabilities) and len(moves.shape) > len(self._initial.shape) + 1
+        )
         return Scores(self._initial, None if by_step else moves, self.emission)
 
     def log_likelihood(
@@ -95,7 +97,7 @@ class HMM(eqx.Module):
         mesh: Mesh | None = None,
     ) -> Float[Array, "*B"]:
         """log p(y): one number for each sequence, and -inf for one that is impossible."""
-        return self._inference(y, inputs, labels, schedule, mesh).log_likelihood()
+        return infer(self, y, inputs, labels, schedule, mesh).log_likelihood()
 
     def filter(
         self,
@@ -111,7 +113,7 @@ class HMM(eqx.Module):
 
         Given the `previous` result, y continues that sequence, and the log-likelihood covers both.
         """
-        return self._inference(y, inputs, labels, schedule, mesh).filter(previous)
+        return infer(self, y, inputs, labels, schedule, mesh).filter(previous)
 
     def smooth(
         self,
@@ -125,7 +127,7 @@ class HMM(eqx.Module):
         mesh: Mesh | None = None,
     ) -> Smoothed:
         """P(x_t | y), with the `backward` messages and the laws of `pairs` on request."""
-        return self._inference(y, inputs, labels, schedule, mesh).smooth(backward, pairs)
+        return infer(self, y, inputs, labels, schedule, mesh).smooth(backward, pairs)
 
     def viterbi(
         self,
@@ -137,7 +139,7 @@ class HMM(eqx.Module):
         mesh: Mesh | None = None,
     ) -> Decoded:
         """The likeliest path of states, argmax_x p(x, y)."""
-        return self._inference(y, inputs, labels, schedule, mesh).path()
+        return infer(self, y, inputs, labels, schedule, mesh).path()
 
     def sample(
         self, key: PRNGKeyArray, num_steps: int, *, inputs: Any = None
@@ -156,10 +158,24 @@ class HMM(eqx.Module):
         mesh: Mesh | None = None,
     ) -> Any:
         """A path drawn exactly from p(x | y), shaped like `viterbi`'s. `vmap` over keys for more."""
-        return self._inference(y, inputs, labels, schedule, mesh).path(key).states
+        return infer(self, y, inputs, labels, schedule, mesh).path(key).states
 
-    def _inference(
-        self, y: Any, inputs: Any, labels: Any, schedule: Schedule, mesh: Mesh | None
-    ) -> Inference:
-        data, many = read_data(self, y, inputs, labels)
-        return Inference(self.scores, data, many, partial(check_data, self, data), schedule, mesh)
+    def forecast(
+        self, y: Any, num_steps: int, *, inputs: Any = None, future_inputs: Any = None
+    ) -> Forecast:
+        """The laws of the states and observations of the `num_steps` steps after one sequence.
+
+        `future_inputs` are the covariates of those steps.
+        """
+        return forecast(self, y, num_steps, inputs, future_inputs)
+
+    def residuals(self, y: Any, *, inputs: Any = None, key: PRNGKeyArray | None = None) -> Any:
+        """Forecast pseudo-residuals, Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})), shaped like y.
+
+        Under the model, each column's are independent and standard normal. A discrete value spans
+        an interval of probability: its middle is taken, or with `key` a uniform draw from it.
+        """
+        return residuals(self, infer(self, y, inputs), key)
+
+    def __repr__(self) -> str:
+        return describe(self)

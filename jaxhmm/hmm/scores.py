@@ -4,17 +4,22 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import is_traced
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences, require_entries
+from jaxhmm.core.transforms import record
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import AbstractScores, Columns, as_matrix, moves_by_step
+from jaxhmm.trellis.schedules import Schedule
 
 
+@record
 class Scores(AbstractScores):
     """The parts of an HMM. Without `transition`, each step's matrix comes with the data."""
 
@@ -57,6 +62,18 @@ class Scores(AbstractScores):
         unknown = jnp.isnan(labels) | (labels == -1)
         excluded = jnp.where(jnp.any(matches, 0, keepdims=True), -jnp.inf, jnp.nan)
         return scores + jnp.where(matches | unknown, 0, excluded)
+
+
+def infer(
+    hmm: Any,
+    y: Any,
+    inputs: Any = None,
+    labels: Any = None,
+    schedule: Schedule = None,
+    mesh: Mesh | None = None,
+) -> Inference:
+    data, many = read_data(hmm, y, inputs, labels)
+    return Inference(hmm.scores, data, many, lambda: check_data(hmm, data), schedule, mesh)
 
 
 def read_data(hmm: Any, y: Any, inputs: Any, labels: Any) -> tuple[dict[str, Sequences], bool]:

@@ -1,8 +1,8 @@
 """Inference from plain arrays, for log-likelihoods that come from anywhere."""
 
+import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -12,6 +12,7 @@ from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import check_probabilities
 from jaxhmm.core.sequences import read_sequences, require_entries
+from jaxhmm.core.transforms import record
 from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import AbstractScores, Columns, moves_by_step
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
@@ -98,12 +99,13 @@ def viterbi(
     return _inference(initial, transition, log_likelihoods, schedule, mesh).path()
 
 
+@record
 class _Given(AbstractScores):
     """Scores that are read from the data. Without `transition`, so are the moves."""
 
     initial: Float[AnyArray, " K"]
     transition: Float[AnyArray, "K K"] | None
-    zeros: bytes | None = eqx.field(static=True)
+    zeros: bytes | None = dataclasses.field(metadata={"static": True})
 
     @property
     def log_initial(self) -> Float[Array, " K"]:

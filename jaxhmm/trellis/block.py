@@ -86,6 +86,11 @@ class Filter:
         return self.block.pick(END, self.log_probs)
 
     @property
+    def predicted(self) -> Float[Array, "K T"]:
+        """P(x_t = k | y_0, ..., y_{t-1})."""
+        return self.messages if isinstance(self.arithmetic, Scaled) else jnp.exp(self.messages)
+
+    @property
     def probs(self) -> Float[Array, "K T"]:
         """P(x_t = k | y_0, ..., y_t)."""
         scaled = isinstance(self.arithmetic, Scaled)

@@ -27,13 +27,17 @@ _SCALED, _LOGS, _MAX_PLUS = Scaled(), Logs(), MaxPlus()
 
 
 class Found(NamedTuple):
-    """Each sequence's log-likelihood, and what the algorithm summed and kept. All are padded."""
+    """Each sequence's log-likelihood, their `total`, and what the algorithm summed and kept.
+
+    Sequences and steps are padded.
+    """
 
     log_likelihood: Float[Array, " B"]
     sums: PyTree
     per_step: PyTree
     seam_error: Float[Array, ""]
     handed_back: Float[Array, " K"] | None
+    total: Float[Array, ""]
 
 
 def run(
@@ -133,4 +137,5 @@ def attempt(
     underflow = anywhere(underflow | jnp.isnan(totals)) & isinstance(plan.arithmetic, Scaled)
     open_seam = anywhere(seam_error > 0) & ~underflow & (plan.repair.rounds > 1)
     per_step = jax.tree.map(lambda x: x[: steps.size], per_step)
-    return Found(totals, sums, per_step, seam_error, handed_back), jnp.stack([underflow, open_seam])
+    found = Found(totals, sums, per_step, seam_error, handed_back, totals.sum())
+    return found, jnp.stack([underflow, open_seam])

@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.arrays import is_traced
 from jaxhmm.core.transforms import compiled
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.driver import Algorithm, run
@@ -18,6 +17,9 @@ from jaxhmm.trellis.passes import filter_pass, posterior_pass
 from jaxhmm.trellis.problem import AbstractScores, Columns, Steps, for_each_step
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.seams import Yield
+
+FORWARD = Partial(filter_pass, report=lambda filter: Yield((), ()))
+"""The algorithm that finds the log-likelihood alone."""
 
 
 class Counts(NamedTuple):
@@ -43,19 +45,13 @@ def log_likelihood(
     model: AbstractScores, steps: Steps, schedule: Schedule, mesh: Mesh | None
 ) -> Float[Array, " B"]:
     """log p(y) for each padded sequence. Its derivative is an expectation, by Fisher's identity."""
-    if not is_traced(model, steps):
-        return _value((model, steps), schedule, mesh)
     # One number's derivative serves both modes. Many need the weight that reverse mode gives each.
     differentiable = _one if len(steps.lengths) == 1 else _many
     return differentiable((model, steps), schedule=schedule, mesh=mesh)
 
 
-def _nothing(filter: Any) -> Yield:
-    return Yield((), ())
-
-
 def _value(problem: tuple, schedule: Schedule, mesh: Mesh | None) -> Float[Array, " B"]:
-    return run(Partial(filter_pass, report=_nothing), *problem, schedule, mesh).log_likelihood
+    return run(FORWARD, *problem, schedule, mesh).log_likelihood
 
 
 _one = eqx.filter_custom_jvp(_value)

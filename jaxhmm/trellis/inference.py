@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -43,41 +44,46 @@ class Inference:
 
     def log_likelihood(self) -> Float[Array, "*B"]:
         if self.stream.needed:
-            found = self.stream.forward(Partial(filter_pass, report=last_filter))
-            return self.per_sequence(found.log_likelihood)
+            return self.per_sequence(self.forward(last_filter))
         steps = pad_steps(self.data, self.mesh)
-        return self.per_sequence(expectations.log_likelihood(self.model, steps, *self.options))
+        if not is_traced(self.model, steps):
+            return self.per_sequence(run(expectations.FORWARD, self.model, steps, *self.options))
+        totals = expectations.log_likelihood(self.model, steps, *self.options)
+        return totals[: len(self.data["y"])] if self.many else totals[0]
 
     def filter(self, previous: Filtered | None = None) -> Filtered:
         if previous is not None:
             return self._resume(previous)
-        algorithm = Partial(filter_pass, report=_filtered)
-        if self.stream.needed:
-            found = self.stream.forward(algorithm)
-            found = found._replace(sums=found.sums[-1])
-        else:
-            found = run(algorithm, self.model, pad_steps(self.data, self.mesh), *self.options)
-        total = self.per_sequence(found.log_likelihood)
+        found = self.forward(_filtered)
+        total = self.per_sequence(found)
         return Filtered(self.per_step(found.per_step), total, found.sums, found.seam_error)
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
         report = Partial(_smoothed, backward=backward, pairs=pairs)
         found = self.both_ways(Partial(posterior_pass, report=report))
         probs, messages, pair_probs = jax.tree.map(self.per_step, found.per_step)
-        total = self.per_sequence(found.log_likelihood, "its probabilities are all 0")
+        total = self.per_sequence(found, "its probabilities are all 0")
         pair_probs = _without_first_steps(pair_probs) if pairs else None
         return Smoothed(probs, total, messages, pair_probs, found.seam_error)
 
     def path(self, key: PRNGKeyArray | None = None) -> Decoded:
         """The best path, or with `key` a draw from the posterior."""
         found = self.both_ways(Partial(path_pass, key=key), maximise=key is None)
-        total = self.per_sequence(found.log_likelihood, "its states are all -1")
+        total = self.per_sequence(found, "its states are all -1")
         states = found.per_step
-        if is_traced(total) or np.isneginf(total).any():
+        if is_traced(total) or not np.isfinite(np.asarray(total)).all():
             possible = found.log_likelihood > -jnp.inf
             possible = for_each_step(possible, self.data["y"].lengths, len(states))
             states = jnp.where(possible, states, -1)
         return Decoded(self.per_step(states), total, found.seam_error)
+
+    def forward(self, report: Callable[[Filter], Yield]) -> Found:
+        """A forward sweep. `report` must sum the last log filter, which chunks pass on."""
+        algorithm = Partial(filter_pass, report=report)
+        if not self.stream.needed:
+            return run(algorithm, self.model, pad_steps(self.data, self.mesh), *self.options)
+        found = self.stream.forward(algorithm)
+        return found._replace(sums=found.sums[-1])
 
     def both_ways(self, algorithm: Algorithm, maximise: bool = False) -> Found:
         if self.stream.needed:
@@ -88,7 +94,7 @@ class Inference:
     def options(self) -> tuple[Schedule, Mesh | None]:
         return self.schedule, self.mesh
 
-    @property
+    @cached_property
     def stream(self) -> Stream:
         return Stream(self.model, self.data, *self.options)
 
@@ -97,22 +103,24 @@ class Inference:
         values = trim_rows(padded, len(y.values))
         return y.with_values(values) if self.many else values
 
-    def per_sequence(self, padded: Float[Array, " B"], if_impossible: str = "") -> Array:
-        count = len(self.data["y"])
-        if is_traced(padded):
-            return padded[:count] if self.many else padded[0]
-        totals = np.asarray(padded)[:count]
+    def per_sequence(self, found: Found, if_impossible: str = "") -> Float[Array, "*B"]:
+        result = trim_rows(found.log_likelihood, len(self.data["y"])) if self.many else found.total
+        if is_traced(result):
+            return result
+        totals = np.asarray(result)
+        if np.isfinite(totals).all():
+            return result
         if np.isnan(totals).any():
             self.diagnose()
             raise ValueError(
                 "The log-likelihood is NaN, though the data is valid: look for NaN or infinite "
                 "values among the model's parameters."
             )
-        if if_impossible and np.isneginf(totals).any():
+        if if_impossible:
             which = f"sequence {np.argmin(totals)}" if self.many else "the data"
             message = f"No path exists: {which} is impossible under the model, so {if_impossible}."
             warnings.warn(message, stacklevel=4)
-        return jax.device_put(totals if self.many else totals[0])
+        return result
 
     def _resume(self, previous: Filtered) -> Filtered:
         if self.many or jnp.ndim(previous.log_likelihood):
@@ -123,7 +131,7 @@ class Inference:
         found = run(
             Partial(filter_pass, report=_filtered), self.model, steps, self.schedule, self.mesh
         )
-        total = previous.log_likelihood + self.per_sequence(found.log_likelihood)
+        total = previous.log_likelihood + self.per_sequence(found)
         probs = trim_rows(found.per_step, len(led["y"].values), start=1)
         return Filtered(probs, total, found.sums, found.seam_error)
 

@@ -3,7 +3,6 @@
 import abc
 import math
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -13,6 +12,7 @@ from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.devices import count_devices, flatten_mesh, spread_rows
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.transforms import record
 
 Columns = dict[str, Float[Array, "_ T"]]
 """A block of the data, with time last."""
@@ -32,7 +32,7 @@ takes three times as long.
 """
 
 
-class AbstractScores(eqx.Module):
+class AbstractScores(abc.ABC):
     """A hidden chain's log-probabilities, computed from the data a block at a time."""
 
     @property
@@ -62,7 +62,8 @@ class AbstractScores(eqx.Module):
         """NaN for an invalid observation."""
 
 
-class Steps(eqx.Module):
+@record
+class Steps:
     """Sequences end to end, padded to a size that many data sets share.
 
     Attributes:
@@ -101,7 +102,9 @@ def pad_steps(data: dict[str, Sequences], mesh: Mesh | None = None) -> Steps:
     # Under a transformation the caller compiles for each shape anyway.
     exact = is_traced(data)
     if not exact:
-        share = bucket(share) if share <= 2048 else GRAIN * bucket(math.ceil(share / GRAIN), 256, 256)
+        share = (
+            bucket(share) if share <= 2048 else GRAIN * bucket(math.ceil(share / GRAIN), 256, 256)
+        )
     size = count_devices(mesh) * share
 
     def pad(values: AnyArray) -> AnyArray:
@@ -119,7 +122,7 @@ def as_matrix(values: AnyArray) -> AnyArray:
     if values.ndim == 2:
         return values
     values = values if is_traced(values) else np.asarray(values)
-    return values.reshape(len(values), int(np.prod(values.shape[1:])))
+    return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 def sequence_sums(terms: Float[Array, " N"], lengths: Int[Array, " B"]) -> Float[Array, " B"]:
@@ -145,8 +148,8 @@ def sequence_sums(terms: Float[Array, " N"], lengths: Int[Array, " B"]) -> Float
     count = jnp.maximum(tail - head - 1, 0)
     rough = jnp.zeros(len(lengths), terms.dtype).at[owner].add(totals)
     mean = jnp.where(jnp.isfinite(rough), rough, 0) / jnp.maximum(count, 1)
-    middle = (mean * count).at[owner].add(jnp.where(whole, totals - mean[owner], 0))
-    return piece(head) + middle + jnp.where(tail > head, piece(tail), 0)
+    rest = piece(head).at[owner].add(jnp.where(whole, totals - mean[owner], 0))
+    return mean * count + rest + jnp.where(tail > head, piece(tail), 0)
 
 
 def for_each_step(values: Array, lengths: Int[AnyArray, " B"], size: int) -> Array:

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.transforms import record
 
 PerStep = Any
 """An array with time first, or `Sequences` of such arrays."""
 
 
-class Filtered(eqx.Module):
+@record
+class Filtered:
     """The result of `filter`.
 
     Attributes:
@@ -28,7 +29,8 @@ class Filtered(eqx.Module):
     seam_error: Float[Array, ""]
 
 
-class Smoothed(eqx.Module):
+@record
+class Smoothed:
     """The result of `smooth`.
 
     Attributes:
@@ -54,7 +56,8 @@ class Smoothed(eqx.Module):
         return self.probs.with_values(states) if many else states
 
 
-class Decoded(eqx.Module):
+@record
+class Decoded:
     """The result of `viterbi`.
 
     Attributes:

@@ -4,6 +4,7 @@ Each chunk but the first begins with the previous chunk's last step, left blank.
 step passes forward to it, and what it learns of that step passes back.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +42,7 @@ class Stream:
 
     @property
     def chunk(self) -> int:
-        width = sum(int(np.prod(part.values.shape[1:])) for part in self.data.values())
+        width = sum(math.prod(part.values.shape[1:]) for part in self.data.values())
         steps = CHUNK_NUMBERS["cpu" if on_cpu() else "accelerator"] // max(width, 4)
         return GRAIN * count_devices(self.mesh) << max(steps.bit_length() - 5, 0)
 
@@ -107,7 +108,7 @@ class Stream:
 
     def _found(self, totals: Any, sums: PyTree, rows: PyTree, error: float) -> Found:
         totals, error = jax.device_put([np.asarray(x, float_dtype()) for x in (totals, error)])
-        return Found(totals, sums, jax.device_put(rows), error, None)
+        return Found(totals, sums, jax.device_put(rows), error, None, totals.sum())
 
     def _progress(self, chunks: Any, description: str) -> Iterator[Any]:
         with progress_bar(len(chunks), description) as bar:
