@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
+from jaxhmm.core import devices
+
 # 2³² divided by the golden ratio: its multiples put each iteration's cuts far from the last ones.
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -23,7 +25,7 @@ class Blocks(NamedTuple):
 
     steps: int
     length: int
-    shift: Int[Array, ""] | int
+    shift: Int[Array, ""]
     names: Int[Array, " B"]
 
     @classmethod
@@ -31,7 +33,13 @@ class Blocks(NamedTuple):
         """The blocks of one iteration. A `length` of `None` leaves the rows uncut."""
         steps = len(times)
         if length is None:
-            return cls(steps, steps + 1, 0, jnp.zeros(1, times.dtype))
+            # A zero that XLA cannot foresee, for `stored`.
+            return cls(
+                steps,
+                steps + 1,
+                jnp.minimum(iteration, 0).astype(times.dtype),
+                jnp.zeros(1, times.dtype),
+            )
         phase = (jnp.asarray(iteration).astype(jnp.uint32) * _GOLDEN >> 8) * 2.0**-24
         shift = (times[0] + (phase * length).astype(times.dtype)) % length
         starts = length * jnp.arange(-(-(steps - 1) // length) + 1, dtype=times.dtype)
@@ -41,7 +49,7 @@ class Blocks(NamedTuple):
         return self._by_block(values).swapaxes(0, 1)
 
     def join(self, values: Shaped[Array, "L B ..."]) -> Shaped[Array, "T ..."]:
-        rows = jax.lax.collapse(values.swapaxes(0, 1), 0, 2)
+        rows = self.stored(jax.lax.collapse(values.swapaxes(0, 1), 0, 2))
         return jax.lax.dynamic_slice_in_dim(rows, self.shift, self.steps)
 
     def total(self, values: Shaped[Array, "T ..."]) -> Shaped[Array, "B ..."]:
@@ -49,15 +57,25 @@ class Blocks(NamedTuple):
 
     def spread(self, values: Shaped[Array, "B ..."]) -> Shaped[Array, "T ..."]:
         """Each block's value at each of its rows."""
-        return self.join(jnp.broadcast_to(values[None], (self.length, *values.shape)))
+        rows = jnp.repeat(self.stored(values), self.length, 0)
+        return jax.lax.dynamic_slice_in_dim(rows, self.shift, self.steps)
 
     def inner(self) -> Bool[Array, " T"]:
         """False at the frozen rows."""
         return (jnp.arange(1, self.steps + 1, dtype=jnp.int32) + self.shift) % self.length > 0
 
+    def stored(self, values: Array) -> Array:
+        """`values`, which XLA must write to memory before it reads them.
+
+        On the CPU it would fuse their computation into the next shift, transpose or repeat, and
+        stop vectorising it: a step takes twice as long. Only a loop, here of no turns, stops that.
+        """
+        if not devices.on_cpu():
+            return values
+        return jax.lax.fori_loop(self.shift, 0 * self.shift, lambda _, values: values[::-1], values)
+
     def _by_block(self, values: Shaped[Array, "T ..."]) -> Shaped[Array, "B L ..."]:
         count, rest = len(self.names), values.shape[1:]
-        after = count * self.length - self.steps
-        padded = jnp.pad(values, [(self.length, after)] + [(0, 0)] * len(rest))
-        rows = jax.lax.dynamic_slice_in_dim(padded, self.length - self.shift, count * self.length)
+        rows = jnp.zeros((count * self.length, *rest), values.dtype)
+        rows = jax.lax.dynamic_update_slice_in_dim(rows, self.stored(values), self.shift, 0)
         return rows.reshape(count, self.length, *rest)

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.core.arrays import is_traced, namespace
+from jaxhmm.core.arrays import einsum, is_traced, namespace
 from jaxhmm.statespace.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.problem import Problem
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
@@ -129,15 +128,8 @@ class BlockHMC(AbstractSampler):
         pull = tuning.slope + multiply(reference, x - tuning.anchor)
         momentum = where_rows(moving, noise.normal(x.shape[1]))
         metric = Metric.of(reference, blocks)
-        proposal, kinetic = _trajectory(
-            window,
-            metric,
-            x,
-            pull,
-            momentum,
-            lambda k: jnp.where(k < counts, step, 0),
-            self._leapfrogs,
-        )
+        steps = _Steps(step, counts, self._leapfrogs)
+        proposal, kinetic = _trajectory(window, metric, x, pull, momentum, steps)
 
         # Term by term: the difference of two long sums would be all rounding in float32.
         change = blocks.total(window.terms(proposal) - window.terms(x))
@@ -154,14 +146,16 @@ class BlockHMC(AbstractSampler):
         return x, jax.lax.cond(rate > 0, adapt, lambda: tuning), chance
 
 
+class _Steps(NamedTuple):
+    """Each block's leapfrog steps, and the most that any block takes."""
+
+    size: Float[Array, "B #d"]
+    count: Float[Array, "B #d"]
+    most: Int[Array, ""]
+
+
 def _trajectory(
-    window: Window,
-    metric: Metric,
-    x: Path,
-    pull: Path,
-    momentum: Path,
-    step: Callable[[Array], Float[Array, "B #d"]],
-    leapfrogs: Int[Array, ""],
+    window: Window, metric: Metric, x: Path, pull: Path, momentum: Path, steps: _Steps
 ) -> tuple[Path, Float[Array, "B d"]]:
     """The proposal, and each block's gain in kinetic energy.
 
@@ -170,16 +164,22 @@ def _trajectory(
     and half a rotation.
     """
     start, first = metric.whiten(pull), metric.blocks.cut(momentum)
+    moves = (jnp.cos(steps.size / 2), 1), (jnp.sin(steps.size / 2), 0), (steps.size, 0)
 
     def leapfrog(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (z, p), size = state, step(index)[None]
-        cos, sin = jnp.cos(size / 2), jnp.sin(size / 2)
+        (z, p), going = state, (index < steps.count)[None]
+        cos, sin, size = (jnp.where(going, part[None], rest) for part, rest in moves)
         z, p = cos * z + sin * p, cos * p - sin * z
-        p -= size * (metric.whiten(window.gradient(x + metric.colour(z - start))) - z)
+        moved = metric.blocks.stored(x + metric.colour(z - start))
+        p -= size * (metric.whiten(window.gradient(moved)) - z)
         return cos * z + sin * p, cos * p - sin * z
 
-    z, last = jax.lax.fori_loop(0, leapfrogs, leapfrog, (start, first))
-    return x + metric.colour(z - start), jnp.sum((last - first) * (last + first), 0) / 2
+    z, last = jax.lax.fori_loop(0, steps.most, leapfrog, (start, first))
+    # As a product, since XLA's own sum over a leading axis is ten times slower on the CPU.
+    gain = ((last - first) * (last + first)).reshape(len(z), -1)
+    return x + metric.colour(z - start), einsum("l,lk->k", jnp.ones(len(z)), gain).reshape(
+        z.shape[1:]
+    ) / 2
 
 
 def _measure(window: Window, x: Path, log_step: Float[Array, "T #d"]) -> Tuning:

@@ -118,7 +118,9 @@ def sample_paths(
                 progress=progress,
             )
         sampler = prepare(sampler, problem, mode, mesh, memory)
-    driver = Driver(problem, lay_out(sampler, problem, windows, mesh, memory, traced))
+    driver = Driver(
+        problem, lay_out(sampler, problem, windows, mesh, memory, traced, out is not None)
+    )
     if earlier is None:
         blank = blank_chain(driver, sampler, driver.layout.resident or num_steps >= FEWEST_DRAWS)
         sources = [blank._replace(x=mode if init is None else init)] * num_chains

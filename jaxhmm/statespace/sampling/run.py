@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxhmm.core import devices
 from jaxhmm.core.arrays import AnyArray, is_traced, namespace
 from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.progress import progress_bar
@@ -31,7 +32,9 @@ _RETUNINGS = 4
 # The entries that one leg updates: about a second's work between looks at the progress.
 _LEG_ENTRIES = 2**28
 # Long enough that swapping edges costs little beside the steps in between.
-_LEAST_OVERLAP = 15
+_LEAST_OVERLAP = 127
+# The entries of an automatic window, on the CPU and elsewhere.
+_WINDOW_ENTRIES = {True: 2**19, False: 2**24}
 _WINDOW_ERROR = 1e-3
 
 
@@ -51,14 +54,27 @@ def prepare(
 
 
 def lay_out(
-    sampler: AbstractSampler, problem: Problem, windows: Any, mesh: Any, memory: Any, traced: bool
+    sampler: AbstractSampler,
+    problem: Problem,
+    windows: Any,
+    mesh: Any,
+    memory: Any,
+    traced: bool,
+    files: bool,
 ) -> Layout:
     """Windows whose halos hold at least one step."""
-    overlap = max(sampler.reach - 1, _LEAST_OVERLAP)
+    overlap, width = max(sampler.reach - 1, _LEAST_OVERLAP), max(problem.dim, problem.channels)
     if isinstance(windows, Windows) and not windows.exchange:
         overlap = choose_overlap(problem, _WINDOW_ERROR)
     elif isinstance(windows, Windows) and windows.overlap is not None:
         windows = dataclasses.replace(windows, overlap=max(windows.overlap, sampler.reach - 1))
+    elif windows == Windows() and mesh is None and memory is None:
+        # A step is bound by arithmetic and not by memory, so few wide windows do best.
+        rows = max(16 * overlap, _WINDOW_ENTRIES[devices.on_cpu()] // (width * sampler.copies))
+        windows = Windows(rows) if 4 * rows < problem.steps else None
+    if memory is None and not files:
+        # Everything is in memory anyway, and is quicker to sweep where it lies.
+        memory = devices.device_memory() / 8
     return plan(problem, windows, overlap, mesh, memory, sampler.copies + 2, traced)
 
 
