@@ -1,12 +1,13 @@
 """Models with a continuous hidden state."""
 
-from jaxhmm.statespace import dynamics, observations
+from jaxhmm.statespace import dynamics, observations, theory
 from jaxhmm.statespace.estimate import map_path
 from jaxhmm.statespace.approximation import laplace
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.sampling import ULA, BlockHMC, Draws, sample_paths
 from jaxhmm.statespace.solvers import Accelerated, GradientDescent, Newton
 from jaxhmm.statespace.spiking.binning import bin_spikes
+from jaxhmm.statespace.stream import PathStream
 
 __all__ = [
     "ULA",
@@ -15,6 +16,7 @@ __all__ = [
     "Draws",
     "GradientDescent",
     "Newton",
+    "PathStream",
     "StateSpaceModel",
     "bin_spikes",
     "dynamics",
@@ -22,4 +24,5 @@ __all__ = [
     "map_path",
     "observations",
     "sample_paths",
+    "theory",
 ]

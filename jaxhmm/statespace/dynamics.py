@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxhmm.core.arrays import is_traced, to_device
 from jaxhmm.core.parameters import Covariance, Positive
+from jaxhmm.core.summary import describe
 from jaxhmm.statespace import matrices
 from jaxhmm.statespace.laws import (
     AbstractLaw,
@@ -38,6 +39,9 @@ __all__ = [
 
 class AbstractDynamics(eqx.Module):
     """The law of the hidden path as the user states it."""
+
+    def __repr__(self) -> str:
+        return describe(self)
 
     @property
     @abc.abstractmethod

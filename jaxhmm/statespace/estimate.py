@@ -116,8 +116,8 @@ def map_path(
     [-0.087  0.096  0.303  0.165  0.277] True
     """
     given, solver = model.problem(y, inputs), _read_solver(solver)
-    limits = _read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
-    init = _default_start(given) if init is None else given.read_path(init, "init")
+    limits = read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
+    init = default_start(given) if init is None else given.read_path(init, "init")
     problem, observation, solver, init = _constant((given, model.observation, solver, init))
     traced = is_traced(problem, solver, init, limits)
     _check_files(given, out, checkpoint, traced or is_traced(given))
@@ -208,7 +208,7 @@ def _read_solver(solver: Any) -> AbstractSolver:
     return Newton() if solver is None else solver
 
 
-def _read_limits(tol: Any, max_steps: Any) -> Limits:
+def read_limits(tol: Any, max_steps: Any) -> Limits:
     if not (is_traced(tol) or (np.ndim(tol) == 0 and 0 <= tol < np.inf)):
         raise ValueError(f"tol is {tol!r}, but it must be a number of at least 0.")
     if not (is_traced(max_steps) or (isinstance(max_steps, numbers.Integral) and max_steps >= 1)):
@@ -216,7 +216,7 @@ def _read_limits(tol: Any, max_steps: Any) -> Limits:
     return Limits(tol, namespace(max_steps).minimum(max_steps, 2**30), _PATIENCE)
 
 
-def _default_start(problem: Problem) -> Any:
+def default_start(problem: Problem) -> Any:
     """Zero, but a little off it for a non-convex energy, where symmetry can make zero a saddle."""
     prior = problem.shared.prior
     if prior.gaussian and problem.shared.observation.convex:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import finite_array, to_device
 from jaxhmm.core.parameters import Covariance, Positive
+from jaxhmm.core.summary import describe
 from jaxhmm.statespace import matrices
 from jaxhmm.statespace.matrices import Matrix, Path, Stack, apply
 from jaxhmm.statespace.parameters import Function, common_dim, variances
@@ -21,6 +22,9 @@ from jaxhmm.statespace.parameters import Function, common_dim, variances
 
 class AbstractLaw(eqx.Module):
     """A law on R^d as the user states it, where d may be left open."""
+
+    def __repr__(self) -> str:
+        return describe(self)
 
     @property
     @abc.abstractmethod

@@ -130,7 +130,11 @@ def plan(
         room = min(room, max(_CACHE_ENTRIES // (rows * width), least_lanes))
     lanes = int(np.clip(room, 1, needed))
     batches = -(-needed // lanes)
-    lanes = least_lanes if on_cpu and blocks and 2 * lanes > least_lanes <= room else -(-needed // batches)
+    lanes = (
+        least_lanes
+        if on_cpu and blocks and 2 * lanes > least_lanes <= room
+        else -(-needed // batches)
+    )
     return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, False)
 
 

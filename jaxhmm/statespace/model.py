@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.core.summary import describe
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.problem import Problem, Rows, Shared, read_problem
@@ -38,6 +39,9 @@ class StateSpaceModel(eqx.Module):
                 f"observation must come from jaxhmm.observations, but is {observation!r}."
             )
         self.dynamics, self.observation = dynamics, observation
+
+    def __repr__(self) -> str:
+        return describe(self)
 
     def problem(self, y: Any, inputs: Any = None) -> Problem:
         """The model joined with checked data, as the algorithms take it."""

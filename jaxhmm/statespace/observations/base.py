@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import AnyArray
+from jaxhmm.core.summary import describe
 from jaxhmm.statespace import matrices
 from jaxhmm.statespace.matrices import Path, Stack
 
@@ -36,6 +37,9 @@ class AbstractObservation(eqx.Module):
     A family needs only `energy`, `state_dim`, `num_channels` and `sample`. The rest have
     defaults, which a closed form may replace.
     """
+
+    def __repr__(self) -> str:
+        return describe(self)
 
     @abc.abstractmethod
     def energy(self, x: Path, data: Data) -> Float[Array, "T #N"]:

@@ -58,8 +58,7 @@ class Normal(AbstractLinked):
         return eta + tables[0] * jax.random.normal(key, eta.shape, eta.dtype)
 
     def least_curvature(self, complete: Bool[Array, " N"]) -> Float[Array, " #d"]:
-        widest = jnp.max(jnp.atleast_2d(self.scale), None if len(complete) == 1 else 0)
-        precision = jnp.where(complete, 1 / widest**2, 0)
+        precision = jnp.where(complete, self.curvature_range(len(complete))[0], 0)
         if self.loading is None:
             return precision
         spectrum = jnp.linalg.eigvalsh(einsum("i,ij,ik->jk", precision, self.loading, self.loading))

@@ -87,6 +87,15 @@ class AbstractLinked(AbstractObservation):
         values = {name: getattr(self, name) for name in ("offset", *self.entrywise)}
         return {name: value for name, value in values.items() if value is not None}
 
+    def curvature_range(self, channels: int) -> tuple[AnyArray, AnyArray]:
+        """For each channel, the least and the most second derivative in η, over all time and data."""
+        tables = [self.tables()[name] for name in self.entrywise]
+        tables = [
+            table.reshape(-1, 1) if channels == 1 else jnp.atleast_2d(table) for table in tables
+        ]
+        most = self.steepest(jnp.full((1, 1), jnp.inf), jnp.full((1, 1), jnp.inf), *tables)
+        return jnp.min(most, 0) if self.quadratic else jnp.zeros(1), jnp.max(most, 0)
+
     def predictor(self, x: Path, data: Data) -> Entries:
         eta = self._load(x) + data.tables.get("offset", 0)
         if self.weights is None or data.inputs is None:

@@ -1,0 +1,143 @@
+"""The Viterbi process: the start of the MAP path settles as more data arrives."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.buckets import bucket, pad_rows
+from jaxhmm.core.iterate import Limits, Status
+from jaxhmm.statespace.estimate import default_start, read_limits
+from jaxhmm.statespace.hessian import solve_hessian
+from jaxhmm.statespace.matrices import Path, later, where_rows
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.problem import Rows, Shared
+from jaxhmm.statespace.solvers import Newton
+from jaxhmm.statespace.window import Window
+
+# Rows are settled against later data that moves the newest state by this many standard deviations.
+_SURPRISE = 30
+# A long chunk is taken in pieces of about this many entries, which bounds the working memory.
+_PIECE_ENTRIES = 2**18
+
+
+class PathStream:
+    """Takes data in chunks, and returns each state of the MAP path once it has settled.
+
+    A state has settled when no plausible later data could move it by `tol`, in the units of
+    `map_path`. The pieces joined are then the MAP path of all the data. Only the unsettled steps
+    are kept, so memory does not grow with the length of the stream.
+
+    Args:
+        max_lag: the most steps to hold back. Beyond it they are returned unsettled, with a warning.
+
+    >>> from jaxhmm import dynamics, observations
+    >>> stream = PathStream(StateSpaceModel(dynamics.LinearGaussian(0.5, 1), observations.Poisson()))
+    >>> pieces = [stream.update(np.ones(50)), stream.update(np.zeros(50)), stream.finish()]
+    >>> len(pieces[0]) > 30, np.concatenate(pieces).shape
+    (True, (100, 1))
+    """
+
+    def __init__(self, model: StateSpaceModel, tol: float = 1e-4, max_lag: int = 100_000) -> None:
+        if not (tol > 0 and max_lag >= 1):
+            raise ValueError(f"tol and max_lag must be positive, but are {tol} and {max_lag}.")
+        self.model, self.max_lag = model, max_lag
+        self._limits = read_limits(tol, Newton.default_max_steps)
+        self._clear()
+
+    @property
+    def unsettled(self) -> Float[np.ndarray, "lag d"]:
+        """The current estimate of the states that have not been returned yet."""
+        return self._x[1:].copy()
+
+    def update(self, y: Any, inputs: Any = None) -> Float[np.ndarray, "settled d"]:
+        """Takes the next steps, of shape (k,) or (k, N), and returns the newly settled states."""
+        if np.shape(y)[:1] == (0,):
+            return self._x[:0].copy()
+        chunk = self.model.problem(y, inputs)
+        if chunk.many or chunk.rows.data.tables:
+            raise ValueError(
+                "A stream takes one sequence, with parameters that do not vary in time: pass a "
+                "varying offset as inputs, with a weight of 1."
+            )
+        if self._rows is not None and chunk.channels != self._rows.y.shape[1]:
+            raise ValueError(f"y has {chunk.channels} columns, but had {self._rows.y.shape[1]}.")
+        start = default_start(chunk)
+        guess = np.broadcast_to(0, (chunk.steps, chunk.dim)) if start is None else start
+        size, settled = max(_PIECE_ENTRIES // max(chunk.channels, chunk.dim), 256), []
+        for first in range(0, chunk.steps, size):
+            self._append(
+                *jax.tree.map(
+                    lambda part, i=first: np.asarray(part)[i : i + size], (chunk.rows.data, guess)
+                )
+            )
+            settled.append(self._settle(chunk.shared))
+        return np.concatenate(settled)
+
+    def finish(self) -> Float[np.ndarray, "lag d"]:
+        """Ends the sequence, and returns the rest of its path. The next update starts another."""
+        rest = self.unsettled
+        self._clear()
+        return rest
+
+    def _clear(self) -> None:
+        # Row 0 is the last state that was returned, held fixed, or padding before there is one.
+        self._x, self._rows, self._started = np.zeros((0, 0), float_dtype()), None, False
+
+    def _append(self, data: Any, guess: np.ndarray) -> None:
+        if self._rows is None:
+            self._rows, self._x = jax.tree.map(lambda part: part[:1], (data, guess))
+        self._rows, self._x = jax.tree.map(
+            lambda *parts: np.concatenate(parts, dtype=float_dtype()),
+            (self._rows, self._x),
+            (data, guess),
+        )
+
+    def _settle(self, shared: Shared) -> Float[np.ndarray, "settled d"]:
+        count = len(self._x)
+        position = np.arange(count, dtype=np.int32) + self._started
+        rows, x = jax.tree.map(
+            lambda part: pad_rows(part, bucket(count + 1), part.dtype),
+            (Rows(self._rows, position), self._x),
+        )
+        x, ready, status = jax.device_get(_solve(shared, rows, x, self._limits))
+        if status in (Status.DIVERGED, Status.STEP_LIMIT):
+            raise ValueError("The path did not converge on this chunk: map_path can tell why.")
+        if count - 1 - ready > self.max_lag:
+            ready = count - 1 - self.max_lag
+            message = f"States were returned before they settled: raise max_lag={self.max_lag}."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        self._rows, self._x = jax.tree.map(lambda part: part[ready:count].copy(), (self._rows, x))
+        self._started |= bool(ready)
+        return x[1 : ready + 1]
+
+
+@jax.jit
+def _solve(shared: Shared, rows: Rows, x: Path, limits: Limits) -> tuple[Path, Array, Array]:
+    """The path, how many of its free rows have settled, and how the solver stopped."""
+    window = Window.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
+    inner = Limits(limits.tol / 30, limits.max_steps, patience=25)
+    loop = Newton().minimise(window, x, inner)
+    x, newest = loop.state[0], window.free & ~later(window.free)
+
+    def influence(force: Array) -> Path:
+        """How far each state moves when a force shifts the newest by one standard deviation."""
+        push = where_rows(newest, force[None])
+        moved, exact = solve_hessian(window, x, push, 1e-6)
+        variance = jnp.sum(moved * push, 0 if window.separable else None, keepdims=True)
+        return jnp.where(exact, moved**2 / variance, jnp.inf)
+
+    dim = x.shape[1]
+    if window.separable or dim <= DENSE_LIMIT:
+        forces = jnp.ones((1, dim)) if window.separable else jnp.eye(dim)
+        squares = jnp.sum(jax.vmap(influence)(forces), 0)
+    else:
+        forces = jax.random.rademacher(jax.random.key(0), (4, dim), x.dtype)
+        squares = dim * jnp.mean(jax.vmap(influence)(forces), 0)
+    calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= limits.tol * window.prior.scale(x), 1)
+    return x, jnp.argmin((calm & window.free)[1:]), inner.status(loop)
