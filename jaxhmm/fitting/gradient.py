@@ -19,9 +19,11 @@ from jaxhmm.fitting.ascent import ascend
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_whole
+from jaxhmm.fitting.statespace import fit_state_space
 from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
+from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.trellis.expectations import log_likelihood
 from jaxhmm.trellis.problem import Steps, pad_steps
 from jaxhmm.trellis.schedules import Schedule
@@ -37,6 +39,7 @@ def fit_gradient(
     *,
     max_steps: int = 5000,
     tol: float = 1e-7,
+    method: str = "auto",
     inputs: Any = None,
     labels: Any = None,
     frozen: Any = None,
@@ -61,15 +64,28 @@ def fit_gradient(
         optimizer: any of optax's; L-BFGS by default. Reusing the object reuses the compiled loop.
         tol: stop once twenty steps have each changed the log-likelihood by about
             tol · max(|log-likelihood|, steps) or less, and its gradient is small.
+        method: for a `StateSpaceModel`. "laplace" climbs Laplace's approximation. "sampling" climbs
+            the exact likelihood by Fisher's identity, with Adam in place of a line search. "auto"
+            does one and then the other, each within `max_steps`, and keeps the first unless the
+            second is better by more than a standard error.
         prior: as for `fit_em`, or a function from a model to its log prior.
         batch_size: the sequences in a minibatch. A step is then one pass over the data.
-        key: the source of randomness, here for the order of minibatches.
+        key: the source of randomness, for the order of minibatches or for samples.
 
     >>> from jaxhmm import emissions
     >>> start = HMM([1.0], [[1.0]], emissions.Poisson([1.0]))
     >>> round(float(fit_gradient(start, [2, 4, 3]).model.emission.rate[0]), 2)
     3.0
     """
+    if isinstance(model, StateSpaceModel):
+        if stationary or not (labels is None and batch_size is None and schedule is None):
+            raise ValueError("labels, stationary, batch_size and schedule are for an HMM only.")
+        return fit_state_space(
+            model, y, optimizer, method=method, max_steps=max_steps, tol=tol, inputs=inputs,
+            frozen=frozen, prior=prior, key=key, mesh=mesh, progress=progress, checkpoint=checkpoint,
+        )  # fmt: skip
+    if method != "auto":
+        raise ValueError("method is for a StateSpaceModel only: an HMM's likelihood is exact.")
     task = Task.read(model, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
     shuffle = None
     if batch_size is None:

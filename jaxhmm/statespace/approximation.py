@@ -64,7 +64,7 @@ def laplace(
     found = map_path(model, y, tol, inputs=inputs, init=init)
     mode = pad_rows(found.path.values if problem.many else found.path, size, float_dtype())
     arguments = (problem.shared, problem.padded(size), mode, problem.lengths, problem.many)
-    std, log_likelihood = _approximate(*arguments)
+    std, log_likelihood = approximate(*arguments)
     if not is_traced(log_likelihood) and not np.all(np.isfinite(log_likelihood)):
         raise ValueError(
             "The energy is not curved upwards at the path found, so there is no normal "
@@ -75,7 +75,7 @@ def laplace(
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _approximate(
+def approximate(
     shared: Shared, rows: Rows, mode: Array, lengths: Array, many: bool
 ) -> tuple[Array, Array]:
     window = Window.whole(shared, rows)

@@ -111,6 +111,19 @@ class BlockHMC(AbstractSampler):
     def step(
         self, window: Window, x: Path, tuning: Tuning, noise: Noise, rate: Float[Array, ""]
     ) -> tuple[Path, Tuning, Float[Array, "T #d"]]:
+        x, chance = self.move(window, x, tuning, noise, rate > 0)
+
+        def adapt() -> Tuning:
+            latest = _measure(window, x, tuning.log_step + 4 * (chance - _ACCEPTANCE))
+            new = jax.tree.map(lambda old, now: old + rate * (now - old), tuning, latest)
+            return new._replace(log_step=jnp.minimum(new.log_step, math.log(_ANGLE)))
+
+        return x, jax.lax.cond(rate > 0, adapt, lambda: tuning), chance
+
+    def move(
+        self, window: Window, x: Path, tuning: Tuning, noise: Noise, adapting: Any
+    ) -> tuple[Path, Float[Array, "T #d"]]:
+        """The next path, and the chance that each row's block had of accepting."""
         blocks = Blocks.at(
             window.times, None if self._uncut else self.block_length, noise.iteration
         )
@@ -121,7 +134,7 @@ class BlockHMC(AbstractSampler):
         step = jnp.exp(blocks.total(where_rows(window.free, tuning.log_step)) / sizes)
         # While it adapts, a block tries its own step, even if the others need more leapfrogs.
         most = jnp.asarray(self._leapfrogs, x.dtype)
-        counts = jnp.where(rate > 0, jnp.minimum(jnp.ceil(_ANGLE / step - 0.01), most), most)
+        counts = jnp.where(adapting, jnp.minimum(jnp.ceil(_ANGLE / step - 0.01), most), most)
         step = jnp.minimum(step, _ANGLE / counts) * (0.75 + block_noise.uniform(columns, 1) / 2)
 
         reference = window.curvature(x)._replace(**tuning.curvature)
@@ -136,14 +149,7 @@ class BlockHMC(AbstractSampler):
         change += kinetic if window.separable else jnp.sum(kinetic, 1, keepdims=True)
         chance = jnp.where(jnp.isfinite(change), jnp.exp(-jnp.maximum(change, 0)), 0)
         accepted = blocks.spread(block_noise.uniform(columns, 2) <= chance) & moving[:, None]
-        x, chance = jnp.where(accepted, proposal, x), blocks.spread(chance)
-
-        def adapt() -> Tuning:
-            latest = _measure(window, x, tuning.log_step + 4 * (chance - _ACCEPTANCE))
-            new = jax.tree.map(lambda old, now: old + rate * (now - old), tuning, latest)
-            return new._replace(log_step=jnp.minimum(new.log_step, math.log(_ANGLE)))
-
-        return x, jax.lax.cond(rate > 0, adapt, lambda: tuning), chance
+        return jnp.where(accepted, proposal, x), blocks.spread(chance)
 
 
 class _Steps(NamedTuple):

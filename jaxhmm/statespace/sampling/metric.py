@@ -66,6 +66,14 @@ def multiply(curvature: Curvature, v: Path) -> Path:
     return _times(own, v) + force - later(_times(transition.swapaxes(1, -1), force))
 
 
+def squares(curvature: Curvature, v: Path) -> Path:
+    """Terms that add up to vᵀHv. Like the energy's, row t's read only rows t - 1 and t."""
+    own, transition, precision, linked, free = curvature
+    v = where_rows(free, v)
+    w = where_rows(linked, v - _times(transition, earlier(v)))
+    return v * _times(own, v) + w * _times(precision, w)
+
+
 def correlation_length(window: Window, curvature: Curvature) -> Float[Array, ""]:
     """The most steps over which N(0, H⁻¹) remembers a row of the core, roughly.
 

@@ -1,0 +1,117 @@
+"""A state-space model's data as a fit holds it, and Laplace's marginal likelihood."""
+
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PyTree
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.buckets import bucket
+from jaxhmm.core.iterate import Limits
+from jaxhmm.core.names import leaf_names
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.transforms import compiled
+from jaxhmm.statespace.approximation import approximate
+from jaxhmm.statespace.hessian import with_derivatives
+from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.observations import Normal
+from jaxhmm.statespace.problem import Problem, Rows, Shared, stored_type
+from jaxhmm.statespace.solvers import Newton
+from jaxhmm.statespace.window import Window
+
+_MOST_NEWTON_STEPS, _NEWTON_PATIENCE = 100, 10
+
+
+class Trials(NamedTuple):
+    """Checked data, which can be joined with any model of the same structure."""
+
+    y: Sequences
+    inputs: Any
+    mesh: Mesh | None
+
+    @classmethod
+    def of(cls, problem: Problem, mesh: Mesh | None) -> Self:
+        y, inputs = (
+            None if part is None else np.asarray(part, stored_type(part))
+            for part in problem.rows.data[:2]
+        )
+        assert y is not None
+        trials = Sequences.packed(y, np.asarray(problem.lengths), problem.max_length)
+        return cls(trials, inputs, devices.flatten_mesh(mesh))
+
+    @property
+    def size(self) -> int:
+        """The rows of a window, with its padding."""
+        count = devices.count_devices(self.mesh)
+        return -(-bucket(len(self.y.values)) // count) * count
+
+    def rows(self, model: StateSpaceModel) -> tuple[Shared, Rows]:
+        problem = model.problem(self.y, self.inputs)
+        rows = problem.padded(self.size)
+        if self.mesh is not None:
+            rows = jax.tree.map(
+                lambda x: devices.spread_rows(x, self.size, x.dtype, self.mesh), rows
+            )
+        return problem.shared, rows
+
+    def window(self, model: StateSpaceModel) -> Window:
+        return Window.whole(*self.rows(model))
+
+
+def find_mode(window: Window, start: Path) -> Path:
+    """The MAP path to near rounding, since the log-determinant moves with it at first order."""
+    limits = Limits(float(jnp.finfo(start.dtype).eps) ** 0.7, _MOST_NEWTON_STEPS, _NEWTON_PATIENCE)
+    window, start = jax.lax.stop_gradient((window, start))
+    return Newton().minimise(window, start, limits).state[0]
+
+
+def laplace_objective(model: StateSpaceModel, data: Trials, start: Path) -> tuple[Array, Path]:
+    """Laplace's approximation to log p(y), and the mode, from which the next search starts."""
+    shared, rows = data.rows(model)
+    window = Window.whole(shared, rows)
+    mode = find_mode(window, start)
+    _, value = approximate(shared, rows, with_derivatives(window, mode), data.y.lengths, False)
+    return value, mode
+
+
+def laplace_score(data: Trials, mode: Path, model: StateSpaceModel) -> PyTree:
+    """The gradient of `laplace_objective`, in whichever precision is set."""
+    return _score(model, data, np.asarray(mode, float_dtype()))
+
+
+def units(data: Trials, model: StateSpaceModel) -> PyTree:
+    """Like `model`, with the size of a natural step in each leaf, so that units do not matter."""
+    prior = model.problem(data.y, data.inputs).shared.prior
+    stationary, spread = np.asarray(prior.stationary_scale), np.asarray(prior.noise.spread)
+    state = np.mean(np.where(stationary > 0, stationary, spread))
+    # The other families' predictors are logarithms or logits.
+    predictor = 1.0
+    if isinstance(model.observation, Normal):
+        predictor = _spread(np.asarray(data.y.values, float)).mean()
+    sizes = {
+        "dynamics.initial_mean": state,
+        "dynamics.initial.mean": state,
+        "observation.offset": predictor,
+        "observation.loading": predictor / state,
+        "observation.weights": predictor / (1 if data.inputs is None else _spread(data.inputs)),
+    }
+    leaves, structure = jax.tree.flatten(model)
+    pairs = zip(leaf_names(model), leaves, strict=True)
+    return structure.unflatten(np.full(x.shape, sizes.get(name, 1), x.dtype) for name, x in pairs)
+
+
+@compiled
+def _score(model: StateSpaceModel, data: Trials, mode: Path) -> PyTree:
+    return eqx.filter_grad(lambda model: laplace_objective(model, data, mode)[0])(model)
+
+
+def _spread(values: Float[np.ndarray, "T N"]) -> Float[np.ndarray, " N"]:
+    """Each column's standard deviation, or 1 where it has none."""
+    spread = np.ma.masked_invalid(values[:: len(values) // 10_000 + 1]).std(0).filled(0)
+    return np.where(spread > 0, spread, 1)

@@ -1,0 +1,130 @@
+"""Fitting a state-space model by its marginal likelihood, never by the density at its mode."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.buckets import pad_rows
+from jaxhmm.fitting import fisher, freedom, marginal, uncertainty
+from jaxhmm.fitting.ascent import Ascent, ascend
+from jaxhmm.fitting.result import Fit
+from jaxhmm.fitting.runs import Run, check_limits
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.sampling.paths import find_mode, read_key
+
+_METHODS = ("auto", "laplace", "sampling")
+# Laplace's fit stands unless samples beat it by this much: that is a move of one standard error.
+_MATERIAL_GAIN = 0.5
+# A fit that is allowed fewer steps than this is not worth checking.
+_FEWEST_STEPS = 100
+# For line searches, which noisy gradients defeat. `_pace` sets its learning rate.
+_ADAM = optax.adam(1.0, b2=0.99)
+# Differentiating through a step keeps about this many arrays like the Hessian's blocks.
+_LIVE_ARRAYS = 24
+
+
+def fit_state_space(
+    model: StateSpaceModel,
+    y: Any,
+    optimizer: optax.GradientTransformation,
+    *,
+    method: str,
+    max_steps: int,
+    tol: float,
+    inputs: Any,
+    frozen: Any,
+    prior: Callable | None,
+    key: PRNGKeyArray | None,
+    mesh: Mesh | None,
+    progress: bool | None,
+    checkpoint: Any,
+) -> Fit:
+    """`fit_gradient` for a continuous state: Laplace's method, then samples where it is biased."""
+    problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
+    tractable = problem.separable or problem.dim <= DENSE_LIMIT
+    _check(problem, optimizer, method, prior, tractable)
+    check_limits(max_steps, tol)
+    data, seed = (
+        marginal.Trials.of(problem, mesh),
+        read_key(jax.random.key(0) if key is None else key, 1)[0],
+    )
+    units, gaussian = functools.partial(marginal.units, data), problem.shared.prior.gaussian
+    exact = tractable and gaussian and problem.shared.observation.quadratic
+    mode, found = np.zeros((data.size, problem.dim), float_dtype()), None
+
+    # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
+    if method == "laplace" or (method == "auto" and tractable and gaussian):
+        found = ascend(
+            marginal.laplace_objective, model, data, optimizer, max_steps=max_steps, tol=tol,
+            size=problem.steps, carry=mode, frozen=frozen, log_prior=prior, units=units(model),
+            progress=progress, checkpoint=checkpoint,
+        )  # fmt: skip
+        if not np.isfinite(found.log_likelihood):
+            raise ValueError(
+                "Laplace's approximation is not finite at the start. A flat start needs data for "
+                "every state; otherwise try another start, or method='sampling'."
+            )
+        model, mode = found.model, found.carry
+    else:
+        path = find_mode(model, y, inputs, None, progress=progress)
+        mode = pad_rows(path, data.size, float_dtype())
+
+    free, fixed = freedom.split(model, frozen)
+    doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
+    if found is None or (doubtful and jax.tree.leaves(free)):
+        searches = optax.tree.get(jax.eval_shape(optimizer.init, free), "value") is not None
+        scales, _ = freedom.split(units(model), frozen)
+        walk = fisher.Walk(free, fixed, scales, data, prior, _ADAM if searches else optimizer, seed)
+        with Run("Fitting by samples", max_steps, progress, None, None) as run:
+            climb = fisher.climb(walk, mode, _pace(problem) if searches else 1, max_steps, run)
+        if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
+            found = _corrected(walk, climb, found)
+
+    score = functools.partial(marginal.laplace_score, data, found.carry)
+    curvature = functools.partial(uncertainty.differenced, score) if tractable else None
+    observed = int(np.sum(~np.isnan(data.y.values).all(1)))
+    summary = (found.model, found.log_likelihood, found.converged, found.history, observed, frozen)
+    return Fit(*summary, curvature=curvature, units=units).report(limit=tol > 0)
+
+
+def _corrected(walk: fisher.Walk, climb: fisher.Climb, earlier: Ascent | None) -> Ascent:
+    """The end of a climb. Its history follows Laplace's, with one entry for each round."""
+    model, value = fisher.finish(walk, climb.walker)
+    height = float(value) + (0 if walk.log_prior is None else float(walk.log_prior(model)))
+    rounds = height - np.append(np.cumsum(climb.gains[::-1])[::-1], 0)
+    history = rounds if earlier is None else np.concatenate([earlier.history, rounds])
+    return Ascent(model, float(value), history, climb.converged, climb.walker.x)
+
+
+def _pace(problem: Problem) -> float:
+    """About the spread of a parameter given the path. Longer steps would leave the chain behind."""
+    return float(np.clip(2 / np.sqrt(problem.steps), 0.003, 0.05))
+
+
+def _check(problem: Problem, optimizer: Any, method: Any, prior: Any, tractable: bool) -> None:
+    if method not in _METHODS:
+        raise ValueError(f"method is {method!r}, but it must be one of {_METHODS}.")
+    if method == "laplace" and not tractable:
+        raise ValueError(
+            f"method='laplace' takes at most {DENSE_LIMIT} states that interact, but model has "
+            f"{problem.dim}. Leave method out, to fit by samples."
+        )
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
+    if not (prior is None or callable(prior)):
+        raise ValueError(
+            "For a StateSpaceModel, prior must be a function from a model to a number."
+        )
+    blocks = problem.dim**2 if tractable and not problem.separable else problem.dim
+    size = _LIVE_ARRAYS * problem.steps * max(blocks, problem.channels) * float_dtype().itemsize
+    devices.require_memory(size, "Fitting", "Fit to part of the data, and then decode all of it.")
