@@ -12,8 +12,8 @@ class Labels:
     """The distinct labels of some data, numbered from 0.
 
     Data is a list, an array or a pandas object of labels, a string of one-character labels, or a
-    list of such sequences (give each string as `list(string)`). `None`, NaN, pandas' `NA` and
-    masked entries are missing.
+    list of such sequences (give each string as `list(string)`), or a pandas `groupby`. `None`, NaN,
+    pandas' `NA` and masked entries are missing.
 
     Args:
         data: sequences that hold every label.
@@ -31,7 +31,7 @@ class Labels:
     names: tuple[Hashable, ...]
 
     def __init__(self, data: Any, *, sort: bool = True) -> None:
-        parts = data if _is_many(data) else [data]
+        parts = _parts(data) or [data]
         declared = [name for part in parts for name in _categories(part)]
         seen = dict.fromkeys(name for part in parts for name in _distinct(_entries(part)))
         known = set(declared)
@@ -46,8 +46,8 @@ class Labels:
 
     def encode(self, data: Any) -> Any:
         """Codes in the shape of `data`: integers, or floats with NaN if a label is missing."""
-        if _is_many(data):
-            return [self._encode(part, f"data[{index}]") for index, part in enumerate(data)]
+        if parts := _parts(data):
+            return [self._encode(part, f"data[{index}]") for index, part in enumerate(parts)]
         return self._encode(data, "data")
 
     def decode(self, codes: Any) -> Any:
@@ -83,12 +83,13 @@ class Labels:
         return np.where(codes < 0, np.nan, codes) if np.any(codes < 0) else codes
 
 
-def _is_many(data: Any) -> bool:
-    if isinstance(data, Sequences):
-        return True
-    if not isinstance(data, list | tuple) or len(data) == 0:
-        return False
-    return isinstance(data[0], list | tuple) or np.ndim(data[0]) > 0
+def _parts(data: Any) -> list:
+    """The sequences of `data`, or none if it is one sequence itself."""
+    if hasattr(data, "ngroups"):
+        return [group for _, group in data]
+    listed = isinstance(data, list | tuple) and len(data) > 0
+    nested = listed and (isinstance(data[0], list | tuple) or np.ndim(data[0]) > 0)
+    return list(data) if nested or isinstance(data, Sequences) else []
 
 
 def _categories(sequence: Any) -> Iterable[Hashable]:

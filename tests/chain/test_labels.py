@@ -37,6 +37,11 @@ def test_ragged_round_trip():
     assert [part.tolist() for part in decoded] == [["dry"], ["wet", "fog"]]
 
 
+def test_groups_are_sequences():
+    groups = pd.Series(["b", "a", "b"]).groupby([7, 9, 7])
+    assert [part.tolist() for part in jh.Labels(groups).encode(groups)] == [[1, 1], [0]]
+
+
 def test_order():
     assert jh.Labels("GATTACA").encode("CAT").tolist() == [1, 0, 3]
     assert jh.Labels(["low", "high"], sort=False).names == ("low", "high")
