@@ -1,4 +1,4 @@
-"""Whole fits: Baum-Welch from the same start as the peers, and `jaxhmm.fit` against ten of theirs."""
+"""Whole fits: EM from the same start as the peers, and `jaxhmm.fit` against ten of theirs."""
 
 import logging
 import warnings

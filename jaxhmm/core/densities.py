@@ -78,15 +78,6 @@ def von_mises(y: ArrayLike, mean: ArrayLike, concentration: ArrayLike) -> Float[
     return -0.5 * concentration * chord - normaliser
 
 
-def log_factorial(y: Array) -> Float[Array, "..."]:
-    """log y!, several times faster than through the gamma function."""
-    large = jnp.maximum(y, _LARGE)
-    result = large * (jnp.log(large) - 1) - _stirling(large)
-    for n in range(_LARGE):
-        result = jnp.where(y == n, math.lgamma(n + 1), result)
-    return result
-
-
 def is_count(y: Array) -> Bool[Array, "..."]:
     """Whether each entry is one of 0, 1, 2, ... It serves NumPy arrays too."""
     return (y >= 0) & (y < math.inf) & (y == y.round())

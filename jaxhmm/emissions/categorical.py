@@ -23,7 +23,7 @@ from jaxhmm.emissions.base import (
 from jaxhmm.emissions.parameters import select_rows
 
 # Comparing with every symbol vectorises, and beats gathers and scatters up to these sizes.
-_FEW_TO_SELECT, _FEW_TO_COUNT = 8, 32
+_FEW_TO_SELECT, _FEW_TO_COUNT = 16, 4
 _MOST_SYMBOLS = 10**6
 
 
@@ -67,7 +67,8 @@ class Categorical(AbstractEmission):
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         table, otherwise = self._probs.log_value, jnp.where(jnp.isnan(y), 0, jnp.nan * y)
         if self.num_symbols > _FEW_TO_SELECT:
-            return jnp.where(self._supports(y), table[:, self._codes(y)], otherwise)
+            chosen = table.at[:, self._codes(y)].get(mode="promise_in_bounds")
+            return jnp.where(self._supports(y), chosen, otherwise)
         for symbol in range(self.num_symbols):
             otherwise = jnp.where(y == symbol, table[:, symbol, None], otherwise)
         return otherwise
@@ -96,8 +97,9 @@ class Categorical(AbstractEmission):
         if self.num_symbols <= _FEW_TO_COUNT:
             symbols = jnp.arange(self.num_symbols, dtype=y.dtype)[:, None]
             return einsum("kt,vt->kv", weights, (y == symbols).astype(weights.dtype))
-        seen = jnp.where(self._supports(y), weights, 0)
-        return jax.ops.segment_sum(seen.T, self._codes(y), self.num_symbols).T
+        # A missing step goes to a symbol beyond the alphabet, and is dropped.
+        codes = jnp.where(self._supports(y), y, self.num_symbols)[0].astype(jnp.int32)
+        return jax.ops.segment_sum(weights.T, codes, self.num_symbols).T
 
     def m_step(self, statistics: Float[Array, "K V"], frozen: Frozen = frozenset()) -> Self:
         return replace(self, _probs=self._probs.from_counts(statistics))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace
 from jaxhmm.emissions.base import AbstractEmission, Block, Inputs, PerColumn, Weights
 
-# Up to here a sum over columns is written out, and fuses with the densities into one loop.
+# Products this short, and sums twice as long, are written out so that they fuse into one loop.
 _UNROLLED = 8
 
 
@@ -77,7 +77,7 @@ class AbstractEntrywise(AbstractEmission):
 
 def sum_columns(terms: PerColumn) -> Float[Array, "K T"]:
     """The sum over columns."""
-    if terms.shape[1] > _UNROLLED:
+    if terms.shape[1] > 2 * _UNROLLED:
         return terms.sum(1)
     return sum((terms[:, d] for d in range(1, terms.shape[1])), terms[:, 0])
 
@@ -96,7 +96,7 @@ def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array
     """The sum over time, with each state's weights."""
     if len(terms) == 1:
         return einsum("kt,dt->kd", weights, terms[0])
-    return jnp.sum(weights[:, None] * terms, -1)
+    return einsum("kt,kdt->kd", weights, terms)
 
 
 def ratio(total: Array, weight: Array, otherwise: Any) -> Array:

@@ -1,5 +1,8 @@
 """The arithmetic of normal vectors with missing entries, and the floors on their spread."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -7,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.arrays import einsum
 from jaxhmm.core.densities import HALF_LOG_2PI
 from jaxhmm.emissions.base import Block, PerColumn, Weights
-from jaxhmm.emissions.entrywise import multiply, ratio, sum_columns
+from jaxhmm.emissions.entrywise import multiply, ratio, sum_columns, weighted_sum
 
 Matrices = Float[Array, "K D D"]
 # A state's scale stays above this share of the data's, since the likelihood is unbounded.
@@ -18,40 +21,63 @@ _WORKSPACE = 2**18
 
 def log_density(y: Block, mean: PerColumn, cholesky: Matrices) -> Float[Array, "K T"]:
     """log N(y_t; mean, LLᵀ) of the entries that are not NaN."""
-    seen, gap = _gaps(y, mean)
+    seen, y = _observed(y)
 
     def whole() -> Array:
         identity = jnp.broadcast_to(jnp.eye(len(y), dtype=y.dtype), cholesky.shape)
-        white = multiply(jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True), gap)
-        constant = jnp.sum(jnp.log(jnp.diagonal(cholesky, axis1=1, axis2=2)) + HALF_LOG_2PI, 1)
-        return jnp.where(seen[:1], -0.5 * sum_columns(white * white) - constant[:, None], 0)
+        inverse = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
+        scales = jnp.diagonal(cholesky, axis1=1, axis2=2)
+        if mean.shape[2] == 1 and len(y) > 4:
+            # One product whitens the data for every state.
+            centre = common_centre(mean, scales[..., None])
+            white = multiply(inverse, y[None] - centre) - multiply(inverse, mean - centre)
+        else:
+            white = multiply(inverse, y[None] - mean)
+        constant = jnp.sum(jnp.log(scales) + HALF_LOG_2PI, 1, keepdims=True)
+        return jnp.where(seen[:1], -0.5 * sum_columns(white * white) - constant, 0)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def partial() -> Array:
+        gap = y[None] - mean
         return _condition(seen, gap, cholesky, jnp.zeros_like(gap[:, 0]))[0]
 
-    if len(y) == 1:
-        return whole()
-    return jax.lax.cond(jnp.all(seen == seen[:1]), whole, partial)
+    return _by_pattern(seen, whole, partial)
 
 
-def completed(
-    y: Block, mean: PerColumn, cholesky: Matrices, weights: Weights
-) -> tuple[Weights, PerColumn, Matrices]:
-    """What EM needs of vectors with holes.
-
-    Returns the weights without the steps that are wholly missing, the expectation of y - mean given
-    the seen entries, and the weighted sum of the covariances that remain.
-    """
-    seen, gap = _gaps(y, mean)
+def sums(
+    y: Block, mean: PerColumn, cholesky: Matrices, weights: Weights, beside: Array | None = None
+) -> tuple[Float[Array, " K"], Float[Array, "K E"], Float[Array, "K E E"]]:
+    """The weighted powers 0, 1 and 2 of y - mean, stacked on `beside`, given the seen entries."""
+    seen, y = _observed(y)
     weights = jnp.where(seen.any(0)[None], weights, 0)
-    if len(y) == 1:
-        return weights, gap, jnp.zeros_like(cholesky)
-    return weights, *jax.lax.cond(
-        jnp.all(seen == seen[:1]),
-        lambda: (gap, jnp.zeros_like(cholesky) * weights[0, 0]),
-        lambda: _condition(seen, gap, cholesky, weights)[1:],
-    )
+
+    def powers(gap: PerColumn) -> tuple[Array, Array]:
+        both = gap if beside is None else jnp.concatenate([gap, beside], 1)
+        return weighted_sum(weights, both), einsum("kdt,ket->kde", weights[:, None] * both, both)
+
+    def whole() -> tuple[Array, Array]:
+        if beside is not None:
+            return powers(y[None] - mean)
+        # With one factor shared, this is one product. The other keeps it from cancelling much.
+        centre = common_centre(mean, jnp.diagonal(cholesky, axis1=1, axis2=2)[..., None])
+        shared = jnp.pad(y - centre[0], ((1, 0), (0, 0)), constant_values=1)
+        both = einsum("kdt,et->kde", weights[:, None] * (y[None] - mean), shared)
+        second = both[..., 1:] - both[..., :1] * (mean - centre).mT
+        return both[..., 0], (second + second.mT) / 2
+
+    def partial() -> tuple[Array, Array]:
+        _, gap, rest = _condition(seen, y[None] - mean, cholesky, weights)
+        first, second = powers(gap)
+        return first, second.at[:, : len(y), : len(y)].add(rest)
+
+    return weights.sum(1), *_by_pattern(seen, whole, partial)
+
+
+def common_centre(mean: Float[Array, "K D 1"], scale: Array) -> Float[Array, "1 D 1"]:
+    """A point near the means, and nearest to those of the narrowest states."""
+    share = jnp.min(scale, 0, keepdims=True) / scale
+    centre = jnp.sum(share * mean, 0, keepdims=True) / jnp.sum(share, 0, keepdims=True)
+    return jax.lax.stop_gradient(centre)
 
 
 def variance_about(square: Array, shift: Array) -> Array:
@@ -82,16 +108,25 @@ def floored(covariance: Matrices, floor: Float[Array, " D"]) -> tuple[Matrices, 
     return (correlation + lift) * outer, low
 
 
-def _gaps(y: Block, mean: PerColumn) -> tuple[Bool[Array, "D T"], PerColumn]:
+def _observed(y: Block) -> tuple[Bool[Array, "D T"], Block]:
+    """Which entries are seen, and y with 0 for the others and NaN for the invalid."""
     seen = ~jnp.isnan(y)
-    y = jnp.where(seen, jnp.where(jnp.isinf(y), jnp.nan, y), 0)
-    return seen, jnp.where(seen[None], y[None] - mean, 0)
+    return seen, jnp.where(seen, jnp.where(jnp.isinf(y), jnp.nan, y), 0)
+
+
+def _by_pattern(seen: Bool[Array, "D T"], whole: Callable, partial: Callable) -> Any:
+    """`whole()` if each step is wholly seen or wholly missing, and otherwise `partial()`."""
+    return whole() if len(seen) == 1 else jax.lax.cond(jnp.all(seen == seen[:1]), whole, partial)
 
 
 def _condition(
     seen: Bool[Array, "D T"], gap: PerColumn, cholesky: Matrices, weights: Weights
 ) -> tuple[Float[Array, "K T"], PerColumn, Matrices]:
-    """Conditions on the seen entries one at a time, for many steps at once: O(KD³) a step."""
+    """Conditions on the seen entries one at a time, for many steps at once: O(KD³) a step.
+
+    Returns their log-density, `gap` with expectations in its holes, and the weighted sum of the
+    covariances that remain.
+    """
     columns, steps = seen.shape
     covariance = einsum("kde,kfe->kdf", cholesky, cholesky)
     width = min(steps, max(_WORKSPACE // covariance.size, 8))

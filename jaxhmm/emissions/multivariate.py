@@ -21,7 +21,7 @@ from jaxhmm.emissions.base import (
     Weights,
     replace,
 )
-from jaxhmm.emissions.entrywise import pooled, ratio, weighted_sum
+from jaxhmm.emissions.entrywise import pooled, ratio
 
 
 class AbstractGaussian(AbstractEmission):
@@ -132,9 +132,7 @@ class MultivariateNormal(AbstractGaussian):
         return self.mean[..., None]
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        weights, gap, rest = gaussian.completed(y, self.centres(None), self._cholesky, weights)
-        second = einsum("kdt,ket->kde", weights[:, None] * gap, gap)
-        return weights.sum(1), weighted_sum(weights, gap), second + rest
+        return gaussian.sums(y, self.centres(None), self._cholesky, weights)
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         mean, covariance, _ = self._estimates(statistics, frozen)

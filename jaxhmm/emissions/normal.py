@@ -13,7 +13,7 @@ from jaxhmm.core.arrays import to_device
 from jaxhmm.core.parameters import Positive
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
 from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
-from jaxhmm.emissions.gaussian import scale_floor, variance_about
+from jaxhmm.emissions.gaussian import common_centre, scale_floor, variance_about
 
 
 class Normal(AbstractEntrywise):
@@ -60,10 +60,22 @@ class Normal(AbstractEntrywise):
         return self.columns(self.mean), self.columns(self._scales) ** 2
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        # Measured from each state's own mean, so that no offset can swamp the variance.
+        """The weight, and the weighted first and second powers of y less each state's mean."""
         seen, y = self.observed(y)
-        gap = y - self.columns(self.mean)
-        return self.totals(weights, seen, gap, gap * gap)
+        mean, scale = self.columns(self.mean), self.columns(self._scales)
+        centre = common_centre(mean, scale)
+
+        def apart() -> tuple[Array, ...]:
+            return self.totals(weights, seen, y - mean, (y - mean) ** 2)
+
+        def together() -> tuple[Array, ...]:
+            weight, first, second = self.totals(weights, seen, y - centre, (y - centre) ** 2)
+            shift = (mean - centre).reshape(self.mean.shape)
+            return weight, first - shift * weight, second - shift * (2 * first - shift * weight)
+
+        # From one centre the sums are matrix products, but a distant state's would cancel.
+        reach = 16 if y.dtype == jnp.float32 else 256
+        return jax.lax.cond(jnp.all(jnp.abs(mean - centre) < reach * scale), together, apart)
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         mean, scale, floor = self._estimates(statistics, frozen)

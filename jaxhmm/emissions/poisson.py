@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from scipy import special
 
 from jaxhmm.core import densities
 from jaxhmm.core.logspace import safe_log
@@ -16,7 +17,6 @@ from jaxhmm.emissions.entrywise import (
     per_state,
     pooled,
     ratio,
-    sum_columns,
 )
 from jaxhmm.emissions.parameters import NonNegative
 
@@ -67,17 +67,24 @@ class Poisson(AbstractCounts):
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         # While the counts are small nothing cancels, and the textbook formula is one product.
+        largest = 64 if y.dtype == jnp.float32 else 4096
+
         def textbook() -> Array:
-            seen, counts = (x[0] for x in self.observed(y))
-            counts, rate = jnp.where(seen, counts, 0), self.columns(self.rate)[..., 0]
+            seen, rate = ~jnp.isnan(y), self.columns(self.rate)[..., 0]
+            counts = jnp.where(seen, y, 0)
+            table = jnp.asarray(special.gammaln(np.arange(largest + 1) + 1), y.dtype)
+            factorials = table.at[counts.astype(jnp.int32)].get(mode="clip")
+            factorials = jnp.where(self.supports(counts), factorials, jnp.nan)
             logs = jnp.maximum(safe_log(rate), _LOG_ZERO)
-            both = jnp.concatenate([counts, seen.astype(y.dtype)])[None]
-            terms = multiply(jnp.hstack([logs, -rate])[:, None], both)[:, 0]
-            constant = jnp.where(self.supports(counts), densities.log_factorial(counts), jnp.nan)
-            return jnp.where(terms < _LOG_ZERO / 2, -jnp.inf, terms) - sum_columns(constant[None])
+            parts = (
+                (logs, counts),
+                (-rate, seen.astype(y.dtype)),
+                (-jnp.ones_like(rate[:1]), factorials),
+            )
+            first, *rest = (multiply(a[:, None], x[None])[:, 0] for a, x in parts)
+            return jnp.where(first < _LOG_ZERO / 2, -jnp.inf, first) + rest[0] + rest[1]
 
         careful = jax.checkpoint(lambda: AbstractCounts.log_density(self, y))  # pyright: ignore
-        largest = 64 if y.dtype == jnp.float32 else 10_000
         return jax.lax.cond(jnp.any(y > largest), careful, textbook)
 
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:

@@ -12,7 +12,7 @@ from jaxhmm.core.parameters import Covariance
 from jaxhmm.core.sequences import read_sequences
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
-from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio, weighted_sum
+from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
 from jaxhmm.emissions.multivariate import AbstractGaussian
 from jaxhmm.emissions.parameters import Anchor
 
@@ -101,10 +101,9 @@ class Regression(AbstractGaussian):
         return jax.lax.scan(step, first, (jnp.asarray(states), shocks))[1].reshape(shocks.shape)
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        weights, gap, rest = gaussian.completed(y, self.centres(inputs), self._cholesky, weights)
-        both = jnp.concatenate([gap, self._centred(inputs)], 1)
-        second = einsum("kdt,ket->kde", weights[:, None] * both, both)
-        return weights.sum(1), weighted_sum(weights, both), second, rest
+        return gaussian.sums(
+            y, self.centres(inputs), self._cholesky, weights, self._centred(inputs)
+        )
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         return self._estimates(statistics, frozen)[0]
@@ -149,10 +148,10 @@ class Regression(AbstractGaussian):
 
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Self, Array]:
         """Regresses the old residuals on the inputs, so that each step refines the last."""
-        weight, first, second, rest = statistics
-        d = rest.shape[-1]
+        weight, first, second = statistics
+        d = self._slopes.shape[1]
         first = ratio(first, weight[:, None], 0) * ("intercept" not in frozen)
-        second = ratio(second.at[:, :d, :d].add(rest), weight[:, None, None], 0)
+        second = ratio(second, weight[:, None, None], 0)
         outer = first[:, :, None] * first[:, None]
         gram, cross = (second - outer)[:, d:, d:], (second - outer)[:, :d, d:]
         # Directions that rounding could explain are left alone: collinear or constant inputs.

@@ -1,7 +1,6 @@
 """Runs Baum-Welch on one data set: in a compiled loop, or chunk by chunk if it is too long."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,10 @@ from jaxhmm.core.devices import flatten_mesh
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import compiled
 from jaxhmm.hmm.baum_welch import E_STEP, Climb, Rules, step, trial_model
-from jaxhmm.trellis.arithmetic import Logs, Scaled, sparse_sources
-from jaxhmm.trellis.driver import attempt
+from jaxhmm.trellis.driver import attempt, candidates, futile
 from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import Steps, pad_steps
-from jaxhmm.trellis.schedules import Schedule, Sizes, plans
+from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.streaming import Stream
 
 _MOST_STEPS = 256
@@ -84,15 +82,3 @@ def _advance(
 
     values = jnp.zeros(_MOST_STEPS, climb.value.dtype)
     return jax.lax.while_loop(going, turn, (climb, values, 0 * count, jnp.zeros(2, bool)))
-
-
-def candidates(model: Any, steps: Steps, schedule: Schedule, mesh: Mesh | None) -> list[Plan]:
-    states = model.num_states
-    width = max(states**2 if model.varies else states, *(x.shape[1] for x in steps.rows.values()))
-    sizes = Sizes(steps.size, states, width, None if mesh is None else mesh.size)
-    sparse = states > 16 and sparse_sources(model.support) is not None
-    return plans(schedule, sizes, (Logs(),) if sparse else (Scaled(), Logs()))
-
-
-def futile(plan: Plan, seen: np.ndarray) -> bool:
-    return (seen[0] and isinstance(plan.arithmetic, Scaled)) or (seen[1] and plan.layout.windowed)
