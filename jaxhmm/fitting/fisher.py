@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, UInt32
 
 from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.names import leaf_names
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.marginal import Trials
 from jaxhmm.fitting.runs import Run
@@ -33,6 +34,7 @@ _LEG = 25
 _TUNING_LEGS, _SCORE_LEGS, _FIRST_ROUND = 4, 12, 20
 # A round that gains less than this, beyond the noise in that figure, has found the maximum.
 _SETTLED = 0.25
+_DIFFERENCE, _CURVATURE_LEGS = 8, 80
 
 
 class Walker(NamedTuple):
@@ -117,6 +119,24 @@ def finish(walk: Walk, walker: Walker) -> tuple[StateSpaceModel, Float[Array, ""
     return model, log_evidence(window, walker.sampler, walker.x, walker.tuning, noise)
 
 
+def curvature(walk: Walk, walker: Walker, model: StateSpaceModel, direction: PyTree) -> PyTree:
+    """The exact log-likelihood's Hessian at the walker's model times `direction`, to about 5%.
+
+    It is a difference of two gradients, whose chains share their noise so that most of it cancels.
+    """
+    walk, (units, unravel) = walk._replace(log_prior=None), ravel_pytree(walk.units)
+    named = dict(zip(leaf_names(direction), jax.tree.leaves(direction), strict=True))
+    along = np.concatenate([np.ravel(named[name]) for name in leaf_names(walk.free)]) / np.asarray(
+        units
+    )
+    # A few times the spread of the parameter given the path: about its standard error.
+    spread = np.std(_score(walk, walker, walker.point)[1] @ along) * _LEG**0.5
+    step = min(_DIFFERENCE / spread, 0.2 / np.linalg.norm(along))
+    points = (np.asarray(walker.point + sign * step * along, float_dtype()) for sign in (1, -1))
+    above, below = (_score(walk, walker, point, _CURVATURE_LEGS)[1].mean(0) for point in points)
+    return unravel(np.asarray((above - below) / (2 * step) / units, float_dtype()))
+
+
 def _tune(walk: Walk, walker: Walker, pace: float, legs: int) -> Walker:
     for leg in range(legs):
         walker, *_ = _leg(walk, walker, *_floats(pace, leg * _LEG))
@@ -125,10 +145,12 @@ def _tune(walk: Walk, walker: Walker, pace: float, legs: int) -> Walker:
     return walker
 
 
-def _score(walk: Walk, walker: Walker, point: Point) -> tuple[Walker, Float[np.ndarray, "legs P"]]:
+def _score(
+    walk: Walk, walker: Walker, point: Point, legs: int = _SCORE_LEGS
+) -> tuple[Walker, Float[np.ndarray, "legs P"]]:
     """Moves to `point`, and estimates the gradient there once for each leg but the first."""
     walker, scores = walker._replace(point=point), []
-    for _ in range(_SCORE_LEGS + 1):
+    for _ in range(legs + 1):
         walker, _, score = _leg(walk, walker, *_floats(0, np.inf))
         scores.append(score)
     return walker._replace(point=point), np.array(jax.device_get(scores[1:]), float)

@@ -45,6 +45,8 @@ class Fit:
     # Maps from a model to the natural size of a step in each leaf, and to its tied parameters.
     units: Callable[[Any], PyTree] = freedom.units
     constraint: Callable[[Any], Any] | None = None
+    # Whether standard errors take too long to be worked out just for printing.
+    costly_errors: bool = False
 
     @property
     def num_parameters(self) -> int:
@@ -79,6 +81,7 @@ class Fit:
     def __repr__(self) -> str:
         size = self.num_parameters
         quick = size <= _QUICK_PARAMETERS and size * self.num_observations <= _QUICK_WORK
+        quick = quick and not self.costly_errors
         ready = "_standard_errors" in vars(self) or (quick and self.converged and self.curvature)
         table = describe(self.model, self._standard_errors if ready else None)
         lines = [

@@ -27,6 +27,8 @@ _METHODS = ("auto", "laplace", "sampling")
 _MATERIAL_GAIN = 0.5
 # A fit that is allowed fewer steps than this is not worth checking.
 _FEWEST_STEPS = 100
+# Beyond this many parameters, noise swamps a sampled Hessian, and Laplace's stands in for it.
+_MOST_SAMPLED_ERRORS = 12
 # For line searches, which noisy gradients defeat. `_pace` sets its learning rate.
 _ADAM = optax.adam(1.0, b2=0.99)
 # Differentiating through a step keeps about this many arrays like the Hessian's blocks.
@@ -79,7 +81,7 @@ def fit_state_space(
         path = find_mode(model, y, inputs, None, progress=progress)
         mode = pad_rows(path, data.size, float_dtype())
 
-    free, fixed = freedom.split(model, frozen)
+    (free, fixed), sampled = freedom.split(model, frozen), None
     doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
     if found is None or (doubtful and jax.tree.leaves(free)):
         searches = optax.tree.get(jax.eval_shape(optimizer.init, free), "value") is not None
@@ -89,12 +91,15 @@ def fit_state_space(
             climb = fisher.climb(walk, mode, _pace(problem) if searches else 1, max_steps, run)
         if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
             found = _corrected(walk, climb, found)
+            if len(climb.walker.point) <= _MOST_SAMPLED_ERRORS:
+                sampled = functools.partial(fisher.curvature, walk, climb.walker)
 
     score = functools.partial(marginal.laplace_score, data, found.carry)
     curvature = functools.partial(uncertainty.differenced, score) if tractable else None
     observed = int(np.sum(~np.isnan(data.y.values).all(1)))
     summary = (found.model, found.log_likelihood, found.converged, found.history, observed, frozen)
-    return Fit(*summary, curvature=curvature, units=units).report(limit=tol > 0)
+    fit = Fit(*summary, sampled or curvature, units=units, costly_errors=sampled is not None)
+    return fit.report(limit=tol > 0)
 
 
 def _corrected(walk: fisher.Walk, climb: fisher.Climb, earlier: Ascent | None) -> Ascent:

@@ -118,7 +118,8 @@ def map_path(
     given, solver = model.problem(y, inputs), _read_solver(solver)
     limits = read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
     init = default_start(given) if init is None else given.read_path(init, "init")
-    problem, observation, solver, init = _constant((given, model.observation, solver, init))
+    observation = model.observation.for_data(given.rows.data.y)
+    problem, observation, solver, init = _constant((given, observation, solver, init))
     traced = is_traced(problem, solver, init, limits)
     _check_files(given, out, checkpoint, traced or is_traced(given))
 

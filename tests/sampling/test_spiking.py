@@ -137,3 +137,17 @@ def test_bad_input(arguments, y, message):
         jh.StateSpaceModel(dynamics.LinearGaussian(0, 1), CoupledSpiking(*arguments)).problem(
             np.array(y)
         )
+
+
+def test_the_map_path_recovers_a_changing_coupling():
+    steps, family = 1000, CoupledSpiking(range(20), range(20, 40), offset=-2.0)
+    truth = np.zeros((steps, 42))
+    truth[:, -2] = 1.5 * np.sin(np.arange(steps) / 60)
+    z = np.random.default_rng(0).normal(size=(steps, 1))
+    data = Data(np.zeros((steps, 40)), z, {})
+    y = jax.jit(CoupledSpiking.sample)(family, jax.random.key(0), truth, data)
+    motion = dynamics.LinearGaussian(0.995, [1e-4] * 40 + [1e-2, 1e-4])
+    found = jh.map_path(jh.StateSpaceModel(motion, family), y, inputs=z, windows=None)
+    assert found.converged
+    assert np.isfinite(found.error_bound)
+    assert np.corrcoef(found.path[:, -2], truth[:, -2])[0, 1] > 0.9

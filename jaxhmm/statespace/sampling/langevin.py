@@ -1,5 +1,6 @@
 """The unadjusted Langevin algorithm."""
 
+import dataclasses
 import math
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import finite_array, float_dtype, is_traced, require, to_device
 from jaxhmm.statespace import matrices
-from jaxhmm.statespace.matrices import Path, where_rows
+from jaxhmm.statespace.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.observations import Data
 from jaxhmm.statespace.problem import Problem
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
@@ -113,12 +114,21 @@ def _largest_curvatures(window: Window, mode: Path, args: None) -> tuple[Array, 
     return whole, observed
 
 
+class _Shift(eqx.Module):
+    """Stands in for the observations, with a constant curvature."""
+
+    shift: Float[Array, " d"]
+    convex: ClassVar[bool] = True
+    separable: ClassVar[bool] = True
+
+    def curvature(self, x: Path, data: Data, dense: bool) -> Stack:
+        return matrices.restack(jnp.broadcast_to(self.shift[None], x.shape), dense)
+
+
 def _shifted_prior(window: Window, shift: Float[Array, " d"]) -> Curvature:
     """J + c. It is taken at zero, since a metric that moved with the path would add a bias."""
-    zeros = jnp.zeros((len(window.free), window.prior.dim))
-    unseen = Data(jnp.full_like(window.data.y, jnp.nan), window.data.inputs, window.data.tables)
-    prior = eqx.tree_at(lambda window: window.data, window, unseen).curvature(zeros)
-    return prior._replace(own=prior.own + matrices.restack(shift[None], window.dense))
+    shifted = dataclasses.replace(window, observation=_Shift(shift))
+    return shifted.curvature(jnp.zeros((len(window.free), window.prior.dim)))
 
 
 def _memory(window: Window, mode: Path, shift: Float[Array, " d"]) -> Float[Array, ""]:

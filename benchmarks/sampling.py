@@ -1,0 +1,160 @@
+"""Sampling and spiking: a ULA step, effective draws a second, and the coupled gradient."""
+
+import os
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxhmm as jh
+from benchmarks.harness import Row, measure
+from jaxhmm import dynamics, observations
+from jaxhmm.statespace.observations import Data
+from jaxhmm.statespace.spiking.normaliser import full_log_normaliser
+
+GROUP, KEY = "Sampling", jax.random.key(0)
+# The offset, coefficient and stationary scale of two units of the linear-track recording.
+UNITS = {27: (-5.3, 0.93, 3.1), 15: (-1.05, 0.93, 0.6)}
+SPIKES = (-2.0, 0.95, 1.0)
+
+
+def run(peers):
+    yield ula_step(100_000, 100, 200, peers)
+    yield ula_step(777_777, 3, 200, peers)
+    yield spiking_gradient()
+    if "JAXHMM_TEST_DATA" in os.environ:
+        yield from (linear_track(unit, peers) for unit in UNITS)
+    yield long_series(peers)
+
+
+def build(family, offset, a, scale):
+    return jh.StateSpaceModel(dynamics.LinearGaussian(a, scale**2 * (1 - a**2)), family(offset))
+
+
+def log_density(family, offset, a, scale):
+    """The same posterior, as a user of blackjax would write it."""
+    normaliser = jnp.exp if family is observations.Poisson else jax.nn.softplus
+
+    def function(x, y):
+        prior = jnp.sum(x[0] ** 2) + jnp.sum((x[1:] - a * x[:-1]) ** 2) / (1 - a**2)
+        return jnp.sum(y * x - normaliser(x + offset)) - prior / (2 * scale**2)
+
+    return function
+
+
+def ula_step(steps, dim, count, peers):
+    """The whole call over its number of steps. Ours also keeps moments and diagnostics."""
+    model, h = build(observations.Bernoulli, *SPIKES), 0.01
+    y = np.random.default_rng(0).random((steps, dim)) < 0.15
+    options = {"sampler": jh.ULA(h), "burn_in": 0, "init": np.zeros(y.shape, np.float32)}
+    ours, seconds, first = measure(lambda: jh.sample_paths(model, y, KEY, count, **options).last)
+    note = f"{seconds / count / y.size * 1e9:.2f} ns a coordinate"
+    row = Row(GROUP, f"ULA step, n = {steps:,}, d = {dim}", seconds / count, first, note=note)
+    if peers:
+        import blackjax
+
+        sgld, few = blackjax.sgld(jax.grad(log_density(observations.Bernoulli, *SPIKES))), 10
+
+        @jax.jit
+        def chain(x, y):
+            keys = jax.random.split(KEY, few)
+            return jax.lax.scan(lambda x, key: (sgld.step(key, x, y, h), None), x, keys)[0]
+
+        data = jnp.asarray(y, float)
+        theirs, seconds, _ = measure(lambda: chain(ours, data))
+        row.peers["blackjax"] = seconds / few
+        # Both leave the same law in place.
+        np.testing.assert_allclose(*(np.std(np.diff(x, axis=0)) for x in (ours, theirs)), rtol=0.01)
+    return row
+
+
+def spiking_gradient(steps=256, neurons=1000):
+    random, half = np.random.default_rng(0), neurons // 2
+    x = jnp.asarray(0.5 * random.normal(size=(steps, neurons + 2)), float)
+    y = np.asarray(random.random((steps, neurons)) < 0.02)
+    family = observations.CoupledSpiking(range(half), range(half, neurons), -4.0).for_data(y)
+    data = Data(jnp.asarray(y, float), None, {})
+    gradient = jax.jit(observations.CoupledSpiking.gradient)
+    ours, seconds, first = measure(lambda: gradient(family, x, data))
+
+    @jax.jit
+    @jax.grad
+    def plain(x):
+        return full_log_normaliser((x[:, :half] - 4, x[:, half:-2] - 4, x[:, -2] / half)).sum()
+
+    few = x[:8]
+    means, slow, _ = measure(lambda: plain(few))
+    np.testing.assert_allclose(ours[:8, :-2], means[:, :-2] - y[:8], atol=1e-5)
+    case = f"Coupled spiking gradient for one step, {neurons:,} neurons at 2%"
+    return Row(GROUP, case, seconds / steps, first, {"log-domain recursion": slow / len(few)})
+
+
+def linear_track(unit, peers):
+    path = Path(os.environ["JAXHMM_TEST_DATA"]) / "linear_track_posterior_computed.csv"
+    y = np.genfromtxt(path, delimiter=",", names=True)[f"count_{unit}"]
+    return effective_draw(f"linear-track unit {unit}", observations.Poisson, UNITS[unit], y, peers)
+
+
+def long_series(peers):
+    _, y = build(observations.Bernoulli, *SPIKES).sample(KEY, 100_000)
+    return effective_draw("n = 100,000", observations.Bernoulli, SPIKES, np.asarray(y)[:, 0], peers)
+
+
+def effective_draw(case, family, parameters, y, peers):
+    """Seconds for each effective draw, at the median time step, by one estimator for both.
+
+    Our time includes the MAP path and the burn-in. That of NUTS leaves out its warm-up.
+    """
+    model, count = build(family, *parameters), 2000 if len(y) < 50_000 else 600
+    watched = slice(None, None, len(y) // 500)
+    ours, seconds, first = measure(lambda: jh.sample_paths(model, y, KEY, count))
+    keep = jh.Draws(function=lambda x: x[watched, 0])
+    size = effective_size(jh.sample_paths(model, y, KEY, count, keep=keep).draws)
+    row = Row(GROUP, f"An effective draw, {case}", seconds / size, first)
+    row.note = f"{size / seconds:,.0f} a second"
+    if peers:
+        target = log_density(family, *parameters)
+        data = jnp.asarray(y, float)
+        draws, seconds = nuts(lambda x: target(x, data), ours.last[:, 0], watched, count // 8)
+        size = effective_size(draws)
+        row.peers["blackjax NUTS"] = seconds / size
+        errors = (draws.mean(0) - ours.mean[watched, 0]) / ours.std[watched, 0]
+        assert np.sqrt(np.mean(errors**2)) < 3 / np.sqrt(size)
+    return row
+
+
+def nuts(target, start, watched, count):
+    """From a posterior draw, with the step tuned. The identity beats a mass from a short warm-up."""
+    import blackjax
+
+    mass, tuner = jnp.ones(len(start)), blackjax.adaptation.step_size.dual_averaging_adaptation(0.8)
+
+    @jax.jit
+    def chain(state, tuning, keys, adapting):
+        def step(carry, key):
+            state, tuning = carry
+            size = jnp.exp(jnp.where(adapting, tuning.log_step_size, tuning.log_step_size_avg))
+            state, info = blackjax.nuts(target, size, mass).step(key, state)
+            tuned = tuner[1](tuning, info.acceptance_rate)
+            tuning = jax.tree.map(lambda a, b: jnp.where(adapting, a, b), tuned, tuning)
+            return (state, tuning), state.position[watched]
+
+        return jax.lax.scan(step, (state, tuning), keys)
+
+    first, second = jax.random.split(KEY, (2, count))
+    carry, _ = chain(blackjax.nuts.init(start, target), tuner[0](0.01), first, True)
+    carry, began = jax.block_until_ready(carry), time.perf_counter()
+    draws = np.asarray(chain(*carry, second, False)[1])
+    return draws, time.perf_counter() - began
+
+
+def effective_size(draws):
+    """The median over columns, by Geyer's initial monotone sequence."""
+    count = len(draws) // 2 * 2
+    spectrum = np.abs(np.fft.rfft(draws - draws.mean(0), 2 * len(draws), axis=0)) ** 2
+    covariances = np.fft.irfft(spectrum, axis=0)[:count]
+    pairs = (covariances[::2] + covariances[1::2]) / covariances[0]
+    times = 2 * np.minimum.accumulate(np.maximum(pairs, 0)).sum(0) - 1
+    return len(draws) / np.median(times)

@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from scipy import optimize
+
+import jaxhmm as jh
+from jaxhmm import dynamics, observations
+
+START = jh.StateSpaceModel(dynamics.LinearGaussian(0.5, 0.5), observations.Poisson(-2.0))
+
+
+def parameters(model):
+    parts = model.observation.offset, model.dynamics.transition, model.dynamics.covariance
+    return np.array(parts, float)
+
+
+def test_sparse_counts_reach_the_exact_maximum(quadrature):
+    random, x = np.random.default_rng(0), np.zeros(9200)
+    for t in range(1, len(x)):
+        x[t] = 0.9 * x[t - 1] + random.normal()
+    y = random.poisson(np.exp(x - 5.5))
+    fit, biased = jh.fit_gradient(START, y), jh.fit_gradient(START, y, method="laplace")
+    exact = quadrature(y, *parameters(fit.model))[0]
+    assert fit.converged
+    assert abs(fit.log_likelihood - exact) < 2
+    assert exact > quadrature(y, -5.5, 0.9, 1)[0] - 0.5
+    assert exact > quadrature(y, *parameters(biased.model))[0] + 3
+
+
+def test_unit_27(data_folder):
+    y = pd.read_csv(data_folder / "linear_track_posterior_computed.csv").count_27
+    assert abs(jh.fit_gradient(START, y, method="laplace").model.dynamics.transition - 0.82) < 0.01
+    fit = jh.fit_gradient(START, y)
+    assert abs(fit.model.dynamics.transition - 0.93) < 0.02
+    assert abs(fit.log_likelihood + 2878.5) < 2
+    # From second differences of the log-likelihood by quadrature.
+    errors = fit.standard_errors()
+    np.testing.assert_allclose(parameters(errors), [0.249, 0.0088, 0.134], rtol=0.2)
+
+
+def test_polio_keeps_the_published_estimates(data_folder, polio_inputs):
+    y = pd.read_csv(data_folder / "polio.csv").cases
+    start = jh.StateSpaceModel(START.dynamics, observations.Poisson(weights=np.zeros(5)))
+    fit = jh.fit_gradient(start, y, inputs=polio_inputs)
+    published = [0.241572, 0.627366, np.exp(-2 * 0.619824)]
+    np.testing.assert_allclose(parameters(fit.model), published, atol=2e-3)
+    weights = [-3.81430, 0.162091, -0.481715, 0.413095, -0.0109086]
+    np.testing.assert_allclose(fit.model.observation.weights, weights, rtol=5e-3, atol=2e-3)
+    assert abs(fit.log_likelihood + 248.139822) < 1e-3
+
+
+def test_normal_trials_against_a_dense_likelihood():
+    random = np.random.default_rng(1)
+    y = [
+        1e3 * (5 + random.normal(size=n).cumsum() / 3 + random.normal(size=n)) for n in (70, 1, 40)
+    ]
+    y[0][10:20] = np.nan
+
+    def loss(point):
+        total = 0
+        for trial in y:
+            times = np.flatnonzero(~np.isnan(trial))
+            prior = np.exp(point[0]) * 0.9 ** abs(times - times[:, None]) / (1 - 0.9**2)
+            covariance = 1e6 * (prior + np.exp(2 * point[1]) * np.eye(len(times)))
+            gap = trial[times] - 1e3 * point[2]
+            total += np.linalg.slogdet(2 * np.pi * covariance)[1] + gap @ np.linalg.solve(
+                covariance, gap
+            )
+        return total / 2
+
+    best = optimize.minimize(loss, np.zeros(3))
+    start = jh.StateSpaceModel(dynamics.LinearGaussian(0.9, 1e6), observations.Normal(500.0, 0.0))
+    mesh = jax.sharding.Mesh(jax.devices()[:3], "time")
+    fit = jh.fit_gradient(start, y, optax.adam(0.1), frozen="dynamics.transition", mesh=mesh)
+    assert abs(fit.log_likelihood + best.fun) < 2e-3
+    assert fit.model.dynamics.transition == start.dynamics.transition
+    np.testing.assert_allclose(fit.model.observation.offset, 1e3 * best.x[2], rtol=5e-3)
+    assert (fit.num_parameters, fit.num_observations) == (3, 101)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "joint"}, "method is 'joint'"),
+        ({"prior": 1.0}, "prior must be a function"),
+        ({"batch_size": 2}, "for an HMM only"),
+        ({"frozen": "rate"}, "frozen names 'rate'"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        jh.fit_gradient(START, [0, 1], **options)
