@@ -116,12 +116,12 @@ def map_path(
     [-0.087  0.096  0.303  0.165  0.277] True
     """
     given, solver = model.problem(y, inputs), _read_solver(solver)
-    limits = read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
+    limits = _read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
     init = default_start(given) if init is None else given.read_path(init, "init")
     observation = model.observation.for_data(given.rows.data.y)
     problem, observation, solver, init = _constant((given, observation, solver, init))
     traced = is_traced(problem, solver, init, limits)
-    _check_files(given, out, checkpoint, traced or is_traced(given))
+    _check_files(given, out, checkpoint, traced or is_traced(given), mesh)
 
     def overlap() -> int:
         exchange = windows is None or windows.exchange
@@ -209,7 +209,7 @@ def _read_solver(solver: Any) -> AbstractSolver:
     return Newton() if solver is None else solver
 
 
-def read_limits(tol: Any, max_steps: Any) -> Limits:
+def _read_limits(tol: Any, max_steps: Any) -> Limits:
     if not (is_traced(tol) or (np.ndim(tol) == 0 and 0 <= tol < np.inf)):
         raise ValueError(f"tol is {tol!r}, but it must be a number of at least 0.")
     if not (is_traced(max_steps) or (isinstance(max_steps, numbers.Integral) and max_steps >= 1)):
@@ -219,16 +219,18 @@ def read_limits(tol: Any, max_steps: Any) -> Limits:
 
 def default_start(problem: Problem) -> Any:
     """Zero, but a little off it for a non-convex energy, where symmetry can make zero a saddle."""
-    prior = problem.shared.prior
-    if prior.gaussian and problem.shared.observation.convex:
+    if problem.convex:
         return None
-    xp = namespace(prior)
+    prior, xp = problem.shared.prior, namespace(problem.shared.prior)
     return xp.broadcast_to(xp.asarray(prior.noise.spread)[None] / 10, (problem.steps, problem.dim))
 
 
-def _check_files(problem: Problem, out: Any, checkpoint: Any, traced: bool) -> None:
-    if traced and (out is not None or checkpoint is not None):
-        raise ValueError("out and checkpoint cannot be used under jit, vmap or grad.")
+def _check_files(problem: Problem, out: Any, checkpoint: Any, traced: bool, mesh: Any) -> None:
+    spread = isinstance(mesh, Mesh) and mesh.is_multi_process
+    if (traced or spread) and (out is not None or checkpoint is not None):
+        raise ValueError(
+            "out and checkpoint cannot be used under jit, vmap or grad, or across processes."
+        )
     shape, dtype = (problem.steps, problem.dim), float_dtype()
     if out is None:
         return

@@ -62,6 +62,10 @@ class Problem(eqx.Module):
         """Whether the Hessian is tridiagonal for each coordinate apart."""
         return self.dim == 1 or (self.shared.prior.separable and self.shared.observation.separable)
 
+    @property
+    def convex(self) -> bool:
+        return self.shared.prior.gaussian and self.shared.observation.convex
+
     def padded(self, rows: int) -> Rows:
         """The rows, followed by padding."""
         return jax.tree.map(lambda part: pad_rows(part, rows, stored_type(part)), self.rows)

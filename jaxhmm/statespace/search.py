@@ -20,9 +20,6 @@ from jaxhmm.statespace.window import Window
 
 # Newton's step is within a few percent of a small error. This allows for the rest.
 _ESTIMATE_MARGIN = 1.25
-# Windows aim below the tolerance, so that the proved bound, which is looser, can meet it too.
-_WINDOW_MARGIN = 30
-_WINDOW_PATIENCE = 25
 
 
 class Found(NamedTuple):
@@ -68,9 +65,8 @@ class Search(NamedTuple):
 
     def _solve_windows(self, paths: tuple, left: Any, first: bool) -> tuple[tuple, Any]:
         """Solves each window on its own. With frozen edges, this is Schwarz's iteration."""
-        layout, xp = self.driver.layout, namespace(self.limits, left)
-        tol = xp.asarray(self.limits.tol / _WINDOW_MARGIN, float_dtype())
-        limits = Limits(tol, xp.asarray(left, np.int32), _WINDOW_PATIENCE)
+        layout = self.driver.layout
+        limits = window_limits(self.limits.tol, left)
         cut = layout.widest if self.widen and not first else layout.cut
         x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
         return (x, *paths[1:]), known(steps.max)
@@ -78,7 +74,7 @@ class Search(NamedTuple):
     def _independent_cut(self) -> Cut:
         """Windows whose Newton step is the whole path's, however weak the data or short the overlap."""
         layout = self.driver.layout
-        if layout.whole or not self.observation.convex:
+        if layout.whole or not self.driver.problem.convex:
             return layout.widest
         overlap = choose_overlap(self.driver.problem, 0.05, with_data=False)
         if overlap >= min(2 * layout.cut.length, layout.span):
@@ -101,13 +97,19 @@ class Search(NamedTuple):
             squares = known(squares.sum)
             return _ESTIMATE_MARGIN * namespace(squares).sqrt(squares / count)
 
-        convex = prior.gaussian and self.observation.convex
-        bound, scale = known((when(convex and wanted, prove, unknown), prior.least_scale))
+        bound, scale = known((when(problem.convex and wanted, prove, unknown), prior.least_scale))
         xp = namespace(bound, scale, problem.lengths)
         count = xp.asarray(problem.lengths).sum().astype(float_dtype())
         proved = bound / (scale * xp.sqrt(count * problem.dim))
         estimated = when(wanted & ~(proved <= self.limits.tol), estimate, unknown)
         return bound, xp.minimum(proved, estimated)
+
+
+def window_limits(tol: Any, max_steps: Any) -> Limits:
+    """Windows aim below the tolerance, so that the proved bound, which is looser, can meet it."""
+    xp, dtype = namespace(tol, max_steps), float_dtype()
+    aim = xp.where(tol > 0, xp.maximum(tol / 30, np.finfo(dtype).eps), 0)
+    return Limits(aim.astype(dtype), xp.asarray(max_steps, np.int32), patience=25)
 
 
 def _march(window: Window, paths: tuple, args: tuple, index: Array) -> tuple[tuple, None]:

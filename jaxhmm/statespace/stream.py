@@ -10,13 +10,14 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows
-from jaxhmm.core.iterate import Limits, Status
-from jaxhmm.statespace.estimate import default_start, read_limits
+from jaxhmm.core.iterate import Status
+from jaxhmm.statespace.estimate import default_start
 from jaxhmm.statespace.hessian import solve_hessian
 from jaxhmm.statespace.matrices import Path, later, where_rows
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.problem import Rows, Shared
+from jaxhmm.statespace.problem import Rows, Shared, count_states
+from jaxhmm.statespace.search import window_limits
 from jaxhmm.statespace.solvers import Newton
 from jaxhmm.statespace.window import Window
 
@@ -46,8 +47,7 @@ class PathStream:
     def __init__(self, model: StateSpaceModel, tol: float = 1e-4, max_lag: int = 100_000) -> None:
         if not (tol > 0 and max_lag >= 1):
             raise ValueError(f"tol and max_lag must be positive, but are {tol} and {max_lag}.")
-        self.model, self.max_lag = model, max_lag
-        self._limits = read_limits(tol, Newton.default_max_steps)
+        self.model, self.tol, self.max_lag = model, float(tol), max_lag
         self._clear()
 
     @property
@@ -58,7 +58,9 @@ class PathStream:
     def update(self, y: Any, inputs: Any = None) -> Float[np.ndarray, "settled d"]:
         """Takes the next steps, of shape (k,) or (k, N), and returns the newly settled states."""
         if np.shape(y)[:1] == (0,):
-            return self._x[:0].copy()
+            parts = (self.model.dynamics, self.model.observation)
+            dim = self._x.shape[1] or count_states(*parts, int(np.prod(np.shape(y)[1:])))
+            return np.zeros((0, dim), float_dtype())
         chunk = self.model.problem(y, inputs)
         if chunk.many or chunk.rows.data.tables:
             raise ValueError(
@@ -105,7 +107,7 @@ class PathStream:
             lambda part: pad_rows(part, bucket(count + 1), part.dtype),
             (Rows(self._rows, position), self._x),
         )
-        x, ready, status = jax.device_get(_solve(shared, rows, x, self._limits))
+        x, ready, status = jax.device_get(_solve(shared, rows, x, self.tol))
         if status in (Status.DIVERGED, Status.STEP_LIMIT):
             raise ValueError("The path did not converge on this chunk: map_path can tell why.")
         if count - 1 - ready > self.max_lag:
@@ -118,11 +120,11 @@ class PathStream:
 
 
 @jax.jit
-def _solve(shared: Shared, rows: Rows, x: Path, limits: Limits) -> tuple[Path, Array, Array]:
+def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Path, Array, Array]:
     """The path, how many of its free rows have settled, and how the solver stopped."""
     window = Window.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
-    inner = Limits(limits.tol / 30, limits.max_steps, patience=25)
-    loop = Newton().minimise(window, x, inner)
+    limits = window_limits(tol, Newton.default_max_steps)
+    loop = Newton().minimise(window, x, limits)
     x, newest = loop.state[0], window.free & ~later(window.free)
 
     def influence(force: Array) -> Path:
@@ -139,5 +141,5 @@ def _solve(shared: Shared, rows: Rows, x: Path, limits: Limits) -> tuple[Path, A
     else:
         forces = jax.random.rademacher(jax.random.key(0), (4, dim), x.dtype)
         squares = dim * jnp.mean(jax.vmap(influence)(forces), 0)
-    calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= limits.tol * window.prior.scale(x), 1)
-    return x, jnp.argmin((calm & window.free)[1:]), inner.status(loop)
+    calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= tol * window.prior.scale(x), 1)
+    return x, jnp.argmin((calm & window.free)[1:]), limits.status(loop)
