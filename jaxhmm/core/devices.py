@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.buckets import pad_rows
+from jaxhmm.core.buckets import pad_rows, trim_rows
 
 AXIS = "shards"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -83,7 +83,7 @@ def spread_rows(values: AnyArray, rows: int, dtype: np.dtype, mesh: Mesh | None)
         return jax.device_put(pad_rows(values, rows, dtype))
     sharding = NamedSharding(mesh, PartitionSpec(AXIS))
     if is_traced(values) or spans_processes(values):
-        return _pad_globally(values, rows, dtype, sharding)
+        return _resize(values, rows, dtype, sharding)
     host = np.asarray(values)
 
     def part(index: Any) -> AnyArray:
@@ -92,9 +92,28 @@ def spread_rows(values: AnyArray, rows: int, dtype: np.dtype, mesh: Mesh | None)
     return jax.make_array_from_callback((rows, *host.shape[1:]), sharding, part)
 
 
+def first_rows(values: Array, rows: int, mesh: Mesh | None) -> Array:
+    """Undoes the padding of `spread_rows`. Across processes, the rows stay spread if they can."""
+    if mesh is None or not mesh.is_multi_process or rows % mesh.size:
+        return trim_rows(values, rows)
+    return _resize(values, rows, values.dtype, NamedSharding(mesh, PartitionSpec(AXIS)))
+
+
 def zero_rows(shape: tuple[int, ...], dtype: np.dtype, mesh: Mesh | None) -> Array:
     """Zeros, with the first axis split evenly over the mesh."""
     return jnp.zeros(shape, dtype, device=mesh and NamedSharding(mesh, PartitionSpec(AXIS)))
+
+
+def without_explicit_axes(values: AnyArray) -> AnyArray:
+    """The same array in the same places, with any further sharding left to the compiler.
+
+    `jax.make_mesh` gives explicit axes, under which every gather and pad would need a sharding.
+    """
+    if not isinstance(values, jax.Array) or not jax.typeof(values).sharding.mesh.explicit_axes:
+        return values
+    sharding = jax.typeof(values).sharding if is_traced(values) else values.sharding
+    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+    return jax.device_put(values, NamedSharding(mesh, sharding.spec))
 
 
 def spans_processes(values: Any) -> bool:
@@ -136,5 +155,5 @@ def require_memory(size: float, what: str, remedy: str, limit: int | None = None
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _pad_globally(values: Array, rows: int, dtype: np.dtype, sharding: NamedSharding) -> Array:
-    return jax.lax.with_sharding_constraint(pad_rows(values, rows, dtype), sharding)
+def _resize(values: Array, rows: int, dtype: np.dtype, sharding: NamedSharding) -> Array:
+    return jax.lax.with_sharding_constraint(pad_rows(values[:rows], rows, dtype), sharding)

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from jaxhmm.core import devices, mapped
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
-from jaxhmm.core.buckets import pad_rows, trim_rows
+from jaxhmm.core.buckets import pad_rows
 from jaxhmm.core.transforms import compiled
 from jaxhmm.statespace.layout import Cut, Layout
 from jaxhmm.statespace.problem import Problem, stored_type
@@ -51,11 +51,7 @@ class Driver:
         zero = isinstance(values, tuple)
         shape = (self.problem.steps, *(values if zero else values.shape[1:]))
         if out is None:
-            size = np.prod(shape, dtype=float) * float_dtype().itemsize
-            remedy = "Pass a NumPy memory map as out=."
-            devices.require_memory(
-                size, f"A result of shape {shape}", remedy, devices.host_memory()
-            )
+            require_room_on_host(shape)
             source = np.empty((0, *shape[1:])) if zero else np.asarray(values)
             return pad_rows(source, shape[0], float_dtype())
         mapped.copy_into(out, 0 if zero else np.asanyarray(values))
@@ -64,7 +60,7 @@ class Driver:
     def collect(self, values: AnyArray, out: np.ndarray | None = None) -> AnyArray:
         """An array of the state without its padding, in `out` if that is given."""
         if isinstance(values, jax.Array):
-            values = trim_rows(values, self.problem.steps)
+            values = devices.first_rows(values, self.problem.steps, self.layout.mesh)
         if out is None:
             # On the CPU this shares the memory.
             return (
@@ -140,6 +136,12 @@ class Driver:
 
     def _spread(self, values: AnyArray, dtype: np.dtype) -> AnyArray:
         return devices.spread_rows(values, self.size, dtype, self.layout.mesh)
+
+
+def require_room_on_host(shape: tuple[int, ...]) -> None:
+    size = np.prod(shape, dtype=float) * float_dtype().itemsize
+    remedy = "Pass a NumPy memory map as out=."
+    devices.require_memory(size, f"A result of shape {shape}", remedy, devices.host_memory())
 
 
 def _index(value: Any) -> Any:

@@ -19,11 +19,11 @@ from jaxhmm.core.iterate import Iterate, Limits, Status, iterate
 from jaxhmm.core.progress import progress_bar
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.decay import choose_overlap
-from jaxhmm.statespace.driver import Driver
+from jaxhmm.statespace.driver import Driver, require_room_on_host
 from jaxhmm.statespace.hessian import with_derivatives
 from jaxhmm.statespace.layout import plan
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.problem import Problem, check_entries, read_problem
 from jaxhmm.statespace.search import Found, Search
 from jaxhmm.statespace.solvers import AbstractSolver, Newton, Optimiser
 from jaxhmm.statespace.window import Window
@@ -115,19 +115,20 @@ def map_path(
     >>> print(np.round(result.path[:, 0], 3), result.converged)
     [-0.087  0.096  0.303  0.165  0.277] True
     """
-    given, solver = model.problem(y, inputs), _read_solver(solver)
+    given, solver = read_problem(model.dynamics, model.observation, y, inputs), _read_solver(solver)
     limits = _read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
     init = default_start(given) if init is None else given.read_path(init, "init")
     observation = model.observation.for_data(given.rows.data.y)
     problem, observation, solver, init = _constant((given, observation, solver, init))
     traced = is_traced(problem, solver, init, limits)
-    _check_files(given, out, checkpoint, traced or is_traced(given), mesh)
 
     def overlap() -> int:
         exchange = windows is None or windows.exchange
         return _MARCHING_OVERLAP if solver.reach_one and exchange else choose_overlap(problem, tol)
 
     layout = plan(problem, windows, overlap, mesh, memory, 1 + solver.extra_paths, traced)
+    _check_files(given, out, checkpoint, traced or is_traced(given), mesh)
+    check_entries(given)  # Last, so that a refusal need not wait for a pass over the data.
     driver, zero = Driver(problem, layout), (problem.dim,)
     x = driver.place(zero if init is None else init, out)
     paths = (x, *(driver.place(zero) for _ in range(solver.extra_paths)))
@@ -233,7 +234,7 @@ def _check_files(problem: Problem, out: Any, checkpoint: Any, traced: bool, mesh
         )
     shape, dtype = (problem.steps, problem.dim), float_dtype()
     if out is None:
-        return
+        return None if spread else require_room_on_host(shape)
     if not (isinstance(out, np.ndarray) and out.flags.writeable and out.shape == shape):
         raise ValueError(f"out must be a writeable NumPy array or memory map of shape {shape}.")
     if out.dtype != dtype:

@@ -15,7 +15,7 @@ from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.summary import describe
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.observations import AbstractObservation
-from jaxhmm.statespace.problem import Problem, Rows, Shared, read_problem
+from jaxhmm.statespace.problem import Problem, Rows, Shared, check_entries, read_problem
 from jaxhmm.statespace.window import Window
 
 
@@ -45,7 +45,7 @@ class StateSpaceModel(eqx.Module):
 
     def problem(self, y: Any, inputs: Any = None) -> Problem:
         """The model joined with checked data, as the algorithms take it."""
-        return read_problem(self.dynamics, self.observation, y, inputs)
+        return check_entries(read_problem(self.dynamics, self.observation, y, inputs))
 
     def energy(self, x: Any, y: Any, inputs: Any = None) -> Float[Array, "*B"]:
         """U = -log p(x, y) with all its constants, for each sequence, in O(n) steps."""

@@ -90,7 +90,7 @@ class Problem(eqx.Module):
 def read_problem(
     dynamics: AbstractDynamics, observation: AbstractObservation, y: Any, inputs: Any = None
 ) -> Problem:
-    """Checks the data against the model, without converting or copying large arrays."""
+    """Checks the sizes, but not yet the entries. Large arrays are neither converted nor copied."""
     sequences, many = read_sequences(y)
     values = as_columns(sequences.values, "y")
     if values.size == 0:
@@ -101,8 +101,6 @@ def read_problem(
     observation, tables = observation.for_data(values).split(len(values), values.shape[1], width)
     constant = {name: table for name, table in tables.items() if len(table) == 1}
     varying = {name: table for name, table in tables.items() if len(table) > 1}
-    if not is_traced(values):
-        _check_data(observation, sequences, Data(values, covariates, tables), dim)
     shared = Shared(build_prior(dynamics, dim), observation, constant)
     rows = Rows(Data(values, covariates, varying), _positions(sequences.lengths, len(values)))
     return Problem(shared, rows, sequences.lengths, sequences.max_length, many)
@@ -145,6 +143,7 @@ def as_columns(values: AnyArray, name: str) -> AnyArray:
             f"{name} has shape {values.shape}, but one sequence has shape (steps,) or (steps, "
             "columns). Pass many as a list, or as jaxhmm.Sequences."
         )
+    values = devices.without_explicit_axes(values)
     if values.ndim == 1 and not (is_traced(values) or devices.spans_processes(values)):
         values = np.asanyarray(values)  # NumPy reshapes without compiling for each length.
     return values[:, None] if values.ndim == 1 else values
@@ -180,10 +179,15 @@ def _require_finite(values: AnyArray, name: str) -> None:
             require(np.isfinite(part), part, name, "it must be finite")
 
 
-def _check_data(observation: AbstractObservation, y: Sequences, data: Data, dim: int) -> None:
+def check_entries(problem: Problem) -> Problem:
+    """The problem, once every known observation has been found possible under its model."""
+    observation, data, dim = problem.shared.observation, problem.rows.data, problem.dim
+    if is_traced(data.y):
+        return problem
+    y, tables = Sequences.packed(data.y, problem.lengths, 0), problem.shared.tables | data.tables
     if observation.quadratic:
         check_resolution(data.y, "y")
-    tables = {name: np.asarray(part) for name, part in data.tables.items() if not is_traced(part)}
+    tables = {name: np.asarray(part) for name, part in tables.items() if not is_traced(part)}
     for first, part in devices.local_parts(data.y):
         for rows in mapped.blocks(part):
             block, start = np.asarray(part[rows]), first + rows.start
@@ -200,3 +204,4 @@ def _check_data(observation: AbstractObservation, y: Sequences, data: Data, dim:
                 within = f" in column {column}" if block.shape[1] > 1 else ""
                 place = y.place(start + row, "y")
                 raise ValueError(f"{place}{within} is {block[row, column]:.10g}, but {rule}.")
+    return problem

@@ -27,10 +27,10 @@ def launch(script, *arguments):
 
 
 def test_files_on_both_sides_are_never_held_whole(tmp_path):
-    np.save(tmp_path / "y.npy", np.tile(Y, (500, 8)))
+    np.save(tmp_path / "y.npy", np.tile(Y, (100, 40)))
     y = np.load(tmp_path / "y.npy", mmap_mode="r")
     out = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, y.shape)
-    options = {"out": out, "memory": 2e6, "windows": jh.Windows(400, 40)}
+    options = {"out": out, "memory": 3e6, "windows": jh.Windows(400, 40)}
     jh.map_path(SPIKES.model(), y, **options)
     tracemalloc.start()
     result = jh.map_path(SPIKES.model(), y, **options)
@@ -38,7 +38,7 @@ def test_files_on_both_sides_are_never_held_whole(tmp_path):
     tracemalloc.stop()
     assert result.converged and result.path is out and peak < out.nbytes / 3
     periodic = SPIKES.solve(np.tile(Y, (3, 1)))[0][200:400]
-    assert rms(np.load(tmp_path / "x.npy")[200:-200] - np.tile(periodic, (498, 8))) < 1e-4
+    assert rms(np.load(tmp_path / "x.npy")[200:-200] - np.tile(periodic, (98, 40))) < 1e-4
 
 
 def test_what_cannot_fit_is_refused_at_once():
@@ -115,10 +115,12 @@ def test_devices_exchange_only_their_edges():
     def path(y):
         return jh.map_path(SPIKES.model(), y, windows=jh.Windows(50, 8), mesh=mesh).path
 
-    lines = jax.jit(path).lower(Y).as_text().splitlines()
+    y = jax.device_put(Y, jax.NamedSharding(mesh, jax.P("time")))
+    lines = jax.jit(path).lower(y).as_text().splitlines()
     permutes = [line for line in lines if "collective_permute" in line]
-    assert permutes and not any("tensor<50x" in line for line in permutes)
-    assert not any("all_gather" in line and "50x" in line for line in lines)
+    # Each device holds 50 rows, of which its neighbours see 9 while they solve.
+    assert any("tensor<9x2xf32>" in line for line in permutes)
+    assert not any("tensor<50x" in line for line in permutes + [x for x in lines if "all_gather" in x])
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
