@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 def bucket(size: int, smallest: int = 128, cheap: int = 4096) -> int:
     """`size` rounded up: to a power of two as far as `cheap`, and then more finely."""
-    power = 1 << (max(size, smallest) - 1).bit_length()
+    power = 1 << (max(int(size), smallest) - 1).bit_length()
     grain = power if power <= cheap else power // (8 if power <= 16 * cheap else 16)
     return -(-max(size, 1) // grain) * grain
 

@@ -118,6 +118,8 @@ def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
     """
     if isinstance(data, Sequences):
         return data, True
+    if hasattr(data, "ngroups"):  # pandas' groupby
+        data = [group for _, group in data]
     if not (isinstance(data, list | tuple) and len(data) and _is_sequence(data[0])):
         values = as_array(data, name)
         if values.ndim == 0:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxhmm.core.arrays import einsum, finite_array, to_device
 from jaxhmm.core.logspace import logsumexp
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.summary import describe
 
 
 class AbstractTransition(eqx.Module):
@@ -29,6 +30,9 @@ class AbstractTransition(eqx.Module):
         """The transition matrix at each row of `inputs`, which has shape (T, F) or (T,)."""
         inputs = to_device(finite_array(inputs, "inputs"))
         return jnp.moveaxis(jnp.exp(self.log_matrices(inputs.reshape(len(inputs), -1).T)), -1, 0)
+
+    def __repr__(self) -> str:
+        return describe(self)
 
 
 class Logistic(AbstractTransition):

@@ -149,7 +149,8 @@ def sequence_sums(terms: Float[Array, " N"], lengths: Int[Array, " B"]) -> Float
     rough = jnp.zeros(len(lengths), terms.dtype).at[owner].add(totals)
     mean = jnp.where(jnp.isfinite(rough), rough, 0) / jnp.maximum(count, 1)
     rest = piece(head).at[owner].add(jnp.where(whole, totals - mean[owner], 0))
-    return mean * count + rest + jnp.where(tail > head, piece(tail), 0)
+    # Without the `where`, XLA would fold the large term back into the scatter.
+    return mean * count + jnp.where(lengths > 0, rest, 0) + jnp.where(tail > head, piece(tail), 0)
 
 
 def for_each_step(values: Array, lengths: Int[AnyArray, " B"], size: int) -> Array:
