@@ -19,6 +19,7 @@ from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.buckets import pad_rows, trim_rows
 
 AXIS = "shards"
+_MOST_THREADS = 4
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -36,6 +37,14 @@ def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
 
 def count_devices(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.size
+
+
+def workers(mesh: Mesh | None) -> list[Any]:
+    """Where independent pieces of work may run at once. `None` is the default device."""
+    if mesh is not None:
+        return list(mesh.devices.flat)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return [None] * (min(cores or 1, _MOST_THREADS) if on_cpu() else 1)
 
 
 def on_cpu(mesh: Mesh | None = None) -> bool:

@@ -36,8 +36,10 @@ class Evidence(NamedTuple):
 
 
 def gather_evidence(window: Window, x: Path, args: None, index: Array) -> tuple[None, Evidence]:
-    """One window's part. The window has no overlap, and frozen neighbours."""
-    parts, core = window.prior.gaussian_parts(), window.core
+    """One window's part. The window has an overlap of one row, and frozen neighbours."""
+    # A seam leaves opposite gradients in two rows, which cancel in v if one window has both.
+    core = window.free & (earlier(window.core) | (window.times == 0) & window.core)
+    parts = window.prior.gaussian_parts()
     assert parts is not None
     transition, noise, start = parts
 

@@ -17,19 +17,31 @@ _SAMPLE_ENTRIES = 2**15
 _GUESS = 128
 
 
-def choose_overlap(problem: Problem, tol: float, with_data: bool = True) -> int:
-    """A power of two δ with r^δ below `tol`, for the rate r at which an edge's error decays.
+def choose_overlap(problem: Problem, tol: float) -> int:
+    """A round number δ with r^δ below `tol`, for the rate r at which an edge's error decays.
 
-    It is an estimate, from the average curvature of the observations. Without that, the rate is
-    the prior's own, which no gap in the data can slow.
+    It is an estimate, from the average curvature of the observations.
     """
     if is_traced(problem, tol) or not problem.shared.prior.gaussian:
-        return _GUESS if with_data else bucket(problem.steps)
-    rate = float(_decay_rate(problem.shared, _sample(problem), float(with_data)))
+        return _GUESS
+    return _steps_to_decay(problem, float(tol), data_weight=1.0)
+
+
+def safe_overlap(problem: Problem) -> int:
+    """The steps in which the prior alone all but forgets. No gap in the data can lengthen them."""
+    if is_traced(problem) or not problem.convex:
+        return bucket(problem.steps)
+    return _steps_to_decay(problem, 0.1, data_weight=0.0)
+
+
+def _steps_to_decay(problem: Problem, level: float, data_weight: float) -> int:
+    rate = float(_decay_rate(problem.shared, _sample(problem), data_weight))
     if not rate < 1 - 1e-6:
         return bucket(problem.steps)
-    needed = np.log(np.clip(tol, 1e-12, 0.1)) / np.log(max(rate, 0.1))
-    return 1 << max(int(needed), 15).bit_length()
+    steps = max(int(np.log(np.clip(level, 1e-12, 0.1)) / np.log(max(rate, 0.1))), 15)
+    # Two significant bits, so that similar models share a program.
+    grain = 1 << (steps.bit_length() - 2)
+    return (steps // grain + 1) * grain
 
 
 def typical_condition(problem: Problem) -> Float[Array, ""]:

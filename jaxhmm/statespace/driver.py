@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -103,33 +104,48 @@ class Driver:
     def _sweep_groups(
         self, advance: Advance, cut: Cut, state: Any, args: Any, index: int
     ) -> Totals:
-        span, mesh, steps = self.layout.span, self.layout.mesh, self.problem.steps
-        targets = [None] if mesh is None else list(mesh.devices.flat)
-        pending, reports = collections.deque(), []
+        """Threads send the groups to the devices, or on the CPU to its cores."""
+        span, steps, targets = (
+            self.layout.span,
+            self.problem.steps,
+            devices.workers(self.layout.mesh),
+        )
+        precise, pending, reports = float_dtype() == np.float64, collections.deque(), []
+        arrays, static = eqx.partition((self.problem.shared, args), eqx.is_array)
+
+        def work(rows: Any, values: Any, start: int, device: Any) -> tuple[Any, Totals]:
+            with jax.enable_x64(precise):  # JAX's settings belong to a thread.
+                shared, args = eqx.combine(arrays, static)
+                rows = rows if device is None else jax.device_put(rows, device)
+                counts = (_index(index), _index(start), cut.halo)
+                return jax.device_get(
+                    _sweep_group(advance, cut, shared, rows, values, args, *counts)
+                )
 
         def finish() -> None:
-            start, (values, totals) = pending.popleft()
-            reports.append(jax.device_get(totals))
+            start, future = pending.popleft()
+            values, totals = future.result()
+            reports.append(totals)
             for target, part in zip(jax.tree.leaves(state), jax.tree.leaves(values), strict=False):
-                target[start : start + span] = np.asarray(part)[: steps - start]
+                target[start : start + span] = part[: steps - start]
                 mapped.release(target)
             self.on_rows(min(start + span, steps))
 
-        for start, device in zip(range(0, steps, span), itertools.cycle(targets)):
-            edges = (start - cut.halo, start + span + cut.halo)
-            rows, values = jax.tree.map(
-                lambda part, edges=edges: mapped.read_rows(part, *edges, stored_type(part)),
-                (self.rows, state),
-            )
-            arrays, static = eqx.partition((self.problem.shared, rows, values, args), eqx.is_array)
-            arguments = eqx.combine(jax.device_put(arrays, device), static)
-            result = _sweep_group(advance, cut, *arguments, _index(index), _index(start), cut.halo)
-            pending.append((start, result))
-            # A span is overwritten only once the next has read its edge.
-            if len(pending) > len(targets):
+        with ThreadPoolExecutor(len(targets)) as pool:
+            for start, device in zip(range(0, steps, span), itertools.cycle(targets)):
+                edges = (start - cut.halo, start + span + cut.halo)
+                rows, values = jax.tree.map(
+                    lambda part, edges=edges: mapped.read_rows(part, *edges, stored_type(part)),
+                    (self.rows, state),
+                )
+                pending.append((start, pool.submit(work, rows, values, start, device)))
+                if start == 0:
+                    pending[0][1].result()  # Otherwise every thread would compile.
+                # A span is overwritten only once the next has read its edge.
+                if len(pending) > len(targets):
+                    finish()
+            while pending:
                 finish()
-        while pending:
-            finish()
         added = jax.tree.map(lambda *parts: np.sum(parts, 0), *(part.sum for part in reports))
         largest = jax.tree.map(lambda *parts: np.max(parts, 0), *(part.max for part in reports))
         return Totals(added, largest)

@@ -18,7 +18,7 @@ from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.iterate import Iterate, Limits, Status, iterate
 from jaxhmm.core.progress import progress_bar
 from jaxhmm.core.windows import Windows
-from jaxhmm.statespace.decay import choose_overlap
+from jaxhmm.statespace.decay import choose_overlap, safe_overlap
 from jaxhmm.statespace.driver import Driver, require_room_on_host
 from jaxhmm.statespace.hessian import with_derivatives
 from jaxhmm.statespace.layout import plan
@@ -124,9 +124,15 @@ def map_path(
 
     def overlap() -> int:
         exchange = windows is None or windows.exchange
-        return _MARCHING_OVERLAP if solver.reach_one and exchange else choose_overlap(problem, tol)
+        return (
+            _MARCHING_OVERLAP if solver.reach_one and exchange else choose_overlap(problem, 3 * tol)
+        )
 
-    layout = plan(problem, windows, overlap, mesh, memory, 1 + solver.extra_paths, traced)
+    def forgets_within(rows: int) -> bool:
+        return not solver.reach_one and safe_overlap(problem) < rows
+
+    copies = 1 + solver.extra_paths
+    layout = plan(problem, windows, overlap, mesh, memory, copies, traced, forgets_within)
     _check_files(given, out, checkpoint, traced or is_traced(given), mesh)
     check_entries(given)  # Last, so that a refusal need not wait for a pass over the data.
     driver, zero = Driver(problem, layout), (problem.dim,)

@@ -1,10 +1,10 @@
 """How time is divided: among devices, into groups that fit in memory, and into windows."""
 
+import numbers
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxhmm.core import devices
@@ -15,7 +15,9 @@ from jaxhmm.statespace.observations.base import DENSE_LIMIT
 from jaxhmm.statespace.problem import Problem, stored_type
 
 # The entries of one array of the windows in work, so that a few such arrays fit a core's cache.
-_CACHE_ENTRIES = 2**16
+_CACHE = 2**16
+# The entries of a group that is worth a call from Python.
+_GROUP = 2**19
 # How many such arrays a solver or a sampler has alive at once.
 _LIVE_ARRAYS = 12
 _HOST_BUDGET = 2**28
@@ -76,6 +78,7 @@ def plan(
     memory: float | None = None,
     copies: int = 1,
     traced: bool = False,
+    forgets_within: Callable[[int], bool] | None = None,
 ) -> Layout:
     """Chooses what `windows` leaves open.
 
@@ -84,63 +87,87 @@ def plan(
         memory: the budget in bytes for what is on one device at a time.
         copies: the size of the algorithm's state, in paths.
         traced: whether anything besides the problem is traced.
+        forgets_within: whether no window need ever be wider than so many rows. If so, the CPU's
+            cores each take small groups, since XLA runs a recursion on one core only.
     """
-    mesh, steps = devices.flatten_mesh(mesh), problem.steps
+    mesh, steps, costs = devices.flatten_mesh(mesh), problem.steps, _Costs.of(problem, copies)
     count, on_cpu = devices.count_devices(mesh), devices.on_cpu(mesh)
-    if memory is not None and not memory > 0:
+    _check_request(windows, memory, count)
+    least_lanes = (_VECTOR_LANES if costs.blocks else 1) if on_cpu else _ACCELERATOR_LANES
+    short = count == 1 and steps <= _SHORT and steps * max(costs.width, costs.blocks) <= _CACHE
+    length, overlap = steps, 0
+    if windows is not None and not (short and windows.length is None and windows.overlap is None):
+        overlap = wanted_overlap if windows.overlap is None else windows.overlap
+        overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
+        length = windows.length or _core_length(steps, overlap, count, least_lanes, costs.width)
+    if length >= steps and count == 1:
+        _require_room(costs, steps)
+        return Layout(Cut(bucket(steps), 0), bucket(steps), mesh, resident=True, whole=True)
+
+    cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
+    rows = length + 2 * cut.halo
+    _require_room(costs, rows)
+    budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
+    lanes = max(int(budget / (rows * costs.working)), 1)
+    lanes = min(lanes, max(_CACHE // (rows * costs.width), least_lanes)) if on_cpu else lanes
+    needed = _round_up(-(-steps // (length * count)))
+    resident = traced or is_traced(problem) or (mesh is not None and mesh.is_multi_process)
+    if not resident:
+        # Several groups are in flight, and the widest cut works on a whole one.
+        group = max(int(budget / (2 * costs.stored + costs.working) / length), 1)
+        resident = (
+            steps * max(costs.stored / budget, 2 * costs.working / devices.device_memory()) <= count
+        )
+        small = lanes * -(-_GROUP // (lanes * length * costs.width))
+        if (
+            on_cpu
+            and count == 1
+            and needed >= 4 * small
+            and forgets_within
+            and forgets_within(length)
+        ):
+            # Each call pays anew for its scratch memory, so a long series takes several batches.
+            resident, group = False, min(group, max(small, lanes * min(needed // (16 * lanes), 4)))
+        needed = needed if resident else min(needed, group)
+    # A neighbour's span must hold the whole halo.
+    needed = max(needed, -(-max(cut.halo, 2) // length))
+    batches = -(-needed // lanes)
+    if not (on_cpu and costs.blocks and 2 * needed > lanes):
+        lanes = -(-needed // batches)
+    return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, whole=False)
+
+
+class _Costs(NamedTuple):
+    """For one row: the entries of its widest array and of a block, and its bytes at work and rest."""
+
+    width: int
+    blocks: int
+    working: int
+    stored: int
+
+    @classmethod
+    def of(cls, problem: Problem, copies: int) -> "_Costs":
+        dim, size = problem.dim, float_dtype().itemsize
+        width = max(dim * copies, problem.channels)
+        blocks = dim**2 if not problem.separable and dim <= DENSE_LIMIT else 0
+        data = sum(stored_type(part).itemsize * part.size for part in jax.tree.leaves(problem.rows))
+        working = size * (_LIVE_ARRAYS * width + 4 * blocks)
+        return cls(width, blocks, working, 3 * size * dim * copies + data // problem.steps)
+
+
+def _check_request(windows: Windows | None, memory: float | None, count: int) -> None:
+    if memory is not None and not (isinstance(memory, numbers.Real) and memory > 0):
         raise ValueError(f"memory is {memory!r}, but it must be a positive number of bytes.")
     if windows is None and count > 1:
         raise ValueError("mesh spreads windows over devices, so windows cannot be None.")
     if not isinstance(windows, Windows | None):
         raise ValueError(f"windows must be jaxhmm.Windows(...) or None, not {windows!r}.")
-    width = max(problem.dim * copies, problem.channels)
-    blocks = problem.dim**2 if not problem.separable and problem.dim <= DENSE_LIMIT else 0
-    working = float_dtype().itemsize * (_LIVE_ARRAYS * width + 4 * blocks)
-    stored = 3 * float_dtype().itemsize * problem.dim * copies + sum(
-        stored_type(part).itemsize * part.size // steps for part in jax.tree.leaves(problem.rows)
-    )
-    budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
-    least_lanes = (_VECTOR_LANES if blocks else 1) if on_cpu else _ACCELERATOR_LANES
-    short = count == 1 and steps <= _SHORT and steps * max(width, blocks) <= _CACHE_ENTRIES
-    length, overlap = steps, 0
-    if windows is not None and not (short and windows.length is None and windows.overlap is None):
-        overlap = wanted_overlap if windows.overlap is None else windows.overlap
-        overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
-        length = windows.length or _core_length(steps, overlap, count, least_lanes)
-    if length >= steps and count == 1:
-        cut = Cut(bucket(steps), 0)
-        _require_room(cut, working, steps)
-        return Layout(cut, cut.length, mesh, True, True)
-
-    cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
-    rows = length + 2 * cut.halo
-    _require_room(cut, working, rows)
-    pinned = traced or is_traced(problem) or (mesh is not None and mesh.is_multi_process)
-    resident = (
-        pinned or steps * max(stored / budget, 2 * working / devices.device_memory()) <= count
-    )
-    needed = _round_up(-(-steps // (length * count)))
-    if not resident:
-        # Two spans are in flight, and the widest cut works on a whole one.
-        needed = min(needed, max(int(budget / (2 * stored + working) / length), 1))
-    # A neighbour's span must hold the whole halo.
-    needed = max(needed, -(-cut.halo // length))
-    room = budget // (rows * working)
-    if on_cpu:
-        room = min(room, max(_CACHE_ENTRIES // (rows * width), least_lanes))
-    lanes = int(np.clip(room, 1, needed))
-    batches = -(-needed // lanes)
-    lanes = (
-        least_lanes
-        if on_cpu and blocks and 2 * lanes > least_lanes <= room
-        else -(-needed // batches)
-    )
-    return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, False)
 
 
-def _core_length(steps: int, overlap: int, count: int, lanes: int) -> int:
-    """Long enough that the overlaps add little work, unless that would leave `lanes` unfilled."""
-    length = min(max(16 * overlap, 256), _round_up(-(-steps // (count * lanes))))
+def _core_length(steps: int, overlap: int, count: int, lanes: int, width: int) -> int:
+    """Long enough that the overlaps add little work, if that fills `lanes` and suits the cache."""
+    length = max(min(16 * overlap, _round_up(_GROUP // width + 1)), 6 * overlap, 256)
+    length = min(length, _round_up(-(-steps // (count * lanes))))
     length = max(length, 2 * overlap, 32) if lanes > 1 else length
     return steps if count == 1 and steps <= 2 * length else length
 
@@ -151,6 +178,6 @@ def _round_up(count: int) -> int:
     return -(-count // grain) * grain
 
 
-def _require_room(cut: Cut, bytes_per_row: int, rows: int) -> None:
+def _require_room(costs: _Costs, rows: int) -> None:
     remedy = "Use windows=jaxhmm.Windows(), or a smaller length and overlap."
-    devices.require_memory(bytes_per_row * rows, f"Working on {rows:,} steps at once", remedy)
+    devices.require_memory(costs.working * rows, f"Working on {rows:,} steps at once", remedy)

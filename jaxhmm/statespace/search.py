@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -9,16 +10,15 @@ from jaxtyping import Array
 from jaxhmm.core.arrays import float_dtype, namespace
 from jaxhmm.core.iterate import Iterate, Limits, known, when
 from jaxhmm.statespace import certificate
-from jaxhmm.statespace.decay import choose_overlap
+from jaxhmm.statespace.decay import safe_overlap
 from jaxhmm.statespace.driver import Driver
 from jaxhmm.statespace.hessian import solve_hessian
-from jaxhmm.statespace.layout import Cut
-from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.matrices import Path, where_rows
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.solvers import AbstractSolver
 from jaxhmm.statespace.window import Window
 
-# Newton's step is within a few percent of a small error. This allows for the rest.
+# Newton's step is within a few percent of a small error, and windows may hide a tenth of it.
 _ESTIMATE_MARGIN = 1.25
 
 
@@ -71,15 +71,17 @@ class Search(NamedTuple):
         x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
         return (x, *paths[1:]), known(steps.max)
 
-    def _independent_cut(self) -> Cut:
-        """Windows whose Newton step is the whole path's, however weak the data or short the overlap."""
-        layout = self.driver.layout
-        if layout.whole or not self.driver.problem.convex:
-            return layout.widest
-        overlap = choose_overlap(self.driver.problem, 0.05, with_data=False)
-        if overlap >= min(2 * layout.cut.length, layout.span):
-            return layout.widest
-        return layout.cut._replace(overlap=overlap, frozen=True)
+    def _estimate(self, x: Any, count: Any) -> Any:
+        """The size of Newton's step, from windows that are wide whatever the solver's are."""
+        layout, problem = self.driver.layout, self.driver.problem
+        cut, alone = layout.widest, layout.widest.length >= problem.steps
+        overlap = problem.steps if layout.whole else safe_overlap(problem)
+        forgets = overlap < min(2 * layout.cut.length, layout.span, problem.steps)
+        if forgets:
+            cut = layout.cut._replace(overlap=overlap, frozen=True)
+        _, totals = self.driver.sweep(_newton_squares, x, not (alone or forgets), cut=cut)
+        squares = known(totals.sum)
+        return _ESTIMATE_MARGIN * namespace(squares).sqrt(squares / count)
 
     def _measure(self, x: Any, wanted: Any) -> tuple[Any, Any]:
         """The proved bound, and the error in the units of the tolerance: proved, or estimated."""
@@ -87,21 +89,17 @@ class Search(NamedTuple):
         problem, prior = driver.problem, driver.problem.shared.prior
 
         def prove() -> Any:
-            cut = driver.layout.cut._replace(overlap=0, frozen=True)
+            cut = driver.layout.cut._replace(overlap=1, frozen=True)
             _, evidence = driver.sweep(certificate.gather_evidence, x, cut=cut)
             longest = np.asarray(problem.max_length, float_dtype())
             return certificate.error_bound(prior, self.observation, evidence, longest)
-
-        def estimate() -> Any:
-            _, squares = driver.sweep(_newton_step_squares, x, cut=self._independent_cut())
-            squares = known(squares.sum)
-            return _ESTIMATE_MARGIN * namespace(squares).sqrt(squares / count)
 
         bound, scale = known((when(problem.convex and wanted, prove, unknown), prior.least_scale))
         xp = namespace(bound, scale, problem.lengths)
         count = xp.asarray(problem.lengths).sum().astype(float_dtype())
         proved = bound / (scale * xp.sqrt(count * problem.dim))
-        estimated = when(wanted & ~(proved <= self.limits.tol), estimate, unknown)
+        in_doubt = wanted & ~(proved <= self.limits.tol)
+        estimated = when(in_doubt, lambda: self._estimate(x, count), unknown)
         return bound, xp.minimum(proved, estimated)
 
 
@@ -124,10 +122,17 @@ def _solve_window(window: Window, x: Path, args: tuple, index: Array) -> tuple[P
     return loop.state[0], loop.steps
 
 
-def _newton_step_squares(window: Window, x: Path, args: None, index: Array) -> tuple[None, Array]:
+def _newton_squares(window: Window, x: Path, tied: bool, index: Array) -> tuple[None, Array]:
+    """The squares of Newton's step in the core. If `tied`, the edges may hold it back."""
     step, exact = solve_hessian(window, x, window.gradient(x), 1e-3)
+    rounding, scale = jnp.finfo(x.dtype).eps * jnp.abs(x), window.prior.scale(x)
     # No path is nearer than its own rounding.
-    squares = window.squares(
-        jnp.abs(step) + jnp.finfo(x.dtype).eps / 4 * jnp.abs(x), x, window.core
-    )
+    error = jnp.abs(step) + rounding / 4
+    if tied:
+        # If the core follows a share q of its neighbours' error, the step shows only 1 - q of it.
+        _, pull = jax.jvp(lambda x: window.gradient(x), (x,), (where_rows(~window.free, scale),))
+        followed = jnp.abs(solve_hessian(window, x, pull, 1e-2).value) / scale
+        share = jnp.minimum(jnp.max(where_rows(window.core, followed)), 0.999)
+        error += jnp.maximum(jnp.abs(step) - 2 * rounding, 0) * share / (1 - share)
+    squares = window.squares(error, x, window.core)
     return None, jnp.where(exact | jnp.isnan(squares), squares, jnp.inf)

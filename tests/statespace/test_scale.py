@@ -120,7 +120,9 @@ def test_devices_exchange_only_their_edges():
     permutes = [line for line in lines if "collective_permute" in line]
     # Each device holds 50 rows, of which its neighbours see 9 while they solve.
     assert any("tensor<9x2xf32>" in line for line in permutes)
-    assert not any("tensor<50x" in line for line in permutes + [x for x in lines if "all_gather" in x])
+    assert not any(
+        "tensor<50x" in line for line in permutes + [x for x in lines if "all_gather" in x]
+    )
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
