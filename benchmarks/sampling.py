@@ -1,6 +1,13 @@
-"""Sampling and spiking: a ULA step, effective draws a second, and the coupled gradient."""
+"""Sampling and spiking: a ULA step, effective draws a second, and the coupled gradient.
+
+`python -m benchmarks.sampling ula` runs ULA at n = 1e6 and d = 1e3 instead, through 21 GB of
+temporary files, and `python -m benchmarks.sampling spiking` 1,000 coupled neurons at n = 1e5.
+"""
 
 import os
+import resource
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -126,7 +133,7 @@ def effective_draw(case, family, parameters, y, peers):
 
 
 def nuts(target, start, watched, count):
-    """From a posterior draw, with the step tuned. The identity beats a mass from a short warm-up."""
+    """From a posterior draw, with a tuned step and the identity for its mass."""
     import blackjax
 
     mass, tuner = jnp.ones(len(start)), blackjax.adaptation.step_size.dual_averaging_adaptation(0.8)
@@ -158,3 +165,42 @@ def effective_size(draws):
     pairs = (covariances[::2] + covariances[1::2]) / covariances[0]
     times = 2 * np.minimum.accumulate(np.maximum(pairs, 0)).sum(0) - 1
     return len(draws) / np.median(times)
+
+
+def ula_at_full_scale(folder, steps=1_000_000, dim=1000, count=8):
+    block = np.random.default_rng(0).random((1000, dim)) < 0.15
+    y = np.lib.format.open_memmap(folder / "y.npy", "w+", bool, (steps, dim))
+    for rows in range(0, steps, len(block)):
+        y[rows : rows + len(block)] = block
+        jh.core.mapped.release(y)
+    model, start = build(observations.Bernoulli, *SPIKES), np.broadcast_to(0.0, y.shape)
+    options = {"sampler": jh.ULA(0.01), "burn_in": 0}
+    began = time.perf_counter()
+    samples = jh.sample_paths(model, y, KEY, count, init=start, out=folder / "out", **options)
+    print(f"{count} steps in {time.perf_counter() - began:.0f} s, peak {peak_memory():.2f} GB")
+    head = jh.sample_paths(model, y[:30_000], KEY, count, init=start[:30_000], **options)
+    np.testing.assert_allclose(samples.last[:29_000], head.last[:29_000], atol=1e-5)
+    np.testing.assert_allclose(np.std(samples.last[-1000:]), np.std(head.last[:1000]), rtol=0.01)
+
+
+def spiking_at_full_scale(folder, steps=100_000, neurons=1000, count=3):
+    family = observations.CoupledSpiking(range(neurons // 2), range(neurons // 2, neurons), -4.0)
+    model = jh.StateSpaceModel(dynamics.LinearGaussian(0.95, 0.02), family)
+    y = np.random.default_rng(0).integers(50, size=(steps, neurons), dtype=np.uint8) == 0
+    options = {"sampler": jh.ULA(0.002), "burn_in": 0}
+    start, times = np.broadcast_to(0.0, (steps, neurons + 2)), []
+    for total in (1, 1 + count):
+        began = time.perf_counter()
+        jh.sample_paths(model, y, KEY, total, init=start, out=folder / str(total), **options)
+        times.append(time.perf_counter() - began)
+    print(f"1 step in {times[0]:.0f} s, compilation included; {1 + count} in {times[1]:.0f} s")
+    print(f"Peak {peak_memory():.2f} GB")
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        {"ula": ula_at_full_scale, "spiking": spiking_at_full_scale}[sys.argv[1]](Path(name))

@@ -15,7 +15,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, UInt32
 
-from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.arrays import float_dtype, to_device
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.marginal import Trials
@@ -134,7 +134,7 @@ def curvature(walk: Walk, walker: Walker, model: StateSpaceModel, direction: PyT
     step = min(_DIFFERENCE / spread, 0.2 / np.linalg.norm(along))
     points = (np.asarray(walker.point + sign * step * along, float_dtype()) for sign in (1, -1))
     above, below = (_score(walk, walker, point, _CURVATURE_LEGS)[1].mean(0) for point in points)
-    return unravel(np.asarray((above - below) / (2 * step) / units, float_dtype()))
+    return unravel(to_device((above - below) / (2 * step) / units))
 
 
 def _tune(walk: Walk, walker: Walker, pace: float, legs: int) -> Walker:
@@ -167,7 +167,7 @@ def _widened(walk: Walk, walker: Walker) -> Walker:
     return walker._replace(sampler=sampler) if sampler.reach > 3 * walker.sampler.reach else walker
 
 
-def _floats(*values: float) -> list[np.ndarray]:
+def _floats(*values: float) -> list[Any]:
     return [np.asarray(value, float_dtype()) for value in values]
 
 

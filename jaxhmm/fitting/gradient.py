@@ -82,7 +82,8 @@ def fit_gradient(
             raise ValueError("labels, stationary, batch_size and schedule are for an HMM only.")
         return fit_state_space(
             model, y, optimizer, method=method, max_steps=max_steps, tol=tol, inputs=inputs,
-            frozen=frozen, prior=prior, key=key, mesh=mesh, progress=progress, checkpoint=checkpoint,
+            frozen=frozen, prior=prior, key=key, mesh=mesh, progress=progress,
+            checkpoint=checkpoint,
         )  # fmt: skip
     if method != "auto":
         raise ValueError("method is for a StateSpaceModel only: an HMM's likelihood is exact.")

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core import devices
-from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.arrays import to_device
 from jaxhmm.core.buckets import bucket
 from jaxhmm.core.iterate import Limits
 from jaxhmm.core.names import leaf_names
@@ -82,7 +82,7 @@ def laplace_objective(model: StateSpaceModel, data: Trials, start: Path) -> tupl
 
 def laplace_score(data: Trials, mode: Path, model: StateSpaceModel) -> PyTree:
     """The gradient of `laplace_objective`, in whichever precision is set."""
-    return _score(model, data, np.asarray(mode, float_dtype()))
+    return _score(model, data, to_device(mode))
 
 
 def units(data: Trials, model: StateSpaceModel) -> PyTree:

@@ -11,8 +11,9 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core import devices
-from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.arrays import float_dtype, to_device
 from jaxhmm.core.buckets import pad_rows
+from jaxhmm.core.names import leaf_names
 from jaxhmm.fitting import fisher, freedom, marginal, uncertainty
 from jaxhmm.fitting.ascent import Ascent, ascend
 from jaxhmm.fitting.result import Fit
@@ -53,6 +54,7 @@ def fit_state_space(
 ) -> Fit:
     """`fit_gradient` for a continuous state: Laplace's method, then samples where it is biased."""
     problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
+    frozen |= _undetermined(model, problem, frozen)
     tractable = problem.separable or problem.dim <= DENSE_LIMIT
     _check(problem, optimizer, method, prior, tractable)
     check_limits(max_steps, tol)
@@ -88,7 +90,9 @@ def fit_state_space(
         scales, _ = freedom.split(units(model), frozen)
         walk = fisher.Walk(free, fixed, scales, data, prior, _ADAM if searches else optimizer, seed)
         with Run("Fitting by samples", max_steps, progress, None, None) as run:
-            climb = fisher.climb(walk, mode, _pace(problem) if searches else 1, max_steps, run)
+            climb = fisher.climb(
+                walk, to_device(mode), _pace(problem) if searches else 1, max_steps, run
+            )
         if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
             found = _corrected(walk, climb, found)
             if len(climb.walker.point) <= _MOST_SAMPLED_ERRORS:
@@ -109,6 +113,17 @@ def _corrected(walk: fisher.Walk, climb: fisher.Climb, earlier: Ascent | None) -
     rounds = height - np.append(np.cumsum(climb.gains[::-1])[::-1], 0)
     history = rounds if earlier is None else np.concatenate([earlier.history, rounds])
     return Ascent(model, float(value), history, climb.converged, climb.walker.x)
+
+
+def _undetermined(model: StateSpaceModel, problem: Problem, frozen: frozenset[str]) -> set[str]:
+    """Parameters that the data cannot tell from the path, which are therefore taken as known."""
+    # With a value for every step, they would explain the data by themselves.
+    names = set(problem.rows.data.tables)
+    prior, observation = problem.shared.prior, problem.shared.observation
+    walks = "dynamics.transition" not in set(leaf_names(model)) - frozen
+    if prior.starts_flat and walks and observation.separable and np.all(prior.transition == 1):
+        names.add("offset")
+    return {f"observation.{name}" for name in names} & set(leaf_names(model))
 
 
 def _pace(problem: Problem) -> float:

@@ -51,6 +51,25 @@ def test_polio_keeps_the_published_estimates(data_folder, polio_inputs):
     assert abs(fit.log_likelihood + 248.139822) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("name", "variance"), [("nile", 1469.1), ("tokyo_rain", 0.04216), ("boat_race", 0.1539)]
+)
+def test_random_walks(data_folder, name, variance):
+    data = pd.read_csv(data_folder / f"{name}.csv")
+    family = {
+        "nile": lambda: observations.Normal(100.0),
+        "tokyo_rain": lambda: observations.Binomial(data.trials),
+        "boat_race": observations.Bernoulli,
+    }[name]()
+    start = jh.StateSpaceModel(dynamics.RandomWalk(3 * variance), family)
+    fit = jh.fit_gradient(start, data.iloc[:, 1], method="auto" if name == "nile" else "laplace")
+    np.testing.assert_allclose(fit.model.dynamics.covariance, variance, rtol=2e-3)
+    # A flat start leaves an offset undetermined, so that is not counted.
+    assert fit.num_parameters == (2 if name == "nile" else 1)
+    if name == "nile":
+        np.testing.assert_allclose(fit.model.observation.scale**2, 15099, rtol=1e-3)
+
+
 def test_normal_trials_against_a_dense_likelihood():
     random = np.random.default_rng(1)
     y = [

@@ -99,7 +99,7 @@ class CoupledSpiking(AbstractObservation):
         for eta, y in ((eta_p, y_p), (eta_q, y_q)):
             score += jnp.sum(jnp.where(y == 1, eta, 0), 1)
         if not self._complete:
-            # The missing neurons form a model of the same kind, driven by the spikes that were seen.
+            # The missing neurons form a model of the same kind, driven by the spikes seen.
             hidden_p = jnp.where(jnp.isnan(y_p), eta_p + (coupling * count_q)[:, None], SILENT)
             hidden_q = jnp.where(jnp.isnan(y_q), eta_q + (coupling * count_p)[:, None], SILENT)
             score += log_normaliser((hidden_p, hidden_q, coupling))

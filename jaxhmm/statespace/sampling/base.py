@@ -54,7 +54,7 @@ class AbstractSampler(eqx.Module):
         """A sum over the core's rows, from whose mean `retuned` sets what all rows share."""
         return jnp.zeros(())
 
-    def retuned(self, demand: Float[Array, ""]) -> Self:
+    def retuned(self, demand: float | Array) -> Self:
         return self
 
     def replace(self, **fields: Any) -> Self:

@@ -59,7 +59,7 @@ class Draws:
 
 
 def require_count(value: Any, name: str, least: int) -> None:
-    if not (isinstance(value, numbers.Integral) and least <= value < 2**30):
+    if not (isinstance(value, numbers.Integral) and least <= int(value) < 2**30):
         raise ValueError(f"{name} is {value!r}, but it must be a whole number from {least} to 2³⁰.")
 
 

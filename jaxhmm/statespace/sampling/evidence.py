@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.core.arrays import to_device
 from jaxhmm.core.densities import HALF_LOG_2PI
 from jaxhmm.statespace.matrices import Path, where_rows
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC, Tuning
@@ -64,6 +65,6 @@ def log_evidence(
         return (x, noise.following(), total + share * tempered.remainder(x).sum(1)), None
 
     start = (x, noise, jnp.zeros(len(x), x.dtype))
-    (_, _, total), _ = jax.lax.scan(step, start, (betas.astype(x.dtype), shares.astype(x.dtype)))
+    (_, _, total), _ = jax.lax.scan(step, start, (to_device(betas), to_device(shares)))
     volume = where_rows(window.free, HALF_LOG_2PI - jnp.log(factorise(reference).pivots) / 2)
     return jnp.sum(volume.sum(1) - total)

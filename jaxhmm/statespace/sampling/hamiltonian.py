@@ -89,7 +89,9 @@ class BlockHMC(AbstractSampler):
             rows = _TRACED_BLOCK if is_traced(memory) else _BLOCK_SPAN * float(memory)
             length = 1 << math.ceil(math.log2(min(max(rows, 16), 8 * problem.max_length)))
         # Where the whole path moves as one, a single frozen row would pin it.
-        uncut = 2 * length >= problem.steps and self.block_length is None or length > problem.steps
+        uncut = (
+            2 * length >= problem.steps and self.block_length is None
+        ) or length > problem.steps
         whole = 1 << (problem.steps - 1).bit_length()
         return self.replace(block_length=whole if uncut else length, _uncut=uncut)
 
@@ -102,7 +104,7 @@ class BlockHMC(AbstractSampler):
         wanted = jnp.minimum(_ANGLE * jnp.exp(-tuning.log_step), _MOST_LEAPFROGS)
         return jnp.sum(where_rows(window.core, wanted**4)) / wanted.shape[1]
 
-    def retuned(self, demand: Float[Array, ""]) -> Self:
+    def retuned(self, demand: float | Array) -> Self:
         if self.num_leapfrogs is not None:
             return self
         xp = namespace(demand)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import finite_array, float_dtype, is_traced, require, to_device
@@ -19,7 +20,7 @@ from jaxhmm.statespace.sampling.metric import Metric, correlation_length
 from jaxhmm.statespace.sampling.noise import Noise
 from jaxhmm.statespace.window import Curvature, Window
 
-# An eighth of the largest stable step. It widens the stiffest direction by 7%, and the rest by less.
+# An eighth of the largest stable step. It widens the stiffest direction by 7%, and others by less.
 _SAFE_STEP = 0.25
 
 
@@ -74,7 +75,7 @@ class ULA(AbstractSampler):
         if not self.needs_mode:
             return self
         stiffness, shift = survey(_largest_curvatures, None)
-        step = _SAFE_STEP if self.precondition else _SAFE_STEP / stiffness
+        step = np.array(_SAFE_STEP) if self.precondition else _SAFE_STEP / stiffness
         sampler = self.replace(
             step_size=to_device(step) if self.step_size is None else self.step_size
         )

@@ -32,7 +32,7 @@ class Metric(NamedTuple):
         # A block's first row is tied to the frozen row that ends the block before.
         tied = where_rows(curvature.linked & ~earlier(inner), curvature.precision)
         curvature = curvature._replace(own=curvature.own + tied, free=curvature.free & inner)
-        axes = Curvature(*(None if len(part) == 1 else 1 for part in curvature))
+        axes = jax.tree.map(lambda part: None if len(part) == 1 else 1, curvature)
         parts = Curvature(*(part if len(part) == 1 else blocks.cut(part) for part in curvature))
         factor = jax.vmap(factorise, (axes,), 1)(parts)
         inverse, coupling = factor.inverse, factor.coupling

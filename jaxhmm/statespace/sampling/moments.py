@@ -75,7 +75,7 @@ def effective_size(
 
 
 def split_r_hat(
-    chains: Sequence[Moments], batches: Sequence[Batches], count: ArrayLike, early: ArrayLike
+    chains: Sequence[Moments], batches: Sequence[Batches], count: Array, early: Array
 ) -> Float[Array, "T d"]:
     """Gelman and Rubin's R-hat, over the first `early` draws of each chain and the rest."""
     total, parts, size = pool(chains, count).squares, 2 * len(chains), count / 2

@@ -5,7 +5,7 @@ a short elementwise formula of its counters, so XLA fuses it into the update tha
 """
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -86,7 +86,7 @@ def _signed_uniform(words: Words) -> Float[Array, "..."]:
     return (leading >> 7 | 1).astype(dtype) * 2.0**-24
 
 
-def _coefficients(function: Callable[[np.ndarray], np.ndarray], degree: int) -> list[float]:
+def _coefficients(function: Callable, degree: int) -> list[float]:
     """The polynomial that interpolates `function` at Chebyshev's points in [-1, 1]."""
     chebyshev = np.polynomial.chebyshev
     return chebyshev.cheb2poly(chebyshev.chebinterpolate(function, degree)).tolist()
@@ -112,7 +112,7 @@ def _normal_quantile(signed: Float[Array, "..."]) -> Float[Array, "..."]:
     return signed * _polynomial(_QUANTILE_RATIO, scaled_log)
 
 
-def _polynomial(coefficients: Sequence[ArrayLike], x: Array) -> Array:
+def _polynomial(coefficients: Sequence[Any], x: Array) -> Array:
     """Estrin's scheme for 2ᵏ coefficients. Latency bounds the loop, and Horner's chain is long."""
     pairs = zip(coefficients[::2], coefficients[1::2], strict=True)
     halved = [low + x * high for low, high in pairs]

@@ -24,13 +24,11 @@ from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
 from jaxhmm.statespace.sampling.run import Progress, Run, known, lay_out, prepare, schedule
 from jaxhmm.statespace.sampling.samples import FEWEST_DRAWS, Samples, Tally, health, summarise
-from jaxhmm.statespace.sampling.start import blank_chain, for_windows, start
+from jaxhmm.statespace.sampling.start import blank_chain, start
 from jaxhmm.statespace.sampling.store import Store
 
 _AUTOMATIC = Windows()
 _BURN_IN = 200
-# A start needs only to be well inside the posterior.
-_MODE_TOLERANCE = 1e-3
 
 
 def sample_paths(
@@ -76,19 +74,21 @@ def sample_paths(
     problem, earlier = model.problem(y, inputs), init if isinstance(init, Samples) else None
     sampler, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)
     init = None if earlier or init is None else problem.read_path(init, "init")
+    if earlier is not None:
+        problem.read_path(earlier.chains[0].x, "init")
     if not isinstance(keep, Draws | None):
         raise ValueError(f"keep must be jaxhmm.Draws(every=..., function=...), not {keep!r}.")
     seeds = read_key(key, num_chains)
     traced = is_traced(problem, sampler, seeds, init, earlier)
-    if (traced or (mesh is not None and getattr(mesh, "is_multi_process", False))) and (
-        out or checkpoint
-    ):
+    spread = getattr(mesh, "is_multi_process", False)
+    if (traced or spread) and (out or checkpoint):
         raise ValueError("out and checkpoint serve one process, outside jit and vmap.")
+    if spread and keep and keep.function is None:
+        raise ValueError("No process holds a whole path: keep a summary, with Draws(function=...).")
     draws = keep and keep.allocate(problem, num_chains, num_steps)
     if out is None:
         _require_room(problem, sampler, num_chains, num_steps, mesh)
     times, after = schedule(before, num_steps, keep.every if keep else 1)
-    begun = 0 if earlier is None else times.first
     identity = (
         model,
         problem.rows,
@@ -98,43 +98,30 @@ def sample_paths(
         earlier,
         times,
         windows,
-        keep and keep.every,
-        keep and keep.function,
+        keep and vars(keep),
     )
-    file = checkpoint and Checkpoint(checkpoint, identity)
-    store = Store(out, problem.steps, reuse=bool(file and file.found()))
+    file = None if checkpoint is None else Checkpoint(checkpoint, identity)
+    store, mode = Store(out, problem.steps, reuse=file is not None and file.found()), None
 
-    mode = None
     if earlier is None:
         if init is None or sampler.needs_mode:
-            mode = find_mode(
-                model,
-                y,
-                inputs,
-                init,
-                mesh=mesh,
-                memory=memory,
-                out=store.file("mode", (problem.dim,)),
-                progress=progress,
-            )
+            room = {"mesh": mesh, "memory": memory, "out": store.file("mode", (problem.dim,))}
+            mode = find_mode(model, y, inputs, init, progress=progress, **room)
         sampler = prepare(sampler, problem, mode, mesh, memory)
-    driver = Driver(
-        problem, lay_out(sampler, problem, windows, mesh, memory, traced, out is not None)
-    )
+    driver = Driver(problem, lay_out(sampler, problem, windows, mesh, memory, traced, bool(out)))
     if earlier is None:
         blank = blank_chain(driver, sampler, driver.layout.resident or num_steps >= FEWEST_DRAWS)
-        sources = [blank._replace(x=mode if init is None else init)] * num_chains
+        sources = (blank._replace(x=mode if init is None else init),) * num_chains
     else:
         sources = earlier.chains
-        problem.read_path(sources[0].x, "init")
-    sources = (for_windows(chain, driver, keep and num_steps // keep.every) for chain in sources)
-    placed = (store.place(driver, f"chain{index}", chain) for index, chain in enumerate(sources))
-    chains, strains = zip(*(start(driver, sampler, chain, mode) for chain in placed), strict=True)
-    del mode
+    num_draws = num_steps // keep.every if keep else 0
+    chains, strains = start(driver, store, sampler, sources, mode, num_draws)
+    del mode, sources
     store.discard("mode")
 
-    run, state = Run(driver, seeds, times, keep), Progress(np.int32(begun), sampler, chains, draws)
-    state = run.finish_traced(state) if traced else run.finish(state, file or None, progress)
+    run = Run(driver, seeds, times, keep)
+    state = Progress(np.int32(0 if earlier is None else times.first), sampler, chains, draws)
+    state = run.finish_traced(state) if traced else run.finish(state, file, progress)
     samples = _conclude(driver, store, state, after, strains, keep)
     samples.report()
     return samples
@@ -142,9 +129,11 @@ def sample_paths(
 
 def find_mode(model: StateSpaceModel, y: Any, inputs: Any, init: Any, **options: Any) -> Any:
     """The MAP path as one array. A chain need not start exactly there, so a miss is no news."""
+    # Near enough that how the search was spread over devices hardly shows in the draws.
+    tol = 1e-4 if float_dtype() == np.float32 else 1e-9
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "map_path stopped", RuntimeWarning)
-        path = map_path(model, y, _MODE_TOLERANCE, inputs=inputs, init=init, **options).path
+        path = map_path(model, y, tol, inputs=inputs, init=init, **options).path
     return getattr(path, "values", path)
 
 
@@ -225,5 +214,5 @@ def read_key(key: Any, chains: int) -> UInt32[Any, "chains 2"]:
 @functools.partial(jax.jit, static_argnums=1)
 def _seeds(key: PRNGKeyArray, chains: int) -> UInt32[Array, "chains 2"]:
     """Each chain's seed, which does not depend on how many there are."""
-    seed = lambda chain: jax.random.bits(jax.random.fold_in(key, chain), (2,), jnp.uint32)
-    return jax.vmap(seed)(jnp.arange(chains))
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(chains))
+    return jax.vmap(lambda one: jax.random.bits(one, (2,), jnp.uint32))(keys)

@@ -5,7 +5,6 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,7 +147,7 @@ class Run(NamedTuple):
                 return state, jax.tree.map(lambda *parts: jnp.stack(parts), *self._draws(state))
 
             stops = np.arange(first + self.keep.every, last + 1, self.keep.every, dtype=np.int32)
-            state, draws = jax.lax.scan(take, state._replace(draws=None), stops)
+            state, draws = jax.lax.scan(take, state._replace(draws=None), jnp.asarray(stops))
             state = state._replace(draws=jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), draws))
         return self._unpack_draws(self._leg(state, last)[0])
 
@@ -198,9 +197,10 @@ class Run(NamedTuple):
     def _unpack_draws(self, state: Progress) -> Progress:
         """Takes the draws out of chains that had to carry them."""
         keep, problem = self.keep, self.driver.problem
-        if not (keep and self._once):
+        carried = [chain.draws for chain in state.chains if chain.draws is not None]
+        if keep is None or not carried:
             return state
-        paths = jnp.stack([self.driver.collect(chain.draws) for chain in state.chains])
+        paths = jnp.stack([self.driver.collect(draws) for draws in carried])
         draws = jax.vmap(jax.vmap(lambda path: keep.of(problem, path), 1))(paths)
         return state._replace(draws=draws)
 

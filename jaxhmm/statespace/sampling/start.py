@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core.arrays import AnyArray, float_dtype
@@ -29,18 +27,28 @@ def blank_chain(driver: Driver, sampler: AbstractSampler, diagnosed: bool) -> Ch
     return Chain(path, tuning, Moments(path, path), batches, acceptance)
 
 
-def for_windows(chain: Chain, driver: Driver, num_draws: int | None) -> Chain:
-    """With the extra arrays of windows that never exchange, if these are such."""
-    if driver.layout.cut.frozen:
-        return chain
-    dim = driver.problem.dim
-    return chain._replace(beyond=_zeros(dim), draws=num_draws and _zeros(num_draws, dim) or None)
-
-
 def start(
+    driver: Driver,
+    store: Store,
+    sampler: AbstractSampler,
+    sources: tuple[Chain, ...],
+    mode: AnyArray | None,
+    num_draws: int,
+) -> tuple[tuple[Chain, ...], tuple]:
+    """The chains where the driver wants them, tuned at any `mode`, and the strain of each."""
+    dim, extra = driver.problem.dim, {}
+    if not driver.layout.cut.frozen:
+        extra = {"beyond": _zeros(dim), "draws": _zeros(num_draws, dim) if num_draws else None}
+    placed = (
+        store.place(driver, f"chain{i}", one._replace(**extra)) for i, one in enumerate(sources)
+    )
+    chains, strains = zip(*(_tuned(driver, sampler, chain, mode) for chain in placed), strict=True)
+    return chains, strains
+
+
+def _tuned(
     driver: Driver, sampler: AbstractSampler, chain: Chain, mode: AnyArray | None
 ) -> tuple[Chain, Any]:
-    """A placed chain, tuned at `mode` if there is one, and the strain of its path."""
     if chain.tuning is None or mode is None:
         return chain, driver.sweep(_strain, chain.x, cut=_narrow(driver))[1].max
     mode = driver.place(mode) if driver.layout.resident else jax.device_get(mode)
