@@ -80,9 +80,9 @@ def common_centre(mean: Float[Array, "K D 1"], scale: Array) -> Float[Array, "1 
     return jax.lax.stop_gradient(centre)
 
 
-def variance_about(square: Array, shift: Array) -> Array:
-    """square - shift², but not less than its rounding error, which would pass for a collapse."""
-    return jnp.maximum(square - shift**2, 16 * jnp.finfo(square.dtype).eps * square)
+def less(square: Array, part: Array) -> Array:
+    """square - part, but not below its rounding error, which would pass for a collapse."""
+    return jnp.maximum(square - part, 16 * jnp.finfo(square.dtype).eps * jnp.abs(square))
 
 
 def scale_floor(weight: Array, mean: Array, variance: Array) -> Float[Array, "*event"]:

@@ -75,7 +75,7 @@ class AbstractGaussian(AbstractEmission):
         old = einsum("kde,kfe->kdf", self._cholesky, self._cholesky)
         covariance = jnp.where(some[:, None, None], square - explained, old)
         square, explained = (jnp.diagonal(x, axis1=1, axis2=2) for x in (square, explained))
-        variance = gaussian.variance_about(square, jnp.sqrt(jnp.abs(explained)))
+        variance = gaussian.less(square, explained)
         floor = gaussian.scale_floor(weight[:, None], mean, variance)
         diagonal = jnp.eye(len(floor), dtype=bool)[None] & some[:, None, None]
         covariance = jnp.where(diagonal, variance[:, None], covariance)

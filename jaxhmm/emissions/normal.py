@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.arrays import to_device
 from jaxhmm.core.parameters import Positive
+from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
 from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
-from jaxhmm.emissions.gaussian import common_centre, scale_floor, variance_about
 
 
 class Normal(AbstractEntrywise):
@@ -63,7 +63,7 @@ class Normal(AbstractEntrywise):
         """The weight, and the weighted first and second powers of y less each state's mean."""
         seen, y = self.observed(y)
         mean, scale = self.columns(self.mean), self.columns(self._scales)
-        centre = common_centre(mean, scale)
+        centre = gaussian.common_centre(mean, scale)
 
         def apart() -> tuple[Array, ...]:
             return self.totals(weights, seen, y - mean, (y - mean) ** 2)
@@ -71,10 +71,11 @@ class Normal(AbstractEntrywise):
         def together() -> tuple[Array, ...]:
             weight, first, second = self.totals(weights, seen, y - centre, (y - centre) ** 2)
             shift = (mean - centre).reshape(self.mean.shape)
-            return weight, first - shift * weight, second - shift * (2 * first - shift * weight)
+            moved = gaussian.less(second, shift * (2 * first - shift * weight))
+            return weight, first - shift * weight, moved
 
         # From one centre the sums are matrix products, but a distant state's would cancel.
-        reach = 16 if y.dtype == jnp.float32 else 256
+        reach = 8 if y.dtype == jnp.float32 else 256
         return jax.lax.cond(jnp.all(jnp.abs(mean - centre) < reach * scale), together, apart)
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
@@ -109,8 +110,8 @@ class Normal(AbstractEntrywise):
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
         weight, first, second = statistics
         shift = ratio(first, weight, 0) * ("mean" not in frozen)
-        variance = variance_about(ratio(second, weight, self._scales**2), shift)
-        floor = scale_floor(weight, self.mean + shift, variance)
+        variance = gaussian.less(ratio(second, weight, self._scales**2), shift**2)
+        floor = gaussian.scale_floor(weight, self.mean + shift, variance)
         if self.tied:
             variance = ratio(jnp.sum(weight * variance, 0), weight.sum(0), self.scale**2)
         return self.mean + shift, jnp.sqrt(variance), jnp.broadcast_to(floor, variance.shape)

@@ -1,7 +1,13 @@
 """Successive halving: each start takes some steps of EM, the weaker half is dropped, and so on."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
+import jax
+import numpy as np
+
+from jaxhmm.core.arrays import float_dtype
 from jaxhmm.fitting.runs import History, Run, block_size
 from jaxhmm.hmm.baum_welch import Climb, begin, raised
 from jaxhmm.hmm.climber import Climber
@@ -10,6 +16,7 @@ from jaxhmm.hmm.model import HMM
 # A state with fewer expected visits or departures than this has none.
 NEVER = 1e-3
 _FINALISTS = 2
+_BRIEF, _MOST_THREADS = 2**11, 8
 
 
 class Runner(NamedTuple):
@@ -56,24 +63,38 @@ def race(
     # Where steps are cheap, each start gets longer to show its worth.
     first = 16 if heats.work < 2**14 else 6
     goals = [min(round(first * 1.7**index), max_steps) for index in range(len(sizes) - 1)]
-    rounds = zip(sizes, [*goals, max_steps], strict=True)
-    turns = [(place, size, goal) for size, goal in rounds for place in range(size)]
+    # The last round is the winner's alone, revived, on all the data.
+    rounds = [*zip(sizes, [*goals, max_steps], strict=True), (1, max_steps)]
 
     identity = starts, final.data, final.rules.prior, final.rules.stationary, tol
-    with Run("Fitting", len(turns) + 1, progress, checkpoint, identity) as run:
-        # The last place is kept for the winner's revival.
-        runners, done = run.resume(([enter(hmm) for hmm in [*starts, starts[0]]], 0))
-        for turn in range(int(done), len(turns) + 1):
-            place, size, goal = turns[turn] if turn < len(turns) else (-1, 0, max_steps)
-            while runners[place].unfinished(goal):
-                runners[place] = runners[place].advanced(heats if size else final, goal)
-                run.reach(turn, (runners, turn))
-            if size and place == size - 1:
-                runners[:size] = sorted(runners[:size], key=Runner.standing, reverse=True)
-            if turn == len(turns) - 1:
+    with Run("Fitting", len(rounds), progress, checkpoint, identity) as run:
+        runners, first_round = run.resume(([enter(hmm) for hmm in [*starts, starts[0]]], 0))
+        for index, (size, goal) in list(enumerate(rounds))[int(first_round) :]:
+            climber = final if index == len(sizes) else heats
+            while any(runner.unfinished(goal) for runner in runners[:size]):
+                runners[:size] = _side_by_side(runners[:size], climber, goal)
+                run.reach(index, (runners, index))
+            runners[:size] = sorted(runners[:size], key=Runner.standing, reverse=True)
+            if index == len(sizes) - 1:
                 # EM is slow to bring back a start or a move that it gave up too early.
-                runners[-1] = enter(raised(final.rules.model(runners[0].climb.best), 0.1, 1e-5))
-    if heats is not final:
-        return runners[-1]
+                revived = raised(final.rules.model(runners[0].climb.best), 0.1, 1e-5)
+                runners = [enter(revived), *runners[:-1]]
+    revival, winner = runners[:2]
     # A revival that gains nothing worth having leaves the winner its history.
-    return max(runners[0], runners[-1], key=lambda one: one.standing(1e-3 * (one is runners[0])))
+    return winner if heats is final and winner.standing(1e-3) > revival.standing() else revival
+
+
+def _side_by_side(runners: list[Runner], climber: Climber, goal: int) -> list[Runner]:
+    """A block of steps for each runner that needs one, on every core."""
+    # JAX keeps this setting for each thread.
+    wide = float_dtype() == np.float64
+
+    def advance(runner: Runner) -> Runner:
+        with jax.enable_x64(wide):
+            return runner.advanced(climber, goal) if runner.unfinished(goal) else runner
+
+    # The devices of a mesh must meet their programs in one order, and brief ones gain nothing.
+    if climber.mesh is not None or climber.work < _BRIEF:
+        return list(map(advance, runners))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(pool.map(advance, runners))

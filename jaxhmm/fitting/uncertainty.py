@@ -23,7 +23,7 @@ Curvature = Callable[[Any, PyTree], PyTree]
 
 _MOST_PARAMETERS = 5000
 # A logarithm with less information than this is on its way to the boundary.
-_LEAST_INFORMATION = 0.01
+_LEAST_INFORMATION = 0.05
 # An eigenvalue of the scaled information below this leaves a direction undetermined.
 _FLAT = 1e-7
 _DIFFERENCE = 1e-6

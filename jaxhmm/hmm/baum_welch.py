@@ -110,7 +110,7 @@ def trial_model(climb: Climb, rules: Rules) -> HMM:
 def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Counts) -> Climb:
     """Judges the `trial_model` by its E-step, and proposes the next."""
     own, observed, pairs = sums.statistics
-    pairs = sums.pairs if pairs is None else pairs
+    observed, pairs = observed.astype(jnp.int32), sums.pairs if pairs is None else pairs
     counts, value = sums._replace(statistics=own), log_likelihood
     if rules.prior is not None:
         counts, value = (
@@ -192,7 +192,10 @@ def _m_step(hmm: HMM, counts: Counts, rules: Rules) -> HMM:
         pairs = (
             _tied_counts(moves, counts.first, counts.pairs) if rules.stationary else counts.pairs
         )
-        moves = moves.from_counts(pairs)
+        # A move that is never made stops fading where its products would underflow, which changes
+        # no likelihood by as much as rounding does, and keeps the E-step in its fast arithmetic.
+        least = jnp.minimum(moves.log_value, np.log(jnp.finfo(pairs.dtype).tiny) / 2)
+        moves = jax.tree.map(lambda raw: jnp.maximum(raw, least), moves.from_counts(pairs))
     emission = hmm.emission.m_step(own, within(rules.frozen, "emission"))
     initial = hmm._initial.from_counts(counts.first)
     new = replace(hmm, _initial=initial, _transition=moves, emission=emission)

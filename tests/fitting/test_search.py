@@ -1,0 +1,117 @@
+"""Fits from the data alone."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxhmm as jh
+from jaxhmm import emissions
+from jaxhmm.fitting import search
+
+
+def test_every_key_finds_the_states_in_the_same_order(three_levels, compilations):
+    states, y = three_levels
+    expected = [y[states == k].mean() for k in range(3)]
+    for seed in range(20):
+        key = jax.random.key(seed)
+        compilations.clear()
+        fit = jh.fit(y, emissions.Normal, 3, key)
+        assert seed == 0 or not compilations
+        np.testing.assert_allclose(fit.model.emission.mean, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1e-4, 0), (1, 1e4), (1e12, 0)])
+def test_units_and_offsets(three_levels, key, factor, offset):
+    y = three_levels[1]
+    plain, moved = (jh.fit(x, emissions.Normal, 3, key).model for x in (y, y * factor + offset))
+    np.testing.assert_allclose(
+        (moved.emission.mean - offset) / factor, plain.emission.mean, atol=2e-3
+    )
+    np.testing.assert_allclose(moved.emission.scale / factor, plain.emission.scale, 1e-3)
+    np.testing.assert_allclose(moved.transition, plain.transition, atol=1e-5)
+
+
+def test_a_spread_that_float32_cannot_hold(three_levels, key):
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        jh.fit(1e8 + three_levels[1][:20], emissions.Normal, 3, key)
+
+
+def test_restarts_prefer_a_fit_that_did_not_collapse(start, three_levels, key):
+    y = three_levels[1].copy()
+    y[45:49] = 26.0
+    stuck = jh.HMM(start.initial, start.transition, emissions.Normal([0.0, 15, 26], [1, 5, 0.1]))
+    with pytest.warns(UserWarning, match=r"\[2\] have collapsed"):
+        collapsed = jh.fit_em(stuck, y)
+    assert collapsed.collapsed and np.isfinite(collapsed.log_likelihood) and collapsed.converged
+    assert not jh.fit(y, emissions.Normal, 3, key).collapsed
+
+
+@pytest.mark.parametrize("stuck", [slice(30), slice(None)])
+def test_a_stuck_sensor(key, stuck):
+    y = np.random.default_rng(0).normal(5, 1, 120)
+    y[stuck] = 0
+    with pytest.warns(UserWarning, match="collapsed"):
+        fit = jh.fit(y, emissions.Normal, 3, key)
+    assert np.isfinite(fit.log_likelihood) and np.all(fit.model.emission.scale > 0)
+
+
+def test_a_few_labels_name_the_states(three_levels, key):
+    states, y = three_levels
+    labels = np.where(np.arange(120) % 30 == 0, 2 - states, -1)
+    fit = jh.fit(y, emissions.Normal, 3, key, labels=labels)
+    np.testing.assert_allclose(fit.model.emission.mean, [20, 10, 0], atol=0.4)
+
+
+def test_long_data_races_on_pieces(three_levels, key, monkeypatch):
+    whole = jh.fit(three_levels[1], emissions.Normal, 3, key)
+    monkeypatch.setattr(search, "_PIECES", 6)
+    monkeypatch.setattr(search, "_PIECE", 8)
+    fit = jh.fit(three_levels[1], emissions.Normal, 3, key)
+    assert fit.log_likelihood == pytest.approx(whole.log_likelihood, abs=1e-3)
+
+
+def test_autoregression_far_from_the_origin(key):
+    states = np.arange(2000) // 100 % 2
+    truth = emissions.Regression([0.0, 0.0], [[-0.6], [0.9]], [1.0, 1.0])
+    y, past = emissions.lagged(1e4 + np.float64(truth.simulate(key, states)))
+    fit = jh.fit(y, emissions.Regression, 2, key, inputs=past, num_starts=8)
+    found = fit.model.emission
+    np.testing.assert_allclose(np.sort(found.coefficients[:, 0]), [-0.6, 0.9], atol=0.06)
+    np.testing.assert_allclose(found.intercept / (1 - found.coefficients[:, 0]), 1e4, atol=1)
+    assert fit.num_observations == 1999 and fit.num_parameters == 1 + 2 + 6
+
+
+def test_lags_respect_ends_and_gaps():
+    y, past = emissions.lagged([[1.0, 2, 3, np.nan, 5, 6, 7], [8.0, 9, 10]], order=2)
+    np.testing.assert_array_equal(y[0], [np.nan, np.nan, 3, np.nan, np.nan, np.nan, 7])
+    assert past[1].tolist() == [[0, 0], [0, 0], [9, 8]]
+
+
+def test_mixtures_separate_their_components(key):
+    rng = np.random.default_rng(0)
+    y = np.where(np.arange(128) // 32 % 2, 40, 0) + rng.choice([-5, 5], 128) + rng.normal(size=128)
+    means = jh.fit(y, emissions.Mixture, 2, key).model.emission.components.mean
+    np.testing.assert_allclose(np.sort(means.reshape(2, 2)), [[-5, 5], [35, 45]], atol=0.5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"y": [1, 2, -1, 3]}, r"y\[2\] is -1"),
+        ({"y": [1, 2, np.inf, 3], "family": emissions.Categorical}, r"y\[2\] is inf"),
+        ({"y": [1, 2, 1e12, 3], "family": emissions.Categorical}, "Labels"),
+        ({"y": [1, 2, 170, 3], "family": emissions.VonMises}, "radians"),
+        ({"num_states": 0}, "num_states is 0"),
+        ({"num_states": 9}, "4 steps"),
+        ({"family": "poisson"}, "family is 'poisson'"),
+        ({"family": emissions.Binomial}, "trials"),
+        ({"family": emissions.Regression}, "inputs="),
+        ({"family": [emissions.Normal] * 2}, "1 columns, but the families cover 2"),
+        ({"key": 0}, "key is 0"),
+        ({"inputs": [1, 2, 3, 4], "stationary": True}, "same at every step"),
+    ],
+)
+def test_bad_input(key, options, message):
+    defaults = {"y": [1, 2, 0, 3], "family": emissions.Poisson, "num_states": 2, "key": key}
+    with pytest.raises(ValueError, match=message):
+        jh.fit(**defaults | options)
