@@ -16,6 +16,8 @@ from jaxhmm.core.summary import describe
 from jaxhmm.storage import load_metadata
 from jaxhmm.storage.descriptions import build, construct
 
+# The results hold the whole transition matrix, as text.
+_MOST_LABELS = 2000
 _METHODS = {
     "solver": {each.__name__: each for each in (jh.Newton, jh.GradientDescent, jh.Accelerated)},
     "sampler": {each.__name__: each for each in (jh.BlockHMC, jh.ULA)},
@@ -61,10 +63,9 @@ def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
             f"input {n}" if n in taken else n: c for n, c in given.items()
         } | report.columns
     report.lines[:0] = lines
-    report.metadata = {
-        "columns": table.names if table.columns.keys() >= set(table.names) else [],
-        "labels": table.labels and table.labels.names,
-    }
+    report.metadata = {"labels": table.labels and table.labels.names}
+    if table.columns.keys() >= set(table.names):
+        report.metadata |= {"columns": table.names, "sequence": table.sequence}
     return report
 
 
@@ -83,8 +84,11 @@ def _read_model(description: dict | None, folder: Path) -> tuple[Any, dict]:
 
 
 def _read_data(data: config.Data, folder: Path, fit: config.Fit | None, saved: dict) -> Table:
-    if not data.column and data.header and Path(data.file).suffix.lower() != ".npy":
-        data = data.model_copy(update={"column": saved.get("columns", [])})
+    # What the model was fitted to is the default, wherever columns have names.
+    named = data.header and Path(data.file).suffix.lower() != ".npy"
+    column = data.column or (saved.get("columns", []) if named else [])
+    sequence = saved.get("sequence") if named and data.sequence is None else data.sequence
+    data = data.model_copy(update={"column": column, "sequence": sequence or None})
     labels = bool(fit and (fit.kind == "chain" or fit.family == "categorical"))
     if saved.get("labels"):
         labels = jh.Labels(saved["labels"], sort=False)
@@ -107,6 +111,7 @@ def _simulate(model: Any, size: config.Simulate, key: PRNGKeyArray) -> Table:
     table = table_of(y)
     table.names = [f"y{k}" for k in range(y.shape[1])]
     if size.sequences > 1:
+        table.sequence = "sequence"
         table.columns["sequence"] = table.groups = np.arange(rows) // size.steps
     table.columns |= dict(zip(table.names, y.T, strict=True))
     table.columns |= {f"truth{k}": column for k, column in enumerate(truth.T)}
@@ -118,6 +123,8 @@ def _fit(model: Any, table: Table, fit: config.Fit, key: PRNGKeyArray) -> tuple[
     if fit.kind == "hmm":
         return discrete.fit_hmm(table, fit.family, fit.states, fit.stationary, key)
     if fit.kind == "chain":
+        if len(table.labels or ()) > _MOST_LABELS:
+            raise ValueError(f"The column has over {_MOST_LABELS} labels; group them into fewer.")
         chain = jh.fit_chain(y)
         return chain, [describe(chain, chain.standard_errors(y))]
     if fit.kind:

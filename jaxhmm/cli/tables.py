@@ -43,6 +43,7 @@ class Table:
     values: np.ndarray  # (rows, columns)
     columns: dict[str, list | np.ndarray]
     groups: np.ndarray | None = None  # each row's sequence, numbered from 0
+    sequence: str | None = None  # the column that gave the groups
     labels: Labels | None = None
 
     @property
@@ -122,7 +123,8 @@ class _Sheet:
         self.delimiter = self._choose_delimiter(text)
         reader = csv.reader(text, delimiter=self.delimiter, skipinitialspace=True, strict=True)
         try:
-            rows = [(layout.skip_rows + reader.line_num, row) for row in reader]
+            # As tuples, which the garbage collector stops visiting.
+            rows = [(layout.skip_rows + reader.line_num, tuple(row)) for row in reader]
         except csv.Error as error:
             line = layout.skip_rows + reader.line_num
             raise ValueError(f"line {line} is not CSV ({error}). Check its quotes.") from None
@@ -153,7 +155,7 @@ class _Sheet:
         for name, cells in columns.items():
             if name not in names and _SUMMARY.fullmatch(cells[-1]) and cells.count(cells[-1]) == 1:
                 self._refuse(-1, f"is a summary ({cells[-1]!r}) and not a step. Delete it.")
-        table = Table(names, np.empty(0), columns, self._groups(columns))
+        table = Table(names, np.empty(0), columns, self._groups(columns), self.layout.sequence)
         if labels:
             text = [self._labels(name, columns[name], labels) for name in names]
             codes, table.labels = _encode([cell for cells in text for cell in cells], labels)
@@ -211,6 +213,8 @@ class _Sheet:
             if self.names.count(name) != 1:
                 count = "more than one" if name in self.names else "no"
                 remedy = " If they are data, give --no-header." * bool(_NUMBER.search(listing))
+                if name == self.layout.sequence:
+                    remedy += " For one sequence, give --sequence ''."
                 raise ValueError(f"it has {count} column {name!r}, among {listing}.{remedy}")
         return names
 

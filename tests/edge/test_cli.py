@@ -79,7 +79,7 @@ def test_fit_then_decode_keeps_the_order_of_the_rows():
     fitted = run("fit data.csv --sequence state")
     assert fitted["state"].tolist() == states.tolist()
     assert fitted["input state"][0] == "'=1+1" and np.isnan(fitted["n"][7])
-    assert run("decode out/model.npz data.csv --sequence state").equals(fitted)
+    assert run("decode out/model.npz data.csv").equals(fitted)
 
 
 def test_labels_keep_their_codes_between_files(capsys):
