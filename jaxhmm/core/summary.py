@@ -60,14 +60,20 @@ def _table(values: np.ndarray, errors: Any) -> str:
     cells = np.vectorize(_cell, otypes=[object])(*numbers)
     widths = [max(map(len, column)) for column in cells.T]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    if cells.size < values.size or values.ndim > 2:
-        lines.append(f"{'... ' * (cells.size < values.size)}of shape {values.shape}")
+    if values.ndim > 2:
+        # A stack of matrices: each starts with its index.
+        height = values.shape[-2]
+        tags = [str(list(index)) for index in np.ndindex(values.shape[:-2])]
+        starts = [tags[row // height] * (row % height == 0) for row in range(len(lines))]
+        lines = [f"{tag:{len(tags[-1])}} {line}" for tag, line in zip(starts, lines, strict=True)]
+    if cells.size < values.size:
+        lines.append(f"... of shape {values.shape}")
     return "\n".join(lines)
 
 
 def _cell(value: float, error: float) -> str:
     if np.isnan(error):
-        return f"{value:.4g} *"
+        return f"{0 if abs(value) < 1e-10 else value:.4g} *"
     # Enough digits to show the error's first two.
     digits = np.log10(abs(value) / error) + 2.5 if 0 < error < abs(value) < np.inf else 0
     return f"{value:.{int(np.clip(digits, 4, 12))}g}" + (f" ± {error:.2g}" if error else "")

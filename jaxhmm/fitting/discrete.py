@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.arrays import float_dtype, is_traced
+from jaxhmm.core.devices import count_devices, require_memory
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.core.sequences import Sequences
@@ -24,7 +25,7 @@ from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import read_prior, take
 from jaxhmm.hmm.scores import check_data, read_data
 from jaxhmm.trellis.expectations import value_and_gradient
-from jaxhmm.trellis.problem import pad_steps
+from jaxhmm.trellis.problem import Steps, pad_steps
 from jaxhmm.trellis.schedules import Schedule
 
 
@@ -82,6 +83,13 @@ class Task:
     def steps(self) -> int:
         return len(self.data["y"].values)
 
+    def whole(self, purpose: str) -> Steps:
+        """All the data at once, if it fits in memory."""
+        entries = sum(part.values.size for part in self.data.values()) + 4 * self.steps
+        size = 2 * entries * float_dtype().itemsize / count_devices(self.mesh)
+        require_memory(size, purpose, "Use a part of the data; only EM reads it in chunks.")
+        return pad_steps(self.data, self.mesh)
+
     def units(self, hmm: HMM) -> PyTree:
         if "inputs" not in self.data:
             return freedom.units(hmm)
@@ -138,8 +146,9 @@ class _Score:
     def __call__(self, hmm: HMM) -> HMM:
         task = self.task
         tied = _tie_start(hmm) if task.stationary else hmm
-        steps = pad_steps(task.data, task.mesh)
-        slope = value_and_gradient(tied.scores, steps, (), task.schedule, task.mesh)[1][0]
+        slope = value_and_gradient(
+            tied.scores, task.whole("Standard errors"), (), task.schedule, task.mesh
+        )[1][0]
         return _pull_back(hmm, slope, task.prior, task.stationary)
 
 

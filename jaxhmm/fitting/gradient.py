@@ -25,7 +25,7 @@ from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.trellis.expectations import log_likelihood
-from jaxhmm.trellis.problem import Steps, pad_steps
+from jaxhmm.trellis.problem import Steps
 from jaxhmm.trellis.schedules import Schedule
 
 # One object, so that calls share their compiled loop.
@@ -88,10 +88,8 @@ def fit_gradient(
     if method != "auto":
         raise ValueError("method is for a StateSpaceModel only: an HMM's likelihood is exact.")
     task = Task.read(model, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
-    shuffle = None
-    if batch_size is None:
-        steps = pad_steps(task.data, mesh)
-    else:
+    steps, shuffle = task.whole("A fit by gradients"), None
+    if batch_size is not None:
         if mesh is not None:
             raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
         shuffle = jax.random.key(0) if key is None else key

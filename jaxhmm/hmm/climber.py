@@ -76,7 +76,7 @@ def _advance(
         old, values, done, _ = carry
         hmm = trial_model(old, rules)
         found, faults = attempt(E_STEP, hmm.scores, steps, plan, mesh)
-        new = step(old, rules, hmm, found.log_likelihood.sum(), found.sums)
+        new = step(old, rules, hmm, found.total, found.sums)
         new = jax.tree.map(functools.partial(jnp.where, faults.any()), old, new)
         return new, values.at[done].set(new.value), done + ~faults.any(), faults
 
