@@ -42,7 +42,7 @@ class Climber:
         """From one to `count` more steps, and the best value after each."""
         if self._steps is None:
             hmm = _trial_model(climb, self.rules)
-            found = self._stream(hmm.scores).both_ways(E_STEP)
+            found = self._stream(hmm.scores).run(E_STEP)
             total = np.sum(np.asarray(found.log_likelihood), dtype=np.float64)
             climb = jax.device_get(_step(climb, self.rules, hmm, total, found.sums))
             return climb, climb.value[None]

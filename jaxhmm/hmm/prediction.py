@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import einsum
@@ -17,8 +18,8 @@ from jaxhmm.hmm.scores import infer
 from jaxhmm.hmm.simulation import read_inputs
 from jaxhmm.trellis.block import Filter
 from jaxhmm.trellis.inference import Inference
+from jaxhmm.trellis.passes import filter_pass
 from jaxhmm.trellis.problem import as_matrix
-from jaxhmm.trellis.seams import Yield
 
 
 @record
@@ -81,7 +82,7 @@ def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) 
 
 
 def residuals(hmm: Any, inference: Inference, key: PRNGKeyArray | None) -> Any:
-    found = inference.forward(_predictive_cdf)
+    found = inference.run(Partial(filter_pass, report=_predictive_cdf))
     inference.per_sequence(found)
     y = inference.data["y"]
     scores = trim_rows(
@@ -90,11 +91,11 @@ def residuals(hmm: Any, inference: Inference, key: PRNGKeyArray | None) -> Any:
     return y.with_values(scores) if inference.many else scores
 
 
-def _predictive_cdf(filter: Filter) -> Yield:
+def _predictive_cdf(filter: Filter) -> list[Float[Array, "D T"]]:
     y, inputs = filter.block.columns["y"], filter.block.columns.get("inputs")
     bounds = filter.block.model.emission.cdf(y, inputs)  # pyright: ignore[reportAttributeAccessIssue]
     mixed = [einsum("kt,kdt->dt", filter.predicted, bound) for bound in bounds]
-    return Yield(filter.log_last, [jnp.where(jnp.isnan(y), jnp.nan, bound) for bound in mixed])
+    return [jnp.where(jnp.isnan(y), jnp.nan, bound) for bound in mixed]
 
 
 @compiled

@@ -148,6 +148,10 @@ class Choice(AbstractArithmetic):
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         state = self.add(x)
+        if moves.weights.ndim == 2 and len(x) <= 32:
+            # For few states a product is faster than a gather, but it cannot carry -inf.
+            taken = (jax.lax.broadcasted_iota(x.dtype, x.shape, 0) == state[None]).astype(x.dtype)
+            return einsum("ji,it->jt", jnp.maximum(moves.weights.T, -1e30), taken), state
         if moves.weights.ndim == 2:
             return moves.weights.at[state.astype(int)].get(mode="promise_in_bounds").T, state
         return jnp.take_along_axis(moves.weights, state.astype(int)[None, None], 0)[0], state

@@ -13,7 +13,7 @@ from jaxhmm.core.arrays import einsum
 from jaxhmm.core.logspace import finite_or_zero
 from jaxhmm.trellis import reductions
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, Scaled
-from jaxhmm.trellis.problem import BLANK, END, FIRST, AbstractScores, Columns
+from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, AbstractScores, Columns
 
 
 class Sparse(eqx.Module):
@@ -36,24 +36,21 @@ class Block:
     model: AbstractScores
     columns: Columns
     marks: UInt8[Array, " T"]
-    exit: Float[Array, " K"] | None
 
     def marked(self, bits: int) -> Bool[Array, " T"]:
         return self.marks & bits != 0
 
-    def pick(self, bit: int, values: Float[Array, "K T"]) -> Float[Array, " K"]:
-        """The column of the one step with this mark, or zeros if it lies in another block."""
+    def pick(self, bit: int, *arrays: Array) -> list[Array]:
+        """Each array's column for the one step with this mark, and whether this block holds it."""
         size = len(self.marks)
         index = jnp.min(jnp.where(self.marked(bit), jnp.arange(size), size))
-        return jnp.where(index < size, values[:, index], 0)
+        return [*(jax.lax.dynamic_slice_in_dim(x, index, 1, -1) for x in arrays), index < size]
 
     @cached_property
     def log_weights(self) -> tuple[Float[Array, "K T"], Float[Array, " T"]]:
         """The log-likelihoods less the largest of each step, and that largest."""
         scores = self.model.log_likelihoods(self.columns)
         scores = jnp.where(self.marked(BLANK)[None], 0, scores)
-        if self.exit is not None:
-            scores += jnp.where(self.marked(END)[None], self.exit[:, None], 0)
         top = finite_or_zero(jax.lax.stop_gradient(reductions.largest(scores)))
         return scores - top[None], top
 
@@ -81,9 +78,10 @@ class Filter:
         return joint - finite_or_zero(self.arithmetic.to_log(self.totals))[None]
 
     @property
-    def log_last(self) -> Float[Array, " K"]:
-        """The log filter at the last step of all, or zeros if the block does not hold it."""
-        return self.block.pick(END, self.log_probs)
+    def handed_on(self) -> Float[Array, " K"]:
+        """The log filter at the last step of all, or zeros if another block holds that."""
+        log_probs, here = self.block.pick(END, self.log_probs)
+        return jnp.where(here, log_probs[:, 0], 0)
 
     @property
     def predicted(self) -> Float[Array, "K T"]:
@@ -141,10 +139,15 @@ class Posterior:
     def log_backward(self) -> Float[Array, "K T"]:
         """log p(y_{t+1}, ... | x_t = k) − log p(y_{t+1}, ... | y_0, ..., y_t)."""
         backward = self.arithmetic.to_log(self.backward)
-        backward -= finite_or_zero(reductions.log_total(self.filter.log_probs + backward))[None]
-        if self.block.exit is None:
-            return backward
-        return jnp.where(self.block.marked(END)[None], self.block.exit[:, None], backward)
+        total = reductions.log_total(self.filter.log_probs + backward)
+        return backward - finite_or_zero(total)[None]
+
+    @property
+    def handed_back(self) -> Float[Array, " K"]:
+        """The log backward message of the entry step, or zeros if another block holds that."""
+        backward, here = self.block.pick(ENTRY, self.backward)
+        backward = self.arithmetic.to_log(backward[:, 0])
+        return jnp.where(here, backward - finite_or_zero(jnp.max(backward)), 0)
 
     def first_counts(self) -> Float[Array, " K"]:
         """The sum of the laws of the sequences' first states."""

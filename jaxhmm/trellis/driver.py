@@ -33,11 +33,12 @@ class Found(NamedTuple):
     """
 
     log_likelihood: Float[Array, " B"]
+    total: Float[Array, ""]
     sums: PyTree
     per_step: PyTree
     seam_error: Float[Array, ""]
+    handed_on: Float[Array, " K"] | None
     handed_back: Float[Array, " K"] | None
-    total: Float[Array, ""]
 
 
 def run(
@@ -120,22 +121,23 @@ def attempt(
     data = {"rows": rows, "marks": steps.marks(size)[:, None]}
     if model.varies:
         data["next_rows"] = jax.tree.map(lambda x: jnp.roll(x, -1, 0), rows)
-    arrays, static = eqx.partition((algorithm, model, steps.entry, steps.exit), eqx.is_array)
+    edges = steps.entry, steps.exit, steps.resumed
+    arrays, static = eqx.partition((algorithm, model, edges), eqx.is_array)
 
-    def on_device(arrays: PyTree, data: dict) -> tuple[tuple, tuple]:
-        algorithm, model, entry, exit = eqx.combine(arrays, static)
-        found = algorithm(Lanes(model, data, entry, exit, plan))
+    def on_device(arrays: PyTree, data: dict) -> tuple[Pass, tuple]:
+        algorithm, model, edges = eqx.combine(arrays, static)
+        found = algorithm(Lanes(model, data, edges, plan))
         found = found if mesh is None else across_devices(found)
-        shared = found.sums, found.seam_error, found.underflow, found.handed_back
-        return shared, (found.log_increments, found.per_step)
+        rows = found.log_increments, found.per_step
+        return found._replace(log_increments=None, per_step=None), rows
 
-    shared, (increments, per_step) = (on_device if mesh is None else shard(on_device, mesh))(
-        arrays, data
-    )
-    sums, seam_error, underflow, handed_back = shared
+    everywhere = on_device if mesh is None else shard(on_device, mesh)
+    shared, (increments, per_step) = everywhere(arrays, data)
     totals = sequence_sums(increments, steps.lengths)
-    underflow = anywhere(underflow | jnp.isnan(totals)) & isinstance(plan.arithmetic, Scaled)
-    open_seam = anywhere(seam_error > 0) & ~underflow & (plan.repair.rounds > 1)
+    scaled = isinstance(plan.arithmetic, Scaled)
+    underflow = anywhere(shared.underflow | jnp.isnan(totals)) & scaled
+    open_seam = anywhere(shared.seam_error > 0) & ~underflow & (plan.repair.rounds > 1)
     per_step = jax.tree.map(lambda x: x[: steps.size], per_step)
-    found = Found(totals, sums, per_step, seam_error, handed_back, totals.sum())
+    edges = shared.handed_on, shared.handed_back
+    found = Found(totals, totals.sum(), shared.sums, per_step, shared.seam_error, *edges)
     return found, jnp.stack([underflow, open_seam])

@@ -13,13 +13,10 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core.transforms import compiled
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.driver import Algorithm, run
-from jaxhmm.trellis.passes import filter_pass, posterior_pass
+from jaxhmm.trellis.passes import FORWARD, posterior_pass
 from jaxhmm.trellis.problem import AbstractScores, Columns, Steps, for_each_step
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.seams import Yield
-
-FORWARD = Partial(filter_pass, report=lambda filter: Yield((), ()))
-"""The algorithm that finds the log-likelihood alone."""
 
 
 class Counts(NamedTuple):

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,18 +12,19 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import is_traced, namespace
+from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import trim_rows
+from jaxhmm.core.devices import count_devices, require_memory
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.trellis import expectations
-from jaxhmm.trellis.block import Filter, Posterior
+from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.driver import Algorithm, Found, run
-from jaxhmm.trellis.passes import filter_pass, path_pass, posterior_pass
+from jaxhmm.trellis.passes import FORWARD, filter_pass, path_pass, posterior_pass
 from jaxhmm.trellis.problem import AbstractScores, Steps, for_each_step, pad_steps
 from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.seams import Yield
-from jaxhmm.trellis.streaming import Stream, last_filter
+from jaxhmm.trellis.streaming import Stream
 
 
 @dataclass(frozen=True)
@@ -43,24 +43,24 @@ class Inference:
     mesh: Mesh | None = None
 
     def log_likelihood(self) -> Float[Array, "*B"]:
-        if self.stream.needed:
-            return self.per_sequence(self.forward(last_filter))
+        if not is_traced(self.model, self.data):
+            return self.per_sequence(self.run(FORWARD))
         steps = pad_steps(self.data, self.mesh)
-        if not is_traced(self.model, steps):
-            return self.per_sequence(run(expectations.FORWARD, self.model, steps, *self.options))
-        totals = expectations.log_likelihood(self.model, steps, *self.options)
+        totals = expectations.log_likelihood(self.model, steps, self.schedule, self.mesh)
         return totals[: len(self.data["y"])] if self.many else totals[0]
 
     def filter(self, previous: Filtered | None = None) -> Filtered:
         if previous is not None:
             return self._resume(previous)
-        found = self.forward(_filtered)
+        self._require_room(1)
+        found = self.run(_FILTER)
         total = self.per_sequence(found)
-        return Filtered(self.per_step(found.per_step), total, found.sums, found.seam_error)
+        return Filtered(self.per_step(found.per_step), total, found.handed_on, found.seam_error)
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
+        self._require_room(1 + backward + pairs * self.model.num_states)
         report = Partial(_smoothed, backward=backward, pairs=pairs)
-        found = self.both_ways(Partial(posterior_pass, report=report))
+        found = self.run(Partial(posterior_pass, report=report))
         probs, messages, pair_probs = jax.tree.map(self.per_step, found.per_step)
         total = self.per_sequence(found, "its probabilities are all 0")
         pair_probs = _without_first_steps(pair_probs) if pairs else None
@@ -68,7 +68,7 @@ class Inference:
 
     def path(self, key: PRNGKeyArray | None = None) -> Decoded:
         """The best path, or with `key` a draw from the posterior."""
-        found = self.both_ways(Partial(path_pass, key=key), maximise=key is None)
+        found = self.run(Partial(path_pass, key=key), maximise=key is None)
         total = self.per_sequence(found, "its states are all -1")
         states = found.per_step
         if is_traced(total) or not np.isfinite(np.asarray(total)).all():
@@ -77,26 +77,8 @@ class Inference:
             states = jnp.where(possible, states, -1)
         return Decoded(self.per_step(states), total, found.seam_error)
 
-    def forward(self, report: Callable[[Filter], Yield]) -> Found:
-        """A forward sweep. `report` must sum the last log filter, which chunks pass on."""
-        algorithm = Partial(filter_pass, report=report)
-        if not self.stream.needed:
-            return run(algorithm, self.model, pad_steps(self.data, self.mesh), *self.options)
-        found = self.stream.forward(algorithm)
-        return found._replace(sums=found.sums[-1])
-
-    def both_ways(self, algorithm: Algorithm, maximise: bool = False) -> Found:
-        if self.stream.needed:
-            return self.stream.both_ways(algorithm, maximise)
-        return run(algorithm, self.model, pad_steps(self.data, self.mesh), *self.options, maximise)
-
-    @property
-    def options(self) -> tuple[Schedule, Mesh | None]:
-        return self.schedule, self.mesh
-
-    @cached_property
-    def stream(self) -> Stream:
-        return Stream(self.model, self.data, *self.options)
+    def run(self, algorithm: Algorithm, maximise: bool = False) -> Found:
+        return Stream(self.model, self.data, self.schedule, self.mesh).run(algorithm, maximise)
 
     def per_step(self, padded: Array) -> PerStep:
         y = self.data["y"]
@@ -122,22 +104,26 @@ class Inference:
             warnings.warn(message, stacklevel=4)
         return result
 
+    def _require_room(self, laws: int) -> None:
+        """Refuses a result of so many laws for each step, if it cannot fit."""
+        steps = len(self.data["y"].values)
+        size = steps * laws * self.model.num_states * float_dtype().itemsize
+        remedy = "Leave out pairs=, use viterbi, or filter in parts with previous=."
+        require_memory(size / count_devices(self.mesh), f"The result for {steps:,} steps", remedy)
+
     def _resume(self, previous: Filtered) -> Filtered:
         if self.many or jnp.ndim(previous.log_likelihood):
             raise ValueError("previous= resumes one sequence; call filter for each of many.")
         led = {name: _after_blank_step(part) for name, part in self.data.items()}
         padded = pad_steps(led, self.mesh)
-        steps = Steps(padded.rows, padded.lengths, entry=previous.log_last)
-        found = run(
-            Partial(filter_pass, report=_filtered), self.model, steps, self.schedule, self.mesh
-        )
+        steps = Steps(padded.rows, padded.lengths, previous.log_last, resumed=np.True_)
+        found = run(_FILTER, self.model, steps, self.schedule, self.mesh)
         total = previous.log_likelihood + self.per_sequence(found)
         probs = trim_rows(found.per_step, len(led["y"].values), start=1)
-        return Filtered(probs, total, found.sums, found.seam_error)
+        return Filtered(probs, total, found.handed_on, found.seam_error)
 
 
-def _filtered(filter: Filter) -> Yield:
-    return Yield(filter.log_last, filter.probs)
+_FILTER = Partial(filter_pass, report=lambda filter: filter.probs, last=True)
 
 
 def _smoothed(posterior: Posterior, backward: bool, pairs: bool) -> Yield:

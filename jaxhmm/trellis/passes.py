@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.devices import total
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Logs, Moves, Scaled
 from jaxhmm.trellis.block import Block, Filter, Posterior, Sparse
 from jaxhmm.trellis.layout import Layout
-from jaxhmm.trellis.problem import BLANK, ENTRY, FIRST, LAST, AbstractScores
+from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, LAST, AbstractScores
 from jaxhmm.trellis.seams import Repair, Run, Yield, run_lanes
 from jaxhmm.trellis.sweep import Recursion, Swept, sweep_associatively, sweep_in_turn
 
@@ -34,7 +35,7 @@ class Plan:
 class Pass(NamedTuple):
     """What an algorithm finds: each step's log-likelihood, sums over steps, and rows for steps.
 
-    `handed_back` is the `exit` message for the data before the `entry` step, if there is one.
+    A chunk hands on the next one's `entry`, and hands back the previous one's `exit`.
     """
 
     log_increments: Float[Array, " N"]
@@ -42,19 +43,20 @@ class Pass(NamedTuple):
     per_step: PyTree
     seam_error: Float[Array, ""]
     underflow: Bool[Array, ""]
-    handed_back: Float[Array, " K"] | None = None
+    handed_on: Float[Array, " K"] | None
+    handed_back: Float[Array, " K"] | None
 
 
 class Lanes:
-    """A model and its data, laid out by a plan."""
+    """A model and its data, laid out by a plan. `edges` are those of a chunk's `Steps`."""
 
-    def __init__(
-        self, model: AbstractScores, data: dict, entry: Array | None, exit: Array | None, plan: Plan
-    ) -> None:
-        self.model, self.exit, self.plan, self.resumed = model, exit, plan, entry is not None
+    def __init__(self, model: AbstractScores, data: dict, edges: tuple, plan: Plan) -> None:
+        entry, self.exit, resumed = edges
+        self.model, self.plan, self.chunk = model, plan, entry is not None
         self.data = jax.tree.map(plan.layout.split, data)
-        self.restart = plan.arithmetic.from_log(model.log_initial)
-        self.entry = self.restart if entry is None else plan.arithmetic.from_log(entry)
+        self.restart = self.entry = plan.arithmetic.from_log(model.log_initial)
+        if self.chunk:
+            self.entry = jnp.where(resumed, plan.arithmetic.from_log(entry), self.restart)
         self._constant_moves = functools.cache(self._moves)
         if not model.varies:
             # Prepared here, outside the loops. XLA drops those that go unused.
@@ -65,7 +67,7 @@ class Lanes:
         data = self.plan.layout.read(self.data, index)
         marks, columns = data["marks"][0], data["rows"]
         missing = jnp.where((marks & BLANK != 0)[None], jnp.nan, columns["y"])
-        return Block(self.model, columns | {"y": missing}, marks, self.exit), data
+        return Block(self.model, columns | {"y": missing}, marks), data
 
     def forward(self, index: Int[Array, ""], message: Array) -> tuple[Filter, Array]:
         """The filter over one block, and the message that leaves it."""
@@ -80,10 +82,19 @@ class Lanes:
     def backward(
         self, arithmetic: AbstractArithmetic, block: Block, weights: Array, message: Array
     ) -> Swept:
+        def with_exit(x: Array) -> Array:
+            if self.exit is None:
+                return x
+            exit = arithmetic.from_log(self.exit)[:, None]
+            return jnp.where(block.marked(END)[None], arithmetic.times(x, exit), x)
+
         moves = self.moves(arithmetic, True, block.columns)
         ones = jnp.full_like(self.restart, arithmetic.one)
-        recursion = Recursion(arithmetic, weights, moves, block.marked(FIRST), ones, True)
-        return self.sweep(recursion, message)
+        recursion = Recursion(
+            arithmetic, with_exit(weights), moves, block.marked(FIRST), ones, True
+        )
+        swept = self.sweep(recursion, message)
+        return swept._replace(messages=with_exit(swept.messages))
 
     def sweep(self, recursion: Recursion, message: Array) -> Swept:
         return (sweep_associatively if self.plan.associative else sweep_in_turn)(recursion, message)
@@ -93,15 +104,24 @@ class Lanes:
             return self._moves(arithmetic, reverse, columns)
         return self._constant_moves(arithmetic, reverse)
 
-    def run_forward(self, report: Callable[[Filter], Yield]) -> tuple[Run, Float[Array, " N"]]:
+    def run_forward(
+        self, report: Callable[[Filter], Yield], last: bool = False
+    ) -> tuple[Run, Pass]:
+        """The forward sweep, with its yields by block, and as a `Pass` that holds no yield yet."""
+
         def visit(index: Int[Array, ""], message: Array) -> tuple[Array, Yield]:
             filter, leaving = self.forward(index, message)
             per_block, per_step = report(filter)
-            return leaving, Yield(per_block, (filter.log_increments, per_step))
+            handed_on = filter.handed_on if last or self.chunk else None
+            return leaving, Yield((per_block, handed_on), (per_step, filter.log_increments))
 
         plan = self.plan
         run = run_lanes(visit, self.entry, plan.layout, plan.repair, plan.arithmetic, False)
-        return run._replace(per_step=run.per_step[1]), run.per_step[0]
+        (per_block, handed_on), (per_step, increments) = run.per_block, run.per_step
+        bare = Pass(
+            increments, (), (), run.seam_error, jnp.array(False), _sum_blocks(handed_on), None
+        )
+        return run._replace(per_block=per_block, per_step=per_step), bare
 
     def run_backward(self, visit: Callable, arithmetic: AbstractArithmetic, repair: Repair) -> Run:
         ones = jnp.full_like(self.restart, arithmetic.one)
@@ -115,19 +135,21 @@ class Lanes:
         return arithmetic.moves(matrix, support)
 
 
-def filter_pass(lanes: Lanes, report: Callable[[Filter], Yield]) -> Pass:
-    """One forward sweep. `report` says what to sum over the blocks, and what to keep of a step."""
-    run, increments = lanes.run_forward(report)
-    return Pass(
-        increments, _sum_blocks(run.per_block), run.per_step, run.seam_error, jnp.array(False)
-    )
+def filter_pass(lanes: Lanes, report: Callable[[Filter], PyTree], last: bool = False) -> Pass:
+    """One forward sweep, keeping what `report` gives for each step, and perhaps the `last` filter."""
+    run, found = lanes.run_forward(lambda filter: Yield((), report(filter)), last)
+    return found._replace(per_step=run.per_step)
+
+
+FORWARD = Partial(filter_pass, report=lambda filter: ())
+"""The algorithm that finds the log-likelihood alone."""
 
 
 def posterior_pass(lanes: Lanes, report: Callable[[Posterior], Yield]) -> Pass:
     """Forward, then backward. The filter is computed twice, which is cheaper than storing it."""
     layout, arithmetic = lanes.plan.layout, lanes.plan.arithmetic
     assert isinstance(arithmetic, Scaled | Logs)
-    first, increments = lanes.run_forward(lambda filter: Yield(filter.law[:, -layout.lanes :], ()))
+    first, found = lanes.run_forward(lambda filter: Yield(filter.law[:, -layout.lanes :], ()))
     wrapped = layout.pass_on(first.per_block[-1], lanes.entry, reverse=False)
     edges = jnp.concatenate([wrapped[None], first.per_block[:-1]])
 
@@ -137,22 +159,19 @@ def posterior_pass(lanes: Lanes, report: Callable[[Posterior], Yield]) -> Pass:
         weights = filter.block.columns.get("weight", jnp.ones((1, 1), message.dtype))[0]
         posterior = Posterior(filter, arithmetic, swept.messages, edges[index], weights)
         sums, per_step = report(posterior)
-        back = filter.block.pick(ENTRY, posterior.log_backward) if lanes.resumed else None
+        back = posterior.handed_back if lanes.chunk else None
         return swept.leaving, Yield(((sums, back), posterior.check), per_step)
 
     second = lanes.run_backward(visit, arithmetic, lanes.plan.repair)
     (sums, back), checks = _sum_blocks(second.per_block[0]), second.per_block[1]
-    error = jnp.maximum(first.seam_error, second.seam_error)
-    return Pass(increments, sums, second.per_step, error, jnp.isnan(checks).any(), back)
+    return _after(found, second, back)._replace(sums=sums, underflow=jnp.isnan(checks).any())
 
 
 def path_pass(lanes: Lanes, key: PRNGKeyArray | None) -> Pass:
     """Forward, then back along one path: the best, or with `key` a draw from the posterior."""
     plan, choice = lanes.plan, Choice()
     keep = plan.layout.size * lanes.model.num_states <= _MOST_SCORES_KEPT or plan.layout.blocks == 1
-    first, increments = lanes.run_forward(
-        lambda filter: Yield(filter.log_probs if keep else (), ())
-    )
+    first, found = lanes.run_forward(lambda filter: Yield(filter.log_probs if keep else (), ()))
 
     def visit(index: Int[Array, ""], message: Array) -> tuple[Array, Yield]:
         if keep:
@@ -165,24 +184,28 @@ def path_pass(lanes: Lanes, key: PRNGKeyArray | None) -> Pass:
             times = within[:, None] + plan.layout.first_steps()[None]
             scores += _gumbel(key, times.ravel(), scores)
         swept = lanes.backward(choice, block, scores, message)
-        taken = jnp.where(jnp.arange(len(scores))[:, None] == swept.totals[None], 0, -jnp.inf)
-        back = block.pick(ENTRY, taken.astype(scores.dtype)) if lanes.resumed else None
+        back = None
+        if lanes.chunk:
+            state, here = block.pick(ENTRY, swept.totals)
+            back = jnp.where(here & (jnp.arange(len(scores)) != state), -jnp.inf, 0 * state)
         return swept.leaving, Yield(back, swept.totals.astype(jnp.int32))
 
     # A splice of two paths is no path, so if no other plan follows, the seams are always mended.
     repair = plan.repair if plan.repair.rounds > 1 else Repair(rounds=2**30, patient=True)
     second = lanes.run_backward(visit, choice, repair)
-    error = jnp.maximum(first.seam_error, second.seam_error)
-    return Pass(
-        increments, (), second.per_step, error, jnp.array(False), _sum_blocks(second.per_block)
-    )
+    return _after(found, second, _sum_blocks(second.per_block))
 
 
 def across_devices(found: Pass) -> Pass:
     """One device's findings, with the sums and the flags taken over the whole mesh."""
     underflow = total(found.underflow.astype(jnp.int32)) > 0
-    sums, back = total((found.sums, found.handed_back))
-    return found._replace(sums=sums, underflow=underflow, handed_back=back)
+    sums, on, back = total((found.sums, found.handed_on, found.handed_back))
+    return found._replace(sums=sums, underflow=underflow, handed_on=on, handed_back=back)
+
+
+def _after(forward: Pass, backward: Run, handed_back: Array | None) -> Pass:
+    error = jnp.maximum(forward.seam_error, backward.seam_error)
+    return forward._replace(per_step=backward.per_step, seam_error=error, handed_back=handed_back)
 
 
 def _sum_blocks(per_block: PyTree) -> PyTree:

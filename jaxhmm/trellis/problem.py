@@ -2,6 +2,7 @@
 
 import abc
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -69,14 +70,16 @@ class Steps:
     Attributes:
         rows: the data, a row for each step.
         lengths: the length of each sequence, with empty ones as padding.
-        entry: if given, row 0 stands for the step before the data, and this is its log filter.
-        exit: if given, the log backward message of the last step.
+        entry: for a chunk, the log filter of the step before it.
+        exit: for a chunk, the log backward message of its last step.
+        resumed: for a chunk, whether row 0 stands for that earlier step, so that `entry` counts.
     """
 
     rows: dict[str, Float[AnyArray, "N _"]]
     lengths: Int[AnyArray, " B"]
     entry: Float[AnyArray, " K"] | None = None
     exit: Float[AnyArray, " K"] | None = None
+    resumed: Any = None
 
     @property
     def size(self) -> int:
@@ -90,8 +93,8 @@ class Steps:
         )
         for bit, rows in ((FIRST, ends - self.lengths), (LAST, ends - 1)):
             marks = marks.at[jnp.where(self.lengths > 0, rows, size)].add(bit, mode="drop")
-        if self.entry is not None:
-            marks = marks.at[0].add(BLANK | ENTRY)
+        if self.resumed is not None:
+            marks = marks.at[0].add(jnp.where(self.resumed, jnp.uint8(BLANK | ENTRY), jnp.uint8(0)))
         return marks.at[ends[-1] - 1].add(END)
 
 

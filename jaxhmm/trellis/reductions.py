@@ -54,4 +54,8 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
 
 def _reduce(x: Array, pair: Callable, whole: Callable) -> Array:
     short = len(x) <= _LONGEST_CHAIN and on_cpu()
-    return functools.reduce(pair, [x[i] for i in range(len(x))]) if short else whole(x, 0)
+    if not short:
+        return whole(x, 0)
+    result = functools.reduce(pair, [x[i] for i in range(len(x))])
+    # This divides by 1. XLA would repeat a cheap chain for every state, but not a division.
+    return result / jax.lax.stop_gradient(jnp.where(jnp.isnan(result), result, 1))

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxhmm.core.arrays import AnyArray, namespace
 from jaxhmm.core.devices import largest, total
 from jaxhmm.core.transforms import anywhere
 from jaxhmm.trellis.arithmetic import AbstractArithmetic
@@ -86,7 +87,7 @@ def run_lanes(
 
     def gaps(message: Array, run: Run, turn: Array | int) -> Float[Array, " L"]:
         before = jax.lax.dynamic_index_in_dim(run.entered, block_at(turn), 0, False)
-        return _distance(arithmetic.to_log(message), arithmetic.to_log(before))
+        return distance(arithmetic.to_log(message), arithmetic.to_log(before))
 
     def one_round(state: tuple[Array, Array, Array, Run, Array]) -> tuple:
         number, start, ends, run, _ = state
@@ -129,12 +130,13 @@ def run_lanes(
     return run._replace(per_step=rows)
 
 
-def _distance(a: Float[Array, "K L"], b: Float[Array, "K L"]) -> Float[Array, " L"]:
+def distance(a: Float[AnyArray, "K L"], b: Float[AnyArray, "K L"]) -> Float[Array, " L"]:
     """The largest difference of log messages, or 0 where that is only rounding.
 
-    It bounds half of Hilbert's projective metric, which no later step can enlarge.
+    It is at least half of Hilbert's projective metric, which no later step can enlarge.
     """
-    gap = jnp.abs(a - b)
-    rounding = jnp.finfo(a.dtype).eps * (16 + 2 * jnp.minimum(jnp.abs(a), jnp.abs(b)))
-    same = (a == b) | (gap <= rounding) | (jnp.isnan(a) & jnp.isnan(b))
-    return jnp.max(jnp.where(same, 0, jnp.where(jnp.isnan(gap), jnp.inf, gap)), 0)
+    xp = namespace(a, b)
+    same = (a == b) | (xp.isnan(a) & xp.isnan(b))
+    gap = xp.abs(xp.where(same, 0, a) - xp.where(same, 0, b))
+    rounding = jnp.finfo(a.dtype).eps * (16 + 2 * xp.minimum(xp.abs(a), xp.abs(b)))
+    return xp.max(xp.where(same | (gap <= rounding), 0, xp.where(xp.isnan(gap), xp.inf, gap)), 0)

@@ -1,5 +1,6 @@
 """Data that is run a chunk at a time gives the result of data that is run whole."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -21,6 +22,33 @@ def test_chunks(small_chunks, kind):
     rng = np.random.default_rng(0)
     scores = [20 * rng.normal(size=(length, 3)) for length in (16, 0, 14, 1, 50, 10)]
     check_against_recursions(initial, transition, scores, schedule=jh.Sequential())
+
+
+@pytest.mark.parametrize(("kind", "guessed"), [("dense", True), ("left-to-right", False)])
+def test_chunks_side_by_side(monkeypatch, kind, guessed):
+    for name, value in {"THREAD_STEPS": 100, "THREAD_WORK": 1, "OVERLAP": 128}.items():
+        monkeypatch.setattr(streaming, name, value)
+    monkeypatch.setattr(streaming, "count_cores", lambda: 3)
+    agreements, agree = [], streaming._agree
+
+    def spy(a, b):
+        agreements.append(agree(a, b))
+        return agreements[-1]
+
+    monkeypatch.setattr(streaming, "_agree", spy)
+    initial, transition, _ = random_problem(0, kind, 1)
+    rng = np.random.default_rng(0)
+    scores = [rng.normal(size=(length, 3)) for length in (121, 0, 230, 9)]
+    check_against_recursions(initial, transition, scores)
+    assert all(agreements) == guessed or jax.default_backend() != "cpu"
+    total = jax.jit(lambda: jh.trellis.log_likelihood(initial, transition, scores))()
+    assert_allclose(total[2], recursions(initial, transition, scores[2]).log_likelihood, rtol=1e-5)
+
+
+def test_a_result_that_cannot_fit_is_refused():
+    scores = np.broadcast_to(np.zeros(256, np.float32), (10_000_000, 256))
+    with pytest.raises(ValueError, match=r"GB.*Leave out pairs"):
+        jh.trellis.smooth(np.eye(256)[0], np.eye(256), scores, pairs=True)
 
 
 def test_filtering_resumes():
