@@ -1,5 +1,6 @@
 """Threads that keep JAX's settings, which are otherwise local to the caller's thread."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,5 +28,10 @@ def thread_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> 
         with jax.enable_x64(x64), jax.default_device(device):
             return function(item)
 
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(call, items)
+    yield from _pool(threads).map(call, items)
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    """Threads that last, since a new one must fault in the memory that an old one reuses."""
+    return ThreadPoolExecutor(threads, "jaxhmm")
