@@ -1,5 +1,6 @@
 """The Cholesky factor of a Hessian, H = LLᵀ, block by block: the samplers' preconditioner."""
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -13,6 +14,7 @@ from jaxhmm.statespace.tridiagonal import factorise
 from jaxhmm.statespace.window import Curvature, Window
 
 White = Float[Array, "L B d"]
+_MOST_TERMS = 12
 
 
 class Metric(NamedTuple):
@@ -40,7 +42,7 @@ class Metric(NamedTuple):
             gain = coupling * earlier(inverse) * factor.linked[..., None]
             return cls(blocks, jnp.sqrt(inverse), gain)
         inverse, coupling = jnp.moveaxis(inverse, 1, -1), jnp.moveaxis(coupling, 1, -1)
-        gain = jnp.sum(coupling[:, :, :, None] * earlier(inverse)[:, None], 2)
+        gain = _contract(coupling[:, :, :, None], earlier(inverse)[:, None], 2)
         return cls(blocks, _cholesky(inverse), gain * factor.linked[:, None, None])
 
     def whiten(self, gradient: Path) -> White:
@@ -48,13 +50,13 @@ class Metric(NamedTuple):
         drive = self.blocks.cut(gradient)
         if self.root.ndim == 3:
             return self.root * _recur(self.gain, drive)
-        return jnp.sum(self.root * _recur(self.gain, drive.mT)[:, :, None], 1).mT
+        return _contract(self.root, _recur(self.gain, drive.mT)[:, :, None], 1).mT
 
     def colour(self, white: White) -> Path:
         """L⁻ᵀ white, which has the law N(0, H⁻¹) for standard normal `white`."""
         if self.root.ndim == 3:
             return self.blocks.join(_recur(later(self.gain), self.root * white, reverse=True))
-        drive = jnp.sum(self.root * white.mT[:, None], 2)
+        drive = _contract(self.root, white.mT[:, None], 2)
         return self.blocks.join(_recur(later(self.gain).swapaxes(1, 2), drive, reverse=True).mT)
 
 
@@ -84,14 +86,23 @@ def correlation_length(window: Window, curvature: Curvature) -> Float[Array, ""]
     return 2 * jnp.max(where_rows(window.core, jnp.where(ratio >= 0, ratio, jnp.inf), 1))
 
 
+def _contract(first: Array, second: Array, axis: int) -> Array:
+    """The sum of products along `axis`. Written out, a short sum is several times faster."""
+    if first.shape[axis] > _MOST_TERMS:
+        return jnp.sum(first * second, axis)
+    part = functools.partial(jax.lax.index_in_dim, axis=axis, keepdims=False)
+    terms = [part(first, k) * part(second, k) for k in range(first.shape[axis])]
+    return sum(terms[1:], terms[0])
+
+
 def _times(stack: Stack, v: Path) -> Path:
-    return stack * v if stack.ndim == 2 else jnp.sum(stack * v[:, None], 2)
+    return stack * v if stack.ndim == 2 else _contract(stack, v[:, None], 2)
 
 
 def _recur(gain: Array, drive: Array, reverse: bool = False) -> Array:
     def body(last: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         gain, drive = row
-        value = drive + (gain * last if gain.ndim == 2 else jnp.sum(gain * last[None], 1))
+        value = drive + (gain * last if gain.ndim == 2 else _contract(gain, last[None], 1))
         return value, value
 
     return jax.lax.scan(body, jnp.zeros_like(drive[0]), (gain, drive), reverse=reverse)[1]

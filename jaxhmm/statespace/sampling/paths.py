@@ -166,7 +166,7 @@ def _conclude(
         acceptance=(totals.sum["acceptance"] / rows).astype(float_dtype()),
         window_error=totals.max["seam"],
         draws=keep and keep.as_given(problem, state.draws, len(chains)),
-        status=health(totals, rows, xp.stack(strains).max(), state.sampler.adjusted),
+        status=health(totals, rows, xp.stack(strains).max()),
         sampler=state.sampler,
         chains=chains,
         tally=tally,

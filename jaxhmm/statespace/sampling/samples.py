@@ -104,9 +104,9 @@ class Samples(eqx.Module):
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def strain(window: Window, x: Path) -> Float[Array, ""]:
+def strain(window: Window, x: Path, stiffness: Array) -> Float[Array, ""]:
     """The largest squared gradient in units of the curvature: some tens at a typical path."""
-    ratio = window.gradient(x) ** 2 / window.stiffness(x)
+    ratio = window.gradient(x) ** 2 / stiffness
     return jnp.max(where_rows(window.core, jnp.where(jnp.isnan(ratio + 0 * x), jnp.inf, ratio)))
 
 
@@ -130,41 +130,37 @@ def summarise(window: Window, state: tuple, tally: Tally, index: Array) -> tuple
     def largest(values: list[Array]) -> Array:
         return jnp.max(where_rows(core, jnp.stack(values, 1)))
 
+    stiffness, zeros = window.stiffness(mean), jnp.zeros_like(std)
     # A posterior variance is at least the reciprocal of the curvature.
-    least = jnp.minimum(1e-6 * count, 1e-2) / window.stiffness(mean)
-    ones, seams = jnp.ones_like(std), later(window.linked)
+    least = jnp.where(count >= FEWEST_DRAWS, jnp.minimum(1e-6 * count, 1e-2) / stiffness, 0)
     report = {
-        "strain": jnp.max(
-            jax.lax.map(
-                lambda x: strain(window, x), jnp.stack([mean + std] + [c.x for c in chains])
-            )
-        ),
-        "frozen": largest([chain.squares < count * least for chain in own])
-        & (count >= FEWEST_DRAWS),
+        "frozen": largest([chain.squares < count * least for chain in own]),
         "r_hat": average(r_hat),
         "worst_r_hat": largest([r_hat]),
-        "acceptance": sum(
-            average(ones if chain.acceptance is None else chain.acceptance / count)
-            for chain in chains
-        )
-        / len(chains),
-        "seam": largest(
-            [
-                0 * ones
-                if chain.beyond is None
-                else where_rows(seams, abs(chain.beyond - later(chain.x)))
-                for chain in chains
-            ]
-        ),
+        "seam": largest([_disagreement(window, chain) for chain in chains]),
     }
+    if chains[0].acceptance is None:
+        # Without a Metropolis test, nothing else shows that a step is unstable.
+        paths = jnp.stack([mean + std, *(chain.x for chain in chains)])
+        report["strain"] = jax.lax.map(lambda x: strain(window, x, stiffness), paths).max()
+        report["acceptance"] = average(zeros + 1)
+    else:
+        report["acceptance"] = sum(average(c.acceptance) for c in chains) / (len(chains) * count)
     return (results, None), jax.tree.map(lambda part: part.astype(std.dtype), report)
 
 
-def health(totals: Any, rows: Any, first_strain: Any, adjusted: bool) -> Int[Any, ""]:
+def health(totals: Any, rows: Any, first_strain: Any) -> Int[Any, ""]:
     """The status, from the totals of `summarise` over so many rows."""
     xp, worst = namespace(totals, rows, first_strain), totals.max
     mixed = (totals.sum["r_hat"] < 1.1 * rows) & (worst["worst_r_hat"] < 1.5)
     status = xp.where(worst["frozen"] > 0, Health.FROZEN.value, xp.where(mixed, 0, 1))
     # An unstable step shows long before it overflows, and an overshoot leaves its mark in std.
-    stable = xp.isfinite(first_strain) if adjusted else worst["strain"] < 1e4 + 10 * first_strain
+    stable = xp.isfinite(first_strain) & (worst.get("strain", 0) < 1e4 + 10 * first_strain)
     return xp.where(stable, status, Health.DIVERGED.value)
+
+
+def _disagreement(window: Window, chain: Chain) -> Path:
+    """Zero but at the seams of windows that never exchanged."""
+    if chain.beyond is None:
+        return jnp.zeros_like(chain.x)
+    return where_rows(later(window.linked), jnp.abs(chain.beyond - later(chain.x)))

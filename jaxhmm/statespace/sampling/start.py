@@ -62,12 +62,12 @@ def _narrow(driver: Driver) -> Any:
 
 
 def _strain(window: Window, x: Path, args: None, index: Array) -> tuple[None, Array]:
-    return None, strain(window, x)
+    return None, strain(window, x, window.stiffness(x))
 
 
 def _tune(window: Window, state: tuple, sampler: Any, index: Array) -> tuple[tuple, Array]:
     _, x, mode = state
-    return (sampler.init(window, mode), None, None), strain(window, x)
+    return (sampler.init(window, mode), None, None), strain(window, x, window.stiffness(x))
 
 
 @jax.jit
