@@ -5,17 +5,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from jaxhmm.cli.tables import Layout
 
 Kind = Literal["hmm", "chain", "ar1", "random-walk"]
 Size = Annotated[int, Field(gt=0, lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 _SECTION = pydantic.ConfigDict(extra="forbid", strict=True)
 
 
 class Data(Layout):
     file: str
+
+
+class Saved(pydantic.BaseModel):
+    """What the command line keeps beside a model: how its data was read."""
+
+    columns: list[str] = []
+    sequence: str | None = None
+    labels: list[str] | None = None
 
 
 class Simulate(pydantic.BaseModel):
@@ -39,7 +48,7 @@ class Fit(pydantic.BaseModel):
 class Windows(pydantic.BaseModel):
     model_config = _SECTION
     length: Size | None = None
-    overlap: NonNegativeInt | None = None
+    overlap: Count | None = None
     exchange: bool = True
 
 
@@ -54,7 +63,7 @@ class Map(pydantic.BaseModel):
 class Sample(pydantic.BaseModel):
     model_config = _SECTION
     num_steps: Size = 1000
-    burn_in: NonNegativeInt | None = None
+    burn_in: Count | None = None
     num_chains: Size | None = None
     sampler: dict[str, Any] | None = None
     windows: Windows = Windows()
@@ -62,7 +71,7 @@ class Sample(pydantic.BaseModel):
 
 class Experiment(pydantic.BaseModel):
     model_config = _SECTION
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Count = 0
     float64: bool = False
     model: dict[str, Any] | None = None
     data: Data | None = None

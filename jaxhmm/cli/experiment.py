@@ -69,29 +69,31 @@ def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
     return report
 
 
-def _read_model(description: dict | None, folder: Path) -> tuple[Any, dict]:
+def _read_model(description: dict | None, folder: Path) -> tuple[Any, config.Saved]:
     """The model, and what was saved with it."""
     match description:
         case None:
-            return None, {}
+            return None, config.Saved()
         case {"file": str(name), **rest} if not rest:
             model, saved = jh.load(folder / name), load_metadata(folder / name)
         case _:
             model, saved = build(description, "model", {}), {}
     if not isinstance(model, jh.MarkovChain | jh.HMM | jh.StateSpaceModel):
         raise ValueError("The model must be a MarkovChain, an HMM or a StateSpaceModel.")
-    return model, saved
+    return model, config.Saved.model_validate(saved)
 
 
-def _read_data(data: config.Data, folder: Path, fit: config.Fit | None, saved: dict) -> Table:
+def _read_data(
+    data: config.Data, folder: Path, fit: config.Fit | None, saved: config.Saved
+) -> Table:
     # What the model was fitted to is the default, wherever columns have names.
     named = data.header and Path(data.file).suffix.lower() != ".npy"
-    column = data.column or (saved.get("columns", []) if named else [])
-    sequence = saved.get("sequence") if named and data.sequence is None else data.sequence
+    column = data.column or (saved.columns if named else [])
+    sequence = saved.sequence if named and data.sequence is None else data.sequence
     data = data.model_copy(update={"column": column, "sequence": sequence or None})
     labels = bool(fit and (fit.kind == "chain" or fit.family == "categorical"))
-    if saved.get("labels"):
-        labels = jh.Labels(saved["labels"], sort=False)
+    if saved.labels:
+        labels = jh.Labels(saved.labels, sort=False)
     table = read_table(folder / data.file, data, labels)
     for name, column in zip(table.names, table.values.T, strict=True):
         if fit and np.isnan(column).all():

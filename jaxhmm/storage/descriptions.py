@@ -67,7 +67,7 @@ def build(description: Any, place: str, arrays: Arrays, like: Any = None) -> Any
     match description:
         case {"array": str(name)} if name in arrays:
             return arrays[name]
-        case {"own": str(kind), "arrays": list(names)}:
+        case {"own": str(kind), "arrays": list(names)} if set(map(str, names)) <= set(arrays):
             return _fill(like, kind, place, {name: arrays[name] for name in names})
         case {"type": kind, **given}:
             values = {

@@ -149,6 +149,7 @@ def test_a_spoilt_config_is_a_value_error(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     junk = [True, -1, 0, 0.5, np.nan, np.inf, 2**63, "", "x", [], [[]], ["x"], [1, [2]], {}]
     junk += [{"type": name} for name in ("HMM", "ULA", "emissions.Normal", 1)] + [{"file": "."}]
+    junk += [{"own": "Network", "arrays": ["weight"]}]
     for name in 3 * ["regimes", "spikes", "weather"]:
         node = settings = tomllib.loads((CONFIGS / f"{name}.toml").read_text())
         while isinstance(node[key := str(rng.choice(list(node)))], dict) and rng.random() < 0.9:
