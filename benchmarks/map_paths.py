@@ -25,7 +25,8 @@ def run(peers):
     yield separable_row(peers, *spikes(1_000_003, 1))[0]
     yield separable_row(peers, *spikes(1_000, 3))[0]
     for family in (observations.Normal, observations.Poisson):
-        yield dense(peers, family, 20_000, 10, 30)
+        for steps in (10_000, 100_000):
+            yield dense(peers, family, steps, 10, 30)
     yield gradient_step(100_000, 100)
 
 

@@ -9,14 +9,23 @@ With v = 0 this is |g| / λ. With v_t = g_t + Aᵀ v_{t+1} along each core, r is
 row and zero elsewhere, and the bound is about √(gᵀJ⁻¹g / λ). The smaller of the two is taken.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.statespace.lanes import accumulate
-from jaxhmm.statespace.matrices import Matrix, Path, apply, earlier, later, product, where_rows
+from jaxhmm.statespace.matrices import (
+    Matrix,
+    Path,
+    apply,
+    earlier,
+    full,
+    later,
+    product,
+    where_rows,
+)
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.parameters import FOREVER
 from jaxhmm.statespace.prior import Prior
@@ -96,39 +105,36 @@ def error_bound(
 
 
 def prior_convexity(prior: Prior, longest: Array) -> Float[Array, " #d"]:
-    """A lower bound on the eigenvalues of J, sharp for a long stationary AR(1).
+    """A lower bound on the eigenvalues of J, within a tenth of the best for a long AR(1).
 
-    A path is the convolution of its whitened noise with A^j Σ^½, so the norm of its covariance
-    is at most (Σ_j ‖A^j Σ^½‖)², plus the start's share. Doubling j bounds each sum by a product.
+    A path is the convolution of its whitened noise with A^j Σ^½, plus the start's share. The lags
+    from k to 2k - 1 have a norm of at most √(k ‖Σ_j A^j Σ A^jᵀ‖), and doubling k covers them all.
     """
     parts = prior.gaussian_parts()
     assert parts is not None
     if prior.starts_flat:
         return jnp.zeros(1)
-    transition, noise, start = parts
-    norm = jnp.abs if prior.separable else _norm
-    power = product(noise.whitener, transition, noise.factor)
-    one = jnp.ones_like(norm(power))
-
+    power, gram, opening = parts[0], parts[1].covariance, parts[2].covariance
+    if not prior.separable:
+        power, gram, opening = full(power), full(gram), full(opening)
+    norm = jnp.abs if prior.separable else lambda matrix: jnp.linalg.eigvalsh(matrix)[-1]
     # A stationary start is the sum of all the noise before it.
     horizon = FOREVER if prior.starts_stationary else longest
 
     def double(sums: tuple) -> tuple:
-        reach, power, size, plain, squared = sums
-        power = product(power, power)
-        return 2 * reach, power, norm(power), plain * (1 + size), squared * (1 + size**2)
+        lags, power, gram, opening, gain = sums
+        further = product(power, gram, power.T)
+        opening += product(power, opening, power.T)
+        gain += jnp.sqrt(lags * norm(further))
+        return 2 * lags, product(power, power), gram + further, opening, gain
 
     def matters(sums: tuple) -> Array:
-        return (sums[0] < horizon) & (jnp.max(sums[2]) > 1e-5)
+        return (sums[0] < horizon) & (jnp.max(jnp.abs(sums[1])) > 1e-5 / prior.dim)
 
-    *_, plain, squared = jax.lax.while_loop(matters, double, (1.0, power, norm(power), one, one))
-    opening = 0 if prior.starts_stationary else norm(product(noise.whitener, start.factor)) ** 2
-    variance = plain**2 + opening * squared
-    return 1 / (norm(noise.factor) ** 2 * variance)
-
-
-def _norm(matrix: Matrix) -> Any:
-    return jnp.max(jnp.abs(matrix)) if matrix.ndim == 1 else jnp.linalg.norm(matrix, 2)
+    first = (1.0, power, gram, opening, jnp.sqrt(norm(gram)))
+    *_, opening, gain = jax.lax.while_loop(matters, double, first)
+    share = 0 if prior.starts_stationary else opening if prior.separable else jnp.trace(opening)
+    return 1 / (gain**2 + share)
 
 
 def _size(whitener: Matrix) -> Matrix:

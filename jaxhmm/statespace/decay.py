@@ -66,10 +66,10 @@ def _average(window: Window, stack: Array) -> Array:
 
 
 def _information(window: Window) -> Array:
-    """The observations' mean curvature. It is taken at zero, so less of it is counted on."""
+    """The observations' mean curvature. Half is counted on, since it varies along the path."""
     x = jnp.zeros((len(window.free), window.prior.dim))
     curvature = _average(window, window.observation.curvature(x, window.data, window.dense))
-    return curvature if window.observation.quadratic else curvature / 2
+    return curvature / 2
 
 
 @jax.jit

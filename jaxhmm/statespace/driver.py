@@ -139,8 +139,6 @@ class Driver:
                     (self.rows, state),
                 )
                 pending.append((start, pool.submit(work, rows, values, start, device)))
-                if start == 0:
-                    pending[0][1].result()  # Otherwise every thread would compile.
                 # A span is overwritten only once the next has read its edge.
                 if len(pending) > len(targets):
                     finish()

@@ -99,7 +99,9 @@ def plan(
     if windows is not None and not (short and windows.length is None and windows.overlap is None):
         overlap = wanted_overlap if windows.overlap is None else windows.overlap
         overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
-        length = windows.length or _core_length(steps, overlap, count, least_lanes, costs.width)
+        length = windows.length or _core_length(
+            steps, overlap, count, least_lanes, costs.width * least_lanes
+        )
     if length >= steps and count == 1:
         _require_room(costs, steps)
         return Layout(Cut(bucket(steps), 0), bucket(steps), mesh, resident=True, whole=True)
@@ -122,7 +124,7 @@ def plan(
         if (
             on_cpu
             and count == 1
-            and needed >= 4 * small
+            and needed > 1.5 * small
             and forgets_within
             and forgets_within(length)
         ):
@@ -166,8 +168,9 @@ def _check_request(windows: Windows | None, memory: float | None, count: int) ->
 
 def _core_length(steps: int, overlap: int, count: int, lanes: int, width: int) -> int:
     """Long enough that the overlaps add little work, if that fills `lanes` and suits the cache."""
-    length = max(min(16 * overlap, _round_up(_GROUP // width + 1)), 6 * overlap, 256)
-    length = min(length, _round_up(-(-steps // (count * lanes))))
+    length = max(min(16 * overlap, _round_up(_GROUP // width + 1)), 6 * overlap, 256 // lanes)
+    batches = max(round(steps / (count * lanes * length)), 1)
+    length = min(length, _round_up(-(-steps // (count * lanes * batches))))
     length = max(length, 2 * overlap, 32) if lanes > 1 else length
     return steps if count == 1 and steps <= 2 * length else length
 

@@ -66,7 +66,7 @@ class Search(NamedTuple):
     def _solve_windows(self, paths: tuple, left: Any, first: bool) -> tuple[tuple, Any]:
         """Solves each window on its own. With frozen edges, this is Schwarz's iteration."""
         layout = self.driver.layout
-        limits = window_limits(self.limits.tol, left)
+        limits = window_limits(self.limits.tol, left, 30 if self.driver.problem.separable else 5)
         cut = layout.widest if self.widen and not first else layout.cut
         x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
         return (x, *paths[1:]), known(steps.max)
@@ -103,10 +103,13 @@ class Search(NamedTuple):
         return bound, xp.minimum(proved, estimated)
 
 
-def window_limits(tol: Any, max_steps: Any) -> Limits:
-    """Windows aim below the tolerance, so that the proved bound, which is looser, can meet it."""
+def window_limits(tol: Any, max_steps: Any, margin: float = 30) -> Limits:
+    """Windows aim below the tolerance, so that the proved bound, which is looser, can meet it.
+
+    Where states interact it seldom can, and each step costs more, so a small margin is better.
+    """
     xp, dtype = namespace(tol, max_steps), float_dtype()
-    aim = xp.where(tol > 0, xp.maximum(tol / 30, np.finfo(dtype).eps), 0)
+    aim = xp.where(tol > 0, xp.maximum(tol / margin, np.finfo(dtype).eps), 0)
     return Limits(aim.astype(dtype), xp.asarray(max_steps, np.int32), patience=25)
 
 
