@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
+from jaxhmm.core.devices import without_explicit_axes
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -131,7 +132,9 @@ def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
 
 def as_array(data: Any, name: str) -> AnyArray:
     """One array of real numbers, with NaN for masked entries, `None` and pandas' `NA`."""
-    if isinstance(data, jax.Array) or (type(data) is np.ndarray and data.dtype.kind in "biuf"):
+    if isinstance(data, jax.Array):
+        return without_explicit_axes(data)
+    if type(data) is np.ndarray and data.dtype.kind in "biuf":
         return data
     if is_traced(data):
         return jnp.asarray(data)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,7 @@ class Block:
     def log_weights(self) -> tuple[Float[Array, "K T"], Float[Array, " T"]]:
         """The log-likelihoods less the largest of each step, and that largest."""
         scores = self.model.log_likelihoods(self.columns)
+        chex.assert_shape(scores, (self.model.num_states, len(self.marks)))
         scores = jnp.where(self.marked(BLANK)[None], 0, scores)
         top = finite_or_zero(jax.lax.stop_gradient(reductions.largest(scores)))
         return scores - top[None], top

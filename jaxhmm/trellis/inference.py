@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import trim_rows
-from jaxhmm.core.devices import count_devices, require_memory
+from jaxhmm.core.devices import count_devices, first_rows, flatten_mesh, require_memory
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.trellis import expectations
 from jaxhmm.trellis.block import Posterior
@@ -82,7 +82,7 @@ class Inference:
 
     def per_step(self, padded: Array) -> PerStep:
         y = self.data["y"]
-        values = trim_rows(padded, len(y.values))
+        values = first_rows(padded, len(y.values), flatten_mesh(self.mesh))
         return y.with_values(values) if self.many else values
 
     def per_sequence(self, found: Found, if_impossible: str = "") -> Float[Array, "*B"]:
