@@ -87,8 +87,8 @@ def _parts(data: Any) -> list:
     """The sequences of `data`, or none if it is one sequence itself."""
     if hasattr(data, "ngroups"):
         return [group for _, group in data]
-    listed = isinstance(data, list | tuple) and len(data) > 0
-    nested = listed and (isinstance(data[0], list | tuple) or np.ndim(data[0]) > 0)
+    first = next(iter(data), None) if isinstance(data, list | tuple) else None
+    nested = isinstance(first, list | tuple) or np.asarray(first).ndim > 0
     return list(data) if nested or isinstance(data, Sequences) else []
 
 

@@ -117,7 +117,7 @@ def test_nothing_is_overwritten_or_left_half_written(capsys, monkeypatch):
         ("fit data.csv", "--out"),
         ("fit data.csv --out out --state 2", "--states"),
         ("fit absent.csv --out out", "absent.csv: No such file"),
-        ("fit data.csv --out data.csv/out", "not a folder"),
+        ("fit data.csv --out data.csv/out", "not a writable folder"),
         ("fit data.csv --out out --family poison", "poisson"),
         ("fit data.csv --out out --family poisson", "is -1"),
         ("fit data.csv --out out --kind chain --states 3", "states does not apply"),
