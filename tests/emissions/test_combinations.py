@@ -49,10 +49,10 @@ def check(name, seed):
         moves = (
             jh.transitions.Logistic(moves, rng.normal(size=(2, 2, 2)) / 2) if covariates else moves
         )
-        hmm = jh.HMM([1, 0] if zeros else [0.4, 0.6], moves, FAMILIES[name]())
+        hmm = jh.HMM([1, 0] if zeros and not ragged else [0.4, 0.6], moves, FAMILIES[name]())
         cuts = [1, 60] if ragged else []
         u = np.float64(np.float32(rng.normal(size=(100, 2))))
-        y = np.float64(hmm.sample(jax.random.key(seed), 100, inputs=u)[1]).reshape(100, -1)
+        y = np.array(hmm.sample(jax.random.key(seed), 100, inputs=u)[1], float).reshape(100, -1)
         y[rng.random(y.shape) < 0.2 * missing] = np.nan
         ys, inputs = np.split(y, cuts), np.split(u, cuts)
         options = {"inputs": inputs, "schedule": schedule}

@@ -101,7 +101,7 @@ def test_two_processes_agree_with_one(start, noisy, tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     for rank, part in enumerate(np.split(noisy, 2)):
-        np.save(tmp_path / f"y{rank}.npy", part)
+        np.save(tmp_path / f"y{rank}.npy", part[:, None])
     children = [
         subprocess.Popen([sys.executable, "-c", WORKER, address, rank, tmp_path]) for rank in "01"
     ]
