@@ -157,7 +157,7 @@ class HMM(eqx.Module):
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Any:
-        """A path drawn exactly from p(x | y), shaped like `viterbi`'s. `vmap` over keys for more."""
+        """A path drawn exactly from p(x | y), shaped like `viterbi`'s. For many, `vmap` it."""
         return infer(self, y, inputs, labels, schedule, mesh).path(key).states
 
     def forecast(

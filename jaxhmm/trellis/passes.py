@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,7 @@ class Plan:
 
     layout: Layout
     arithmetic: AbstractArithmetic
-    repair: Repair = Repair()
+    repair: Repair = field(default_factory=Repair)
     associative: bool = False
 
 
@@ -136,7 +136,7 @@ class Lanes:
 
 
 def filter_pass(lanes: Lanes, report: Callable[[Filter], PyTree], last: bool = False) -> Pass:
-    """One forward sweep, keeping what `report` gives for each step, and perhaps the `last` filter."""
+    """One forward sweep. It keeps `report` for each step, and on request the `last` filter."""
     run, found = lanes.run_forward(lambda filter: Yield((), report(filter)), last)
     return found._replace(per_step=run.per_step)
 

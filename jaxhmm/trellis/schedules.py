@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.devices import device_memory, on_cpu, require_memory
@@ -12,10 +13,19 @@ from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import GRAIN
 from jaxhmm.trellis.seams import Repair
 
-# The numbers in one array of a block: a quarter of a core's cache, or enough to fill a GPU.
-_BLOCK_NUMBERS = {"cpu": 2**16, "accelerator": 2**25}
-# Shorter lanes leave most chains no time to forget.
-_SHORTEST_LANE = 128
+
+class _Tuning(NamedTuple):
+    """What suits a kind of hardware."""
+
+    block_numbers: int  # in one array of a block
+    shortest_lane: int
+    rounds: int  # of repair, before a chain counts as one that does not forget
+
+
+# A block takes a quarter of a core's cache, and a lane leaves most chains time to forget.
+_CPU = _Tuning(2**16, 128, 8)
+# A turn of a loop takes microseconds however little it does, so lanes are many and short.
+_ACCELERATOR = _Tuning(2**25, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -62,9 +72,8 @@ def plans(
         if sizes.devices is not None:
             raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
         return _unwindowed_plans(schedule, sizes, arithmetics)
-    whole = _best_unwindowed(sizes)
-    unwindowed = _unwindowed_plans(whole, sizes, arithmetics)
-    if schedule is None and sizes.devices is None and not _windows_pay(sizes, whole):
+    unwindowed = _unwindowed_plans(_best_unwindowed(sizes), sizes, arithmetics)
+    if schedule is None and sizes.devices is None and not _windows_pay(sizes):
         return unwindowed
     windows = schedule or Windows()
     layout = _windowed_layout(windows, sizes)
@@ -74,7 +83,7 @@ def plans(
     warm_up = math.ceil(min(overlap, sizes.steps) / layout.steps)
     if not windows.exchange:
         return tuple(Plan(layout, arithmetic, Repair(warm_up)) for arithmetic in arithmetics)
-    repair = Repair(warm_up, rounds=8) if on_cpu() else Repair(warm_up, 16, patient=True)
+    repair = Repair(warm_up, _tuning().rounds, patient=not on_cpu())
     return tuple(Plan(layout, arithmetic, repair) for arithmetic in arithmetics) + unwindowed
 
 
@@ -90,17 +99,20 @@ def _unwindowed_plans(
     return tuple(Plan(layout, arithmetic) for arithmetic in arithmetics)
 
 
+def _tuning() -> _Tuning:
+    return _CPU if on_cpu() else _ACCELERATOR
+
+
 def _best_unwindowed(sizes: Sizes) -> Sequential | Associative:
-    """A GPU takes microseconds over each turn of a loop, however little the turn does."""
-    if on_cpu() or sizes.states > 32 or _associative_bytes(sizes) > device_memory() / 8:
+    """Only a long series on an accelerator repays an associative scan's work and compilation."""
+    if on_cpu() or sizes.steps <= 2048 or sizes.states > 32:
         return Sequential()
-    return Associative()
+    return Associative() if _associative_bytes(sizes) < device_memory() / 8 else Sequential()
 
 
-def _windows_pay(sizes: Sizes, whole: Sequential | Associative) -> bool:
-    if isinstance(whole, Associative):
-        return sizes.steps * sizes.states**3 > 2**24
-    return sizes.steps > (2048 if sizes.states <= 8 else 512)
+def _windows_pay(sizes: Sizes) -> bool:
+    # With few states, XLA on the CPU compiles the whole sequential loop into one kernel.
+    return sizes.steps > (2048 if sizes.states <= 8 else 512) if on_cpu() else sizes.steps > 128
 
 
 def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
@@ -113,7 +125,7 @@ def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
         # More lanes share the fixed cost of a step, but each adds an overlap. The balance lies
         # at the square root of the size, and lower as the steps themselves grow dearer.
         balance = math.sqrt(size / min(1 + sizes.states / 8, 4)) if on_cpu() else size
-        most = min(balance, size / _SHORTEST_LANE, _block_columns(sizes) / 8)
+        most = min(balance, size / _tuning().shortest_lane, _block_columns(sizes) / 8)
         lanes = _round_down(most, GRAIN) if most >= GRAIN else max(2, min(5, int(most)))
         length = math.ceil(size / lanes)
         steps = _round_down(min(_block_columns(sizes) // lanes, 32, length))
@@ -122,8 +134,7 @@ def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
 
 def _block_columns(sizes: Sizes) -> int:
     """The steps in a block. It keeps K² pair counts, so it must be large beside K."""
-    numbers = _BLOCK_NUMBERS["cpu" if on_cpu() else "accelerator"]
-    return _round_down(max(numbers / sizes.width, 2 * sizes.states, 64), GRAIN)
+    return _round_down(max(_tuning().block_numbers / sizes.width, 2 * sizes.states, 64), GRAIN)
 
 
 def _associative_bytes(sizes: Sizes) -> int:

@@ -80,6 +80,8 @@ def test_the_worked_example():
 
 @pytest.mark.parametrize("schedule", [None, jh.Sequential()], ids=repr)
 def test_a_million_steps_with_a_closed_form(schedule):
+    if schedule and jax.default_backend() != "cpu":
+        pytest.skip("a million turns of a loop take minutes on an accelerator")
     law = np.array([0.3, 0.7])
     hmm = normal_hmm((law, [law, law]), 1)
     y = np.random.default_rng(0).normal(0.5, 1.2, 1_000_000).astype(np.float32)

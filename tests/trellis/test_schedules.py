@@ -108,5 +108,5 @@ def test_without_exchange_the_error_is_reported_and_falls_with_the_overlap():
 
 def test_an_associative_scan_that_cannot_fit_is_refused():
     scores = np.broadcast_to(np.zeros(256, np.float32), (20_000, 256))
-    with pytest.raises(ValueError, match="GB.*default schedule"):
+    with pytest.raises(ValueError, match=r"GB.*default schedule"):
         jh.trellis.smooth(np.eye(256)[0], np.eye(256), scores, schedule=jh.Associative())
