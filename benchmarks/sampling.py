@@ -183,18 +183,14 @@ def ula_at_full_scale(folder, steps=1_000_000, dim=1000, count=8):
     np.testing.assert_allclose(np.std(samples.last[-1000:]), np.std(head.last[:1000]), rtol=0.01)
 
 
-def spiking_at_full_scale(folder, steps=100_000, neurons=1000, count=3):
+def spiking_at_full_scale(folder, steps=100_000, neurons=1000, count=4):
     family = observations.CoupledSpiking(range(neurons // 2), range(neurons // 2, neurons), -4.0)
     model = jh.StateSpaceModel(dynamics.LinearGaussian(0.95, 0.02), family)
     y = np.random.default_rng(0).integers(50, size=(steps, neurons), dtype=np.uint8) == 0
     options = {"sampler": jh.ULA(0.002), "burn_in": 0}
-    start, times = np.broadcast_to(0.0, (steps, neurons + 2)), []
-    for total in (1, 1 + count):
-        began = time.perf_counter()
-        jh.sample_paths(model, y, KEY, total, init=start, out=folder / str(total), **options)
-        times.append(time.perf_counter() - began)
-    print(f"1 step in {times[0]:.0f} s, compilation included; {1 + count} in {times[1]:.0f} s")
-    print(f"Peak {peak_memory():.2f} GB")
+    start, began = np.broadcast_to(0.0, (steps, neurons + 2)), time.perf_counter()
+    jh.sample_paths(model, y, KEY, count, init=start, out=folder, **options)
+    print(f"{count} steps in {time.perf_counter() - began:.0f} s, peak {peak_memory():.2f} GB")
 
 
 def peak_memory():
