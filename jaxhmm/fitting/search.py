@@ -14,17 +14,17 @@ from jaxtyping import PRNGKeyArray
 from jaxhmm.core.devices import spans_processes
 from jaxhmm.core.sequences import Sequences, read_sequences
 from jaxhmm.emissions import AbstractEmission, Product
-from jaxhmm.emissions.base import make_template
+from jaxhmm.emissions.base import make_template, replace
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.em import climber_for, conclude
 from jaxhmm.fitting.race import race
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits, check_whole
-from jaxhmm.hmm.baum_welch import begin
+from jaxhmm.hmm.baum_welch import Climb, begin
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior, take
 from jaxhmm.hmm.scores import check_data
-from jaxhmm.hmm.starts import in_order, starts
+from jaxhmm.hmm.starts import distant_origin, in_order, shifted, starts
 from jaxhmm.hmm.transitions import Logistic
 from jaxhmm.trellis.schedules import Schedule
 
@@ -98,17 +98,37 @@ def fit(
 
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     found = starts(task.start, rows, heats.data["y"].max_length, rng)
-    count = num_starts or _default_starts(heats.steps, num_states)
-    field = list(itertools.islice(found, count))
-    final = climber_for(task)
-    first = final if heats is task else climber_for(heats)
+    field = list(itertools.islice(found, num_starts or _default_starts(heats.steps, num_states)))
+    origin = distant_origin(template, rows.get("inputs"))
+    final = climber_for(_measured_from(origin, task))
+    first = final if heats is task else climber_for(_measured_from(origin, heats))
     climb, history = race(field, first, final, max_steps, tol, progress, checkpoint)
-    if labels is None and not climb.failed:
-        # Checked by one more E-step, since a user's family may not reorder as the default assumes.
-        moved = final.advance(begin(in_order(final.rules.model(climb.best)), tol), 1)[0]
-        if abs(moved.value - climb.value) <= 1e-5 * max(abs(climb.value), climb.observed):
-            climb = moved._replace(converged=climb.converged)
+    if not climb.failed and origin is not None:
+        hmm, final = shifted(final.rules.model(climb.best), origin), climber_for(task)
+        climb = _restated(climb, hmm, final, 1e-4)
+        if climb is None:
+            raise ValueError("inputs lies too far from 0 for its spread. Subtract its mean.")
+    if not climb.failed and labels is None:
+        # A user's family may not reorder as the default assumes, and then keeps its order.
+        climb = _restated(climb, in_order(final.rules.model(climb.best)), final, 1e-5) or climb
     return conclude(task, final, climb, history.values).report(limit=tol > 0)
+
+
+def _restated(climb: Climb, hmm: HMM, climber: Climber, tolerance: float) -> Climb | None:
+    """The end of `climb` in the terms of `hmm`, if one more E-step shows that to be the same."""
+    new = climber.advance(begin(hmm, 0), 1)[0]
+    same = abs(new.value - climb.value) <= tolerance * max(abs(climb.value), climb.observed)
+    return new._replace(converged=climb.converged) if same else None
+
+
+def _measured_from(origin: np.ndarray | None, task: Task) -> Task:
+    if origin is None:
+        return task
+    inputs, prior = task.data["inputs"], task.prior
+    data = task.data | {"inputs": inputs.with_values(inputs.values - origin[None])}
+    if prior is not None:
+        prior = replace(prior, inputs=prior.inputs - origin[:, None].astype(prior.inputs.dtype))
+    return dataclasses.replace(task, data=data, prior=prior)
 
 
 def _default_starts(steps: int, states: int) -> int:

@@ -79,6 +79,22 @@ def in_order(hmm: HMM) -> HMM:
     return eqx.tree_at(lambda m: (m._initial.raw, baseline(m).raw), new, logits)
 
 
+def distant_origin(hmm: HMM, inputs: np.ndarray | None) -> Float[np.ndarray, " F"] | None:
+    """The mean of the transition's covariates, if it is so far from 0 as to hide their effect."""
+    if inputs is None or not hmm.scores.varies or hmm.emission.reads_inputs:
+        return None
+    mean, spread = inputs.mean(0), inputs.std(0)
+    return mean if np.any(abs(mean) > 5 * spread) else None
+
+
+def shifted(hmm: Any, origin: Float[np.ndarray, " F"]) -> HMM:
+    """A model of the covariates, given `hmm`, a model of their distances from `origin`."""
+    moves = hmm._transition
+    origin = origin if moves.columns is None else origin[list(moves.columns)]
+    logits = np.asarray(baseline(hmm).raw) - np.asarray(moves.coefficients) @ origin
+    return eqx.tree_at(lambda m: baseline(m).raw, hmm, logits)
+
+
 def _spans(longest: int) -> Iterator[int]:
     """Single steps every other time, and between them spans of all scales up to `longest`."""
     count = min(max(round(np.log(max(longest, 1)) / np.log(3)), 1), 6)

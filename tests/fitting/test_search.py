@@ -81,6 +81,13 @@ def test_autoregression_far_from_the_origin(key):
     assert fit.num_observations == 1999 and fit.num_parameters == 1 + 2 + 6
 
 
+def test_the_offset_of_a_covariate_does_not_matter(three_levels, key):
+    y, u = three_levels[1], np.random.default_rng(2).normal(size=120)
+    near, far = (jh.fit(y, emissions.Normal, 3, key, inputs=x, num_starts=4) for x in (u, u + 1000))
+    assert far.log_likelihood == pytest.approx(near.log_likelihood, abs=0.02)
+    assert far.log_likelihood == pytest.approx(float(far.model.log_likelihood(y, inputs=u + 1000)))
+
+
 def test_lags_respect_ends_and_gaps():
     y, past = emissions.lagged([[1.0, 2, 3, np.nan, 5, 6, 7], [8.0, 9, 10]], order=2)
     np.testing.assert_array_equal(y[0], [np.nan, np.nan, 3, np.nan, np.nan, np.nan, 7])
