@@ -1,8 +1,8 @@
 """Models with a continuous hidden state."""
 
 from jaxhmm.statespace import dynamics, observations, theory
-from jaxhmm.statespace.estimate import map_path
 from jaxhmm.statespace.approximation import laplace
+from jaxhmm.statespace.estimate import map_path
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.sampling import ULA, BlockHMC, Draws, sample_paths
 from jaxhmm.statespace.solvers import Accelerated, GradientDescent, Newton

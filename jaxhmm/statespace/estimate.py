@@ -99,7 +99,7 @@ def map_path(
     Args:
         y: one sequence of shape (n,) or (n, N), or many. NaN is missing.
         tol: the root-mean-square error allowed, in units of the prior's stationary scale. Without
-            one, the unit is the noise's scale or |x| / 100, whichever is larger. 0 takes every step.
+            one, the unit is the noise's scale or |x| / 100, whichever is larger. 0 never stops.
         solver: `Newton()` by default, `GradientDescent()`, `Accelerated()` or an optax optimiser.
         windows: how time is cut. `None` solves the path whole.
         init: the path to start from, by default zero.

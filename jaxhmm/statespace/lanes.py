@@ -64,7 +64,7 @@ def sandwich(outer: Squares, inner: Squares) -> Squares:
 
 @jax.custom_jvp
 def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
-    """The inverse, by symmetric Gauss-Jordan sweeps, and the pivots: all positive if it is definite."""
+    """The inverse, by Gauss-Jordan sweeps, and the pivots: all positive if it is definite."""
 
     def sweep(matrix: Squares, unit: Array, column: Array, row: Array) -> Squares:
         return matrix * (1 - unit)[:, None] * (1 - unit)[None] - column[:, None] * row[None]
@@ -113,5 +113,5 @@ def accumulate(update: Callable[..., Array], *stacks: Array, reverse: bool = Fal
         state = update(state, *rows)
         return state, state
 
-    shape = stacks[-1].shape[1:-1] + (max(stack.shape[-1] for stack in stacks if stack.ndim > 1),)
+    shape = (*stacks[-1].shape[1:-1], max(stack.shape[-1] for stack in stacks if stack.ndim > 1))
     return scan_rows(body, jnp.zeros(shape, stacks[-1].dtype), *stacks, reverse=reverse)

@@ -140,7 +140,7 @@ def plan(
 
 
 class _Costs(NamedTuple):
-    """For one row: the entries of its widest array and of a block, and its bytes at work and rest."""
+    """For a row: the entries of its widest array and of a block, and bytes at work and at rest."""
 
     width: int
     blocks: int

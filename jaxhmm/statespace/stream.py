@@ -38,7 +38,8 @@ class PathStream:
         max_lag: the most steps to hold back. Beyond it they are returned unsettled, with a warning.
 
     >>> from jaxhmm import dynamics, observations
-    >>> stream = PathStream(StateSpaceModel(dynamics.LinearGaussian(0.5, 1), observations.Poisson()))
+    >>> model = StateSpaceModel(dynamics.LinearGaussian(0.5, 1.0), observations.Poisson())
+    >>> stream = PathStream(model)
     >>> pieces = [stream.update(np.ones(50)), stream.update(np.zeros(50)), stream.finish()]
     >>> len(pieces[0]) > 30, np.concatenate(pieces).shape
     (True, (100, 1))

@@ -1,5 +1,6 @@
 """The energy of a run of steps: all that a solver or a sampler sees."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -94,6 +95,13 @@ class Window(eqx.Module):
     @property
     def convex(self) -> bool:
         return self.prior.gaussian and self.observation.convex
+
+    def map_rows(self, change: Callable[[Array], Array]) -> "Window":
+        """The window with `change` applied to each of its arrays that has a row for each step."""
+        data = jax.tree.map(lambda part: change(part) if len(part) > 1 else part, self.data)
+        starts = tuple((change(mask), law) for mask, law in self.starts)
+        times, linked, free, core = map(change, (self.times, self.linked, self.free, self.core))
+        return Window(self.prior, self.observation, data, times, linked, starts, free, core)
 
     def innovations(self, x: Path) -> Path:
         return x - self.prior.predict(earlier(x))

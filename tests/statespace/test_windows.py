@@ -1,9 +1,12 @@
+import tomllib
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxhmm as jh
+from benchmarks import two_cores
 from jaxhmm import theory
 from tests.statespace.dense import Reference, rms
 
@@ -60,6 +63,22 @@ def test_exchange_reproduces_the_unwindowed_iterates(windows, devices, memory):
     result = jh.map_path(NORMAL.model(), Y, 0, solver=jh.Accelerated(0.04, 0.7), **options)
     assert_allclose(result.path, ahead, atol=2e-6)
     assert result.steps == 23
+
+
+def test_a_long_window_is_tiled_without_changing_the_iterates():
+    y = np.random.default_rng(0).poisson(1, (1400, 256))
+    model, options = Reference("Poisson", 0.9, 0.19).model(), {"solver": jh.Accelerated()}
+    paths = [
+        jh.map_path(model, y, 0, max_steps=40, windows=windows, **options).path
+        for windows in (None, jh.Windows(500, 40))
+    ]
+    assert_allclose(*paths, atol=1e-5)
+
+
+def test_the_two_core_experiment_needs_an_overlap_of_order_ten():
+    config = tomllib.loads(two_cores.CONFIG.read_text())
+    model, wanted = two_cores.build(config), config["descent"]["relative_error"]
+    assert 5 <= theory.overlap(model, wanted * np.sqrt(config["model"]["steps"] / 32)) <= 30
 
 
 def test_automatic_windows_mend_a_gap_that_their_overlap_cannot_span():

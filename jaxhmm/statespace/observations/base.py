@@ -88,7 +88,7 @@ class AbstractObservation(eqx.Module):
         return jax.grad(lambda x: jnp.sum(self.energy(x, data)))(x)
 
     def curvature(self, x: Path, data: Data, dense: bool) -> Stack:
-        """The Hessian of each step if `dense`, and otherwise its diagonal or an estimate of that."""
+        """The Hessian of each step if `dense`, and otherwise its diagonal, or an estimate."""
         stack = matrices.row_jacobians(lambda x: self.gradient(x, data), x, dense)
         return stack if dense or x.shape[1] == 1 else jnp.abs(stack)
 

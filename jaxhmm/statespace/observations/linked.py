@@ -88,7 +88,7 @@ class AbstractLinked(AbstractObservation):
         return {name: value for name, value in values.items() if value is not None}
 
     def curvature_range(self, channels: int) -> tuple[AnyArray, AnyArray]:
-        """For each channel, the least and the most second derivative in η, over all time and data."""
+        """For each channel, the least and the most second derivative in η, for any data."""
         tables = [self.tables()[name] for name in self.entrywise]
         tables = [
             table.reshape(-1, 1) if channels == 1 else jnp.atleast_2d(table) for table in tables

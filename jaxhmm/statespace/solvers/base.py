@@ -12,6 +12,7 @@ from jaxhmm.core.iterate import Iterate, Limits, iterate
 from jaxhmm.statespace.hessian import solve_hessian
 from jaxhmm.statespace.matrices import Path
 from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.tiles import run_in_tiles
 from jaxhmm.statespace.window import Window
 
 # A tuple whose first entry is the path.
@@ -50,9 +51,14 @@ class AbstractSolver(eqx.Module):
 
     def run(self, window: Window, state: State, first: Array, count: Array) -> State:
         """Takes `count` steps."""
-        return jax.lax.fori_loop(
-            first, first + count, lambda index, state: self.step(window, state, index), state
-        )
+
+        def plainly(window: Window, state: State, first: Array, count: Array) -> State:
+            return jax.lax.fori_loop(
+                first, first + count, lambda index, state: self.step(window, state, index), state
+            )
+
+        arguments = (window, state, first, count)
+        return run_in_tiles(plainly, *arguments) if self.reach_one else plainly(*arguments)
 
     def minimise(self, window: Window, x: Path, limits: Limits) -> Iterate:
         """Takes steps from `x` until a limit is met."""
