@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
@@ -79,7 +80,7 @@ def _fingerprint(run: PyTree) -> bytes:
     digest = hashlib.sha256()
     for place, leaf in jax.tree.leaves_with_path(run):
         digest.update(jax.tree_util.keystr(place).encode())
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
         if not isinstance(leaf, jax.Array | np.ndarray):
             # A function's repr holds its address, which differs from one process to the next.
@@ -88,5 +89,5 @@ def _fingerprint(run: PyTree) -> bytes:
         array = np.atleast_1d(np.asanyarray(leaf))
         digest.update(f"{array.dtype}{array.shape}".encode())
         for rows in mapped.blocks(array):
-            digest.update(np.ascontiguousarray(array[rows]))
+            digest.update(array[rows].tobytes())
     return digest.digest()

@@ -120,7 +120,7 @@ def without_explicit_axes(values: AnyArray) -> AnyArray:
     """
     if not isinstance(values, jax.Array) or not jax.typeof(values).sharding.mesh.explicit_axes:
         return values
-    sharding = jax.typeof(values).sharding if is_traced(values) else values.sharding
+    sharding: Any = jax.typeof(values).sharding if is_traced(values) else values.sharding
     mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
     return jax.device_put(values, NamedSharding(mesh, sharding.spec))
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core import devices
-from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.statespace import matrices
 from jaxhmm.statespace.problem import Problem, Rows, Shared, stored_type
@@ -53,7 +53,7 @@ def _sample(problem: Problem) -> Rows:
     count = max(_SAMPLE_ENTRIES // max(problem.channels, problem.dim), 32)
     count, stride = min(count, 1024), -(-problem.steps // min(count, 1024))
 
-    def thin(part: Array) -> Array:
+    def thin(part: AnyArray) -> AnyArray:
         on_host = not is_traced(part) and not devices.spans_processes(part) and devices.on_cpu()
         return pad_rows((np.asarray(part) if on_host else part)[::stride], count, stored_type(part))
 

@@ -117,9 +117,9 @@ class Driver:
             with jax.enable_x64(precise):  # JAX's settings belong to a thread.
                 shared, args = eqx.combine(arrays, static)
                 rows = rows if device is None else jax.device_put(rows, device)
-                counts = (_index(index), _index(start), cut.halo)
+                place = {"index": _index(index), "start": _index(start), "lead": cut.halo}
                 return jax.device_get(
-                    _sweep_group(advance, cut, shared, rows, values, args, *counts)
+                    _sweep_group(advance, cut, shared, rows, values, args, **place)
                 )
 
         def finish() -> None:

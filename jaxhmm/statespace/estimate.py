@@ -1,6 +1,5 @@
 """The most probable hidden path."""
 
-import numbers
 import os
 import warnings
 from typing import Any
@@ -115,37 +114,38 @@ def map_path(
     >>> print(np.round(result.path[:, 0], 3), result.converged)
     [-0.087  0.096  0.303  0.165  0.277] True
     """
-    given, solver = read_problem(model.dynamics, model.observation, y, inputs), _read_solver(solver)
-    limits = _read_limits(tol, solver.default_max_steps if max_steps is None else max_steps)
+    given, method = read_problem(model.dynamics, model.observation, y, inputs), _read_solver(solver)
+    limits = _read_limits(tol, method.default_max_steps if max_steps is None else max_steps)
     init = default_start(given) if init is None else given.read_path(init, "init")
     observation = model.observation.for_data(given.rows.data.y)
-    problem, observation, solver, init = _constant((given, observation, solver, init))
-    traced = is_traced(problem, solver, init, limits)
+    problem, observation, method, init = _constant((given, observation, method, init))
+    traced = is_traced(problem, method, init, limits)
 
     def overlap() -> int:
-        exchange = windows is None or windows.exchange
-        return (
-            _MARCHING_OVERLAP if solver.reach_one and exchange else choose_overlap(problem, 3 * tol)
-        )
+        marching = method.reach_one and (windows is None or windows.exchange)
+        return _MARCHING_OVERLAP if marching else choose_overlap(problem, 3 * tol)
 
     def forgets_within(rows: int) -> bool:
-        return not solver.reach_one and safe_overlap(problem) < rows
+        return not method.reach_one and safe_overlap(problem) < rows
 
-    copies = 1 + solver.extra_paths
+    copies = 1 + method.extra_paths
     layout = plan(problem, windows, overlap, mesh, memory, copies, traced, forgets_within)
     _check_files(given, out, checkpoint, traced or is_traced(given), mesh)
     check_entries(given)  # Last, so that a refusal need not wait for a pass over the data.
+    run = (model, problem.rows, type(method), method, init, tol, layout.cut, layout.span)
+    file = None if checkpoint is None else Checkpoint(checkpoint, run)
+    if file:
+        file.found()  # Another run's file is refused before `out` is touched.
     driver, zero = Driver(problem, layout), (problem.dim,)
     x = driver.place(zero if init is None else init, out)
-    paths = (x, *(driver.place(zero) for _ in range(solver.extra_paths)))
+    paths = (x, *(driver.place(zero) for _ in range(method.extra_paths)))
     widen = windows == _AUTOMATIC and not layout.whole
-    search = Search(driver, solver.prepare(problem), observation, limits, widen)
+    search = Search(driver, method.prepare(problem), observation, limits, widen)
     loop = Iterate.start(Found(paths, np.asarray(np.inf, float_dtype())))
     if traced:
         loop = _run_traced(search, loop)
     else:
-        run = (model, problem.rows, type(solver), solver, init, tol, layout.cut, layout.span)
-        loop = _run(search, loop, checkpoint and Checkpoint(checkpoint, run), progress)
+        loop = _run(search, loop, file, progress)
 
     path, status = driver.collect(loop.state.paths[0], out), limits.status(loop)
     if is_traced(given):
@@ -219,7 +219,7 @@ def _read_solver(solver: Any) -> AbstractSolver:
 def _read_limits(tol: Any, max_steps: Any) -> Limits:
     if not (is_traced(tol) or (np.ndim(tol) == 0 and 0 <= tol < np.inf)):
         raise ValueError(f"tol is {tol!r}, but it must be a number of at least 0.")
-    if not (is_traced(max_steps) or (isinstance(max_steps, numbers.Integral) and max_steps >= 1)):
+    if not (is_traced(max_steps) or (isinstance(max_steps, int | np.integer) and max_steps >= 1)):
         raise ValueError(f"max_steps is {max_steps!r}, but it must be a whole number above 0.")
     return Limits(tol, namespace(max_steps).minimum(max_steps, 2**30), _PATIENCE)
 

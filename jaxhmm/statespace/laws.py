@@ -58,12 +58,12 @@ class AbstractPotential(eqx.Module):
 class Quadratic(AbstractPotential):
     """A normal law, with covariance `factor factorᵀ`. Zero precision makes it flat."""
 
+    spread: Float[Array, " d"]
     mean: Float[Array, " d"] | None
     factor: Matrix
     whitener: Matrix
     precision: Matrix
     log_normaliser: Float[Array, " d"]
-    spread: Float[Array, " d"]
 
     @classmethod
     def from_factor(cls, factor: Matrix, mean: Array | None = None) -> Self:
@@ -74,7 +74,7 @@ class Quadratic(AbstractPotential):
         log_normaliser = jnp.log(matrices.diagonal(factor)) + float(np.log(2 * np.pi) / 2)
         precision = matrices.product(whitener.T, whitener)
         spread = factor if factor.ndim == 1 else jnp.linalg.norm(factor, axis=1)
-        return cls(mean, factor, whitener, precision, log_normaliser, spread)
+        return cls(spread, mean, factor, whitener, precision, log_normaliser)
 
     @classmethod
     def from_covariance(cls, covariance: Matrix, mean: Array | None = None) -> Self:
@@ -84,7 +84,7 @@ class Quadratic(AbstractPotential):
     @classmethod
     def flat(cls, dim: int) -> Self:
         zeros = jnp.zeros(dim)
-        return cls(None, zeros + jnp.inf, zeros, zeros, zeros, zeros + jnp.inf)
+        return cls(zeros + jnp.inf, None, zeros + jnp.inf, zeros, zeros, zeros)
 
     @property
     def covariance(self) -> Matrix:
@@ -162,8 +162,8 @@ class StudentT(AbstractLaw, AbstractPotential):
     _scale: Positive
 
     def __init__(self, df: Any, scale: Any) -> None:
-        self._df, self._scale = Positive(df, "df"), Positive(scale, "scale")
-        vector(df, "df"), vector(scale, "scale")
+        self._df = Positive(vector(df, "df"), "df")
+        self._scale = Positive(vector(scale, "scale"), "scale")
 
     @property
     def df(self) -> Array:

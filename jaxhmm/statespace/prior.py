@@ -36,9 +36,8 @@ class Prior(eqx.Module):
     def gaussian_parts(self) -> tuple[Matrix, Quadratic, Quadratic] | None:
         """The transition, the noise and the start, if the whole path is normal."""
         transition, noise, start = self.transition, self.noise, self.start
-        normal = isinstance(noise, Quadratic) and isinstance(start, Quadratic)
-        if normal and not isinstance(transition, Function):
-            return transition, noise, start
+        if isinstance(noise, Quadratic) and isinstance(start, Quadratic):
+            return None if isinstance(transition, Function) else (transition, noise, start)
         return None
 
     @property

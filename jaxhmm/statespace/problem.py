@@ -191,7 +191,7 @@ def check_entries(problem: Problem) -> Problem:
     for first, part in devices.local_parts(data.y):
         for rows in mapped.blocks(part):
             block, start = np.asarray(part[rows]), first + rows.start
-            cut = {
+            cut: dict[str, AnyArray] = {
                 name: table[start : start + len(block)] if len(table) > 1 else table
                 for name, table in tables.items()
             }

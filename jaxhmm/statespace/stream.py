@@ -90,7 +90,8 @@ class PathStream:
 
     def _clear(self) -> None:
         # Row 0 is the last state that was returned, held fixed, or padding before there is one.
-        self._x, self._rows, self._started = np.zeros((0, 0), float_dtype()), None, False
+        self._x, self._started = np.zeros((0, 0), float_dtype()), False
+        self._rows: Any = None
 
     def _append(self, data: Any, guess: np.ndarray) -> None:
         if self._rows is None:
