@@ -21,6 +21,7 @@ from jaxhmm.fitting.race import race
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits, check_whole
 from jaxhmm.hmm.baum_welch import Climb, begin
+from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior, take
 from jaxhmm.hmm.scores import check_data
