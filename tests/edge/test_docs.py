@@ -1,6 +1,7 @@
 """Runs the ```python blocks of each page of the manual, top to bottom in one namespace."""
 
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import jax
 import pytest
 from matplotlib import pyplot
+
+import jaxhmm
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -34,3 +37,10 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_covers_every_public_name():
+    reference = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["build"]()
+    headings = set(re.findall(r"^##+ (\w+)$", reference, re.MULTILINE))
+    assert headings >= set(jaxhmm.__all__)
+    assert " at 0x" not in reference
