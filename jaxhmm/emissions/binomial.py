@@ -62,7 +62,8 @@ class AbstractTrials(AbstractEntrywise):
         return sample.showing(most * np.array([[0, 1]]), np.full(2, 1 / most.max()))
 
     @property
-    def _trials(self) -> Float[np.ndarray, "1 #D 1"]:
+    def _trials(self) -> Any:
+        """Shaped (1, 1, 1) or (1, D, 1), in NumPy so that checks on the host compile nothing."""
         return np.reshape(self.trials, (1, -1, 1)).astype(self._probs.raw.dtype)
 
 

@@ -99,7 +99,7 @@ def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array
     return einsum("kt,kdt->kd", weights, terms)
 
 
-def ratio(total: Array, weight: Array, otherwise: Any) -> Array:
+def ratio(total: Array | float, weight: Array, otherwise: Any) -> Array:
     """total / weight, or `otherwise` where there is no weight to speak of."""
     some = weight > 1e-20
     return jnp.where(some, total / jnp.where(some, weight, 1), otherwise)

@@ -1,7 +1,7 @@
 """Gradient ascent with any optax optimiser, for any model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -91,7 +91,8 @@ def ascend(
     check_limits(max_steps, tol)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
-    real, zero, no = float_dtype().type, np.int32(0), np.False_
+    real: Any = float_dtype().type
+    zero, no = cast(Array, np.int32(0)), cast(Array, np.False_)
     free, fixed = freedom.split(model, frozen)
     units = freedom.units(model) if units is None else units
     units = jax.tree.map(
@@ -137,7 +138,7 @@ def _advance(
     data: PyTree,
     optimizer: optax.GradientTransformation,
     shuffle: Array | None,
-    count: Array,
+    count: Array | np.int32,
 ) -> tuple[_State, Float[Array, " BLOCK"]]:
     """At most `count` steps, and the value before each."""
     optimizer = optax.with_extra_args_support(optimizer)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -82,7 +82,7 @@ def fit_gradient(
             raise ValueError("labels, stationary, batch_size and schedule are for an HMM only.")
         return fit_state_space(
             model, y, optimizer, method=method, max_steps=max_steps, tol=tol, inputs=inputs,
-            frozen=frozen, prior=prior, key=key, mesh=mesh, progress=progress,
+            frozen=frozen, prior=cast(Any, prior), key=key, mesh=mesh, progress=progress,
             checkpoint=checkpoint,
         )  # fmt: skip
     if method != "auto":

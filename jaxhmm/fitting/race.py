@@ -39,7 +39,7 @@ class Runner(NamedTuple):
     def standing(self, bonus: float = 0) -> tuple[bool, bool, bool, float]:
         """Higher is better. A collapsed state has a high likelihood, and no meaning."""
         climb = self.climb
-        used = climb.visits.min() > NEVER
+        used = bool(climb.visits.min() > NEVER)
         return not climb.failed, not climb.collapsed.any(), used, float(climb.value) + bonus
 
 

@@ -75,12 +75,13 @@ def begin(hmm: HMM, tol: float, boost: bool = False) -> Climb:
     """A climb from `hmm`, built on the host so that nothing compiles."""
     dtype, size = float_dtype(), hmm.num_states
     leaves = [np.asarray(x, dtype).ravel() for x in jax.tree.leaves(hmm) if eqx.is_inexact_array(x)]
-    point, low, zeros = np.concatenate(leaves), dtype.type(-np.inf), np.zeros(size, dtype)
-    zero, no = np.int32(0), np.False_
-    return Climb(
-        *(point, point, point, low, low, dtype.type(tol), np.bool_(boost), zero, low, zero, no, no),
-        *(zero, zeros, zeros, np.zeros(size, bool)),
-    )
+    fields: dict[str, Any] = dict.fromkeys(["best", "image", "trial"], np.concatenate(leaves))
+    fields |= dict.fromkeys(["value", "log_likelihood", "mark"], dtype.type(-np.inf))
+    fields |= dict.fromkeys(["run", "idle", "observed"], np.int32(0))
+    fields |= dict.fromkeys(["converged", "failed"], np.False_)
+    fields |= dict.fromkeys(["visits", "departures"], np.zeros(size, dtype))
+    fields |= {"tol": dtype.type(tol), "boost": np.bool_(boost), "collapsed": np.zeros(size, bool)}
+    return Climb(**fields)
 
 
 def statistics(posterior: Posterior) -> Yield:
@@ -109,8 +110,9 @@ def trial_model(climb: Climb, rules: Rules) -> HMM:
 
 def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Counts) -> Climb:
     """Judges the `trial_model` by its E-step, and proposes the next."""
-    own, observed, pairs = sums.statistics
-    observed, pairs = observed.astype(jnp.int32), sums.pairs if pairs is None else pairs
+    own, observed, varying = sums.statistics
+    observed = observed.astype(jnp.int32)
+    pairs: Any = sums.pairs if varying is None else varying
     counts, value = sums._replace(statistics=own), log_likelihood
     if rules.prior is not None:
         counts, value = (

@@ -1,6 +1,7 @@
 """Runs Baum-Welch on one data set: in a compiled loop, or chunk by chunk if it is too long."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +44,8 @@ class Climber:
         if self._steps is None:
             hmm = _trial_model(climb, self.rules)
             found = self._stream(hmm.scores).run(E_STEP)
-            total = np.sum(np.asarray(found.log_likelihood), dtype=np.float64)
-            climb = jax.device_get(_step(climb, self.rules, hmm, total, found.sums))
-            return climb, climb.value[None]
+            climb = jax.device_get(_step(climb, self.rules, hmm, found.total, found.sums))
+            return climb, np.reshape(climb.value, 1)
         history, seen, left = [], np.zeros(2, bool), min(count, _MOST_STEPS)
         for plan in self._plans:
             if futile(plan, seen):
@@ -64,7 +64,7 @@ _trial_model, _step = compiled(trial_model), compiled(step)
 
 @compiled
 def _advance(
-    climb: Climb, rules: Rules, steps: Steps, count: Int[Array, ""], plan: Plan, mesh: Mesh | None
+    climb: Climb, rules: Rules, steps: Steps, count: Any, plan: Plan, mesh: Mesh | None
 ) -> tuple[Climb, Float[Array, " most"], Int[Array, ""], Bool[Array, " 2"]]:
     """Steps by one plan, until it fails. Its fallbacks are compiled only if they are needed."""
 

@@ -53,8 +53,8 @@ class ImaginaryData(eqx.Module):
 
     initial: Float[Array, ""]
     transition: Float[Array, ""]
-    emission: Imaginary
-    inputs: Float[Array, "F M"] | None
+    emission: Any  # an `Imaginary`
+    inputs: Any  # shape (F, M), if the data has them
 
     def __call__(self, hmm: HMM) -> Float[Array, ""]:
         return sum(jnp.sum(w * jnp.where(w > 0, x, 0)) for w, x in self._terms(hmm))  # pyright: ignore

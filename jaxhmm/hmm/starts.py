@@ -12,7 +12,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket
@@ -164,7 +164,7 @@ def _distances(centres: np.ndarray, points: np.ndarray) -> Float[np.ndarray, "K 
 
 @compiled
 def _estimate(
-    emission: AbstractEmission, key: PRNGKeyArray, y: Array, weights: Array, inputs: Array | None
+    emission: AbstractEmission, key: Any, y: Any, weights: Any, inputs: Any
 ) -> AbstractEmission:
     """The emission that fits weighted data. M-steps are repeated, since some only refine."""
     arrays, rest = eqx.partition(emission, eqx.is_array)

@@ -1,5 +1,7 @@
 """Published and independently computed fits, in float32 and with default settings."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from benchmarks.real_fits import BEST, problem, slack
 from jaxhmm import emissions
 
 # The benchmark runs the variants that are left out here.
-CASES = [case for case in BEST if "4 states" not in case and not case.startswith("geyser, 2")]
+CASES = [case for case in BEST if not re.search("4 states|geyser, 2|geyser.*stationary", case)]
 
 
 @pytest.mark.filterwarnings("ignore:The data never shows")
