@@ -139,13 +139,14 @@ def map_path(
     driver, zero = Driver(problem, layout), (problem.dim,)
     x = driver.place(zero if init is None else init, out)
     paths = (x, *(driver.place(zero) for _ in range(method.extra_paths)))
-    widen = windows == _AUTOMATIC and not layout.whole
-    search = Search(driver, method.prepare(problem), observation, limits, widen)
+    # Windows that are too narrow for the model widen: ours at once, and the user's in the end.
+    widen_after = 1 if windows == _AUTOMATIC else method.default_max_steps // 10
+    search = Search(driver, method.prepare(problem), observation, limits)
     loop = Iterate.start(Found(paths, np.asarray(np.inf, float_dtype())))
     if traced:
-        loop = _run_traced(search, loop)
+        loop = _run_traced(search, loop, widen=widen_after == 1 and not layout.whole)
     else:
-        loop = _run(search, loop, file, progress)
+        loop = _run(search, loop, widen_after, file, progress)
 
     path, status = driver.collect(loop.state.paths[0], out), limits.status(loop)
     if is_traced(given):
@@ -164,7 +165,9 @@ def differentiable(problem: Problem, mode: Any) -> Array:
     return trim_rows(with_derivatives(window, pad_rows(mode, size, float_dtype())), problem.steps)
 
 
-def _run(search: Search, loop: Iterate, file: Any, progress: bool | None) -> Iterate:
+def _run(
+    search: Search, loop: Iterate, widen_after: int, file: Any, progress: bool | None
+) -> Iterate:
     """The search on known values, from Python: it shows its progress and saves it."""
     driver, once = search.driver, not search.driver.layout.cut.frozen
     loop = (file and file.load(loop)) or loop
@@ -175,7 +178,7 @@ def _run(search: Search, loop: Iterate, file: Any, progress: bool | None) -> Ite
             bar.update(done - bar.n)
 
         def turn(loop: Iterate) -> Iterate:
-            loop = search.turn(loop, first=loop.steps == 0)
+            loop = search.turn(loop, wide=loop.steps >= widen_after)
             bar.set_postfix(error=float(loop.error), refresh=False)
             if driver.layout.resident:
                 bar.update(int(loop.steps) - bar.n)
@@ -189,11 +192,11 @@ def _run(search: Search, loop: Iterate, file: Any, progress: bool | None) -> Ite
         return iterate(turn, loop, search.limits, compiled=False)
 
 
-def _run_traced(search: Search, loop: Iterate) -> Iterate:
+def _run_traced(search: Search, loop: Iterate, widen: bool) -> Iterate:
     once = not search.driver.layout.cut.frozen
-    if once or (search.widen and not search.solver.reach_one):
-        loop = search.turn(loop, first=True)
-    return loop if once else iterate(search.turn, loop, search.limits)
+    if once or (widen and not search.solver.reach_one):
+        loop = search.turn(loop)
+    return loop if once else iterate(lambda loop: search.turn(loop, widen), loop, search.limits)
 
 
 def _report(status: Status, loop: Iterate, tol: float) -> None:

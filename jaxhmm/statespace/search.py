@@ -34,22 +34,20 @@ class Search(NamedTuple):
 
     Attributes:
         observation: as the model has it, with its tables.
-        widen: whether the windows are ours to change if the first sweep does not suffice.
     """
 
     driver: Driver
     solver: AbstractSolver
     observation: AbstractObservation
     limits: Limits
-    widen: bool
 
-    def turn(self, loop: Iterate, first: bool = False) -> Iterate:
-        """Moves the path on, and measures its error."""
+    def turn(self, loop: Iterate, wide: bool = False) -> Iterate:
+        """Moves the path on, if `wide` in the widest windows, and measures its error."""
         left = self.limits.max_steps - loop.steps
         if self.solver.reach_one and self.driver.layout.cut.frozen:
             paths, steps = self._march(loop.state.paths, loop.steps, left)
         else:
-            paths, steps = self._solve_windows(loop.state.paths, left, first)
+            paths, steps = self._solve_windows(loop.state.paths, left, wide)
         bound, error = self._measure(paths[0], (self.limits.tol > 0) | (steps >= left))
         return loop.after(Found(paths, bound), steps, error)
 
@@ -63,11 +61,11 @@ class Search(NamedTuple):
         counts = tuple(xp.asarray(count, np.int32) for count in (done, stride, steps))
         return self.driver.sweep(_march, paths, (self.solver, *counts), rounds=rounds)[0], steps
 
-    def _solve_windows(self, paths: tuple, left: Any, first: bool) -> tuple[tuple, Any]:
+    def _solve_windows(self, paths: tuple, left: Any, wide: bool) -> tuple[tuple, Any]:
         """Solves each window on its own. With frozen edges, this is Schwarz's iteration."""
         layout = self.driver.layout
         limits = window_limits(self.limits.tol, left, 30 if self.driver.problem.separable else 5)
-        cut = layout.widest if self.widen and not first else layout.cut
+        cut = layout.widest if wide else layout.cut
         x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
         return (x, *paths[1:]), known(steps.max)
 

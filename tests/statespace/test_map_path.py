@@ -79,6 +79,10 @@ def test_the_bound_is_never_below_the_error(seed, a, variance, max_steps, missin
     check(reference, y, windows=WINDOWS, max_steps=max_steps)
 
 
+def test_windows_that_are_far_too_narrow_still_converge():
+    assert check(Reference("Poisson", 0.999, 1e-6), Y, windows=WINDOWS).converged
+
+
 def features_together(seed):
     """One random combination of dynamics, observations, data, solver, windows and precision."""
     rng = np.random.default_rng(seed)
