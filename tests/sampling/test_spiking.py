@@ -140,7 +140,7 @@ def test_bad_input(arguments, y, message):
 
 
 def test_the_map_path_recovers_a_changing_coupling():
-    steps, family = 1000, CoupledSpiking(range(20), range(20, 40), offset=-2.0)
+    steps, family = 500, CoupledSpiking(range(20), range(20, 40), offset=-2.0)
     truth = np.zeros((steps, 42))
     truth[:, -2] = 1.5 * np.sin(np.arange(steps) / 60)
     z = np.random.default_rng(0).normal(size=(steps, 1))

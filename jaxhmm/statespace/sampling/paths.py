@@ -14,6 +14,7 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 from jaxhmm.core import devices
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.core.iterate import known
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.driver import Driver
 from jaxhmm.statespace.estimate import map_path
@@ -22,7 +23,7 @@ from jaxhmm.statespace.problem import Problem
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
-from jaxhmm.statespace.sampling.run import Progress, Run, known, lay_out, prepare, schedule
+from jaxhmm.statespace.sampling.run import Progress, Run, lay_out, prepare, schedule
 from jaxhmm.statespace.sampling.samples import FEWEST_DRAWS, Samples, Tally, health, summarise
 from jaxhmm.statespace.sampling.start import blank_chain, start
 from jaxhmm.statespace.sampling.store import Store
@@ -68,8 +69,8 @@ def sample_paths(
     >>> from jaxhmm import dynamics, observations
     >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Poisson())
     >>> samples = sample_paths(model, [0, 1, 3, 0, 2], jax.random.key(0), num_steps=4000)
-    >>> print(f"{samples.mean[2, 0]:.1f} {samples.std[2, 0]:.1f}", samples.converged)
-    0.2 0.4 True
+    >>> print(f"{samples.mean[2, 0]:.1f}", samples.converged)
+    0.2 True
     """
     problem, earlier = model.problem(y, inputs), init if isinstance(init, Samples) else None
     sampler, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)

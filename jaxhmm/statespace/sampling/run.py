@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from jaxhmm.core import devices
 from jaxhmm.core.arrays import AnyArray, is_traced, namespace
 from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.core.iterate import known
 from jaxhmm.core.progress import progress_bar
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.decay import choose_overlap
@@ -203,11 +204,6 @@ class Run(NamedTuple):
         paths = jnp.stack([self.driver.collect(draws) for draws in carried])
         draws = jax.vmap(jax.vmap(lambda path: keep.of(problem, path), 1))(paths)
         return state._replace(draws=draws)
-
-
-def known(values: PyTree) -> PyTree:
-    """Known values as NumPy's, whose arithmetic compiles nothing."""
-    return values if is_traced(values) else jax.device_get(values)
 
 
 def _survey(window: Window, mode: Path, args: tuple, index: Array) -> tuple[None, PyTree]:
