@@ -17,7 +17,7 @@ from jaxhmm import dynamics, observations
 GROUP = "MAP paths"
 TOL = 1e-4
 A, VARIANCE, OFFSET = 0.95, 1 - 0.95**2, -3.0
-LBFGS_SECONDS = 20
+LBFGS_SECONDS = 30
 
 
 def run(peers):
