@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.devices import total
+from jaxhmm.core.transforms import anywhere
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Logs, Moves, Scaled
 from jaxhmm.trellis.block import Block, Filter, Posterior, Sparse
 from jaxhmm.trellis.layout import Layout
@@ -123,9 +124,12 @@ class Lanes:
         )
         return run._replace(per_block=per_block, per_step=per_step), bare
 
-    def run_backward(self, visit: Callable, arithmetic: AbstractArithmetic, repair: Repair) -> Run:
+    def run_backward(
+        self, forward: Run, visit: Callable, arithmetic: AbstractArithmetic, repair: Repair
+    ) -> Run:
         ones = jnp.full_like(self.restart, arithmetic.one)
-        return run_lanes(visit, ones, self.plan.layout, repair, arithmetic, True)
+        failed = anywhere(forward.seam_error > 0) & (self.plan.repair.rounds > 1)
+        return run_lanes(visit, ones, self.plan.layout, repair, arithmetic, True, ~failed)
 
     def _moves(self, arithmetic: AbstractArithmetic, reverse: bool, columns: Any = None) -> Moves:
         matrix = self.model.log_transition(columns or {})
@@ -162,7 +166,7 @@ def posterior_pass(lanes: Lanes, report: Callable[[Posterior], Yield]) -> Pass:
         back = posterior.handed_back if lanes.chunk else None
         return swept.leaving, Yield(((sums, back), posterior.check), per_step)
 
-    second = lanes.run_backward(visit, arithmetic, lanes.plan.repair)
+    second = lanes.run_backward(first, visit, arithmetic, lanes.plan.repair)
     (sums, back), checks = _sum_blocks(second.per_block[0]), second.per_block[1]
     return _after(found, second, back)._replace(sums=sums, underflow=jnp.isnan(checks).any())
 
@@ -192,7 +196,7 @@ def path_pass(lanes: Lanes, key: PRNGKeyArray | None) -> Pass:
 
     # A splice of two paths is no path, so if no other plan follows, the seams are always mended.
     repair = plan.repair if plan.repair.rounds > 1 else Repair(rounds=2**30, patient=True)
-    second = lanes.run_backward(visit, choice, repair)
+    second = lanes.run_backward(first, visit, choice, repair)
     return _after(found, second, _sum_blocks(second.per_block))
 
 

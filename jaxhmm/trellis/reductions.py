@@ -53,7 +53,7 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
 
 
 def _reduce(x: Array, pair: Callable, whole: Callable) -> Array:
-    short = len(x) <= _LONGEST_CHAIN and on_cpu()
+    short = len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and on_cpu()
     if not short:
         return whole(x, 0)
     result = functools.reduce(pair, [x[i] for i in range(len(x))])

@@ -62,8 +62,12 @@ def run_lanes(
     repair: Repair,
     arithmetic: AbstractArithmetic,
     reverse: bool,
+    worthwhile: Bool[Array, ""] | bool = True,
 ) -> Run:
-    """Calls `visit(block, message)` until each block has been entered with the right message."""
+    """Calls `visit(block, message)` until each block has been entered with the right message.
+
+    Windows that are not `worthwhile`, because their plan has already failed, do not run.
+    """
     count = layout.blocks
     # Traced once, for the shapes and the loop both. Reverse mode recomputes each block.
     visit = jax.jit(jax.checkpoint(visit, prevent_cse=False))
@@ -122,7 +126,7 @@ def run_lanes(
     if not layout.windowed:
         _, run = jax.lax.fori_loop(0, count, lambda i, carry: advance(i, *carry), (start, run))
     else:
-        state = (jnp.int32(-repair.warm_up // count), start, guess, run, jnp.array(True))
+        state = (jnp.int32(-repair.warm_up // count), start, guess, run, jnp.asarray(worthwhile))
         run = jax.lax.while_loop(lambda state: state[-1], one_round, state)[3]
     rows = jax.tree.map(
         lambda x, like: x.reshape(layout.size, *like.shape[:-1]), run.per_step, shapes.per_step
