@@ -74,7 +74,8 @@ def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
         (k, unit), matrix = place, sweep(*state)
         pivot, column = matrix[k, k], matrix[k] * (1 - unit) - unit
         # Rounding may leave a tiny pivot negative.
-        row = column * jnp.where(pivot == 0, 0, 1 / jnp.abs(pivot))[None]
+        size = jnp.abs(pivot)
+        row = column * jnp.where(size < jnp.finfo(size.dtype).tiny, 0, 1 / size)[None]
         return (matrix, unit, column, row), pivot
 
     units, zeros = jnp.eye(len(matrix), dtype=matrix.dtype)[..., None], jnp.zeros_like(matrix[0])

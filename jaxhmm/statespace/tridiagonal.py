@@ -74,6 +74,8 @@ def _eliminate(own: Stack, ahead: Stack, precision: Stack, linked: Array, free: 
 
     known = accumulate(update, ahead, precision, linked, free, own)
     pivots = where_rows(free, known + where_rows(later(linked), _next(ahead)), 1)
+    # A GPU keeps subnormal numbers, whose reciprocals overflow.
+    pivots = jnp.where(jnp.abs(pivots) < limits.tiny, 0, pivots)
     return where_rows(free, jnp.where(pivots == 0, 0, 1 / pivots)), pivots
 
 

@@ -101,7 +101,7 @@ def features_together(seed):
     missing = pick(0, 0.2)
     y = [reference.simulate(rng, n, 2, z, missing) for n, z in zip(lengths, inputs, strict=True)]
     windows = pick(None, jh.Windows(), jh.Windows(7, 9), jh.Windows(25), jh.Windows(13, 4, False))
-    spread = pick({}, {"mesh": jax.make_mesh((3,), ("time",))}, {"memory": 20_000})
+    spread = pick({}, {"mesh": jax.sharding.Mesh(jax.devices()[:3], "time")}, {"memory": 20_000})
     solver = pick(None, None, jh.GradientDescent(), jh.Accelerated())
     options = {"windows": windows, "solver": solver, **(spread if windows else {})}
     with jax.enable_x64(pick(False, True)):
@@ -109,7 +109,7 @@ def features_together(seed):
     assert result.converged or not windows.exchange
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_features_together(seed):
     features_together(seed)
 

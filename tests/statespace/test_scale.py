@@ -110,6 +110,8 @@ np.save(f"{folder}/x{rank}.npy", result.path.addressable_shards[0].data)
 
 
 def test_devices_exchange_only_their_edges():
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices")
     mesh = jax.make_mesh((4,), ("time",))
 
     def path(y):

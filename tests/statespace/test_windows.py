@@ -58,7 +58,7 @@ def test_exchange_reproduces_the_unwindowed_iterates(windows, devices, memory):
     for k in range(23):
         x, last = ahead - 0.04 * (hessian @ ahead - Y), x
         ahead = x + min(k / (k + 3), 0.7) * (x - last)
-    mesh = devices and jax.make_mesh((devices,), ("time",))
+    mesh = devices and jax.sharding.Mesh(jax.devices()[:devices], "time")
     options = {"windows": windows, "mesh": mesh, "memory": memory, "max_steps": 23}
     result = jh.map_path(NORMAL.model(), Y, 0, solver=jh.Accelerated(0.04, 0.7), **options)
     assert_allclose(result.path, ahead, atol=2e-6)
