@@ -33,10 +33,11 @@ def fit_hmm(
 def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
     """The Viterbi path and the smoothed probabilities."""
     y = table.sequences
-    scores = np.asarray(hmm.log_likelihood(y), float)
+    smoothed = hmm.smooth(y)
+    scores = np.asarray(smoothed.log_likelihood, float)
     if np.isneginf(scores).any():
         raise ValueError(f"No path exists: sequence {scores.argmin() + 1} is impossible.")
-    states, probs = hmm.viterbi(y).states, hmm.smooth(y).probs
+    states, probs = hmm.viterbi(y).states, smoothed.probs
     decoded = np.asarray(states.values)
     shares = np.bincount(decoded, minlength=hmm.num_states) / len(decoded)
     report = Report(model=hmm)
