@@ -4,6 +4,8 @@ Each case has normal columns and about 0.9 on the transition's diagonal, unless 
 """
 
 import logging
+from functools import partial
+from operator import attrgetter
 
 import jax
 import numpy as np
@@ -18,6 +20,8 @@ LONG = [(1, 1_000_000, 2), (1, 1_000_000, 4), (1, 200_000, 16), (1, 50_000, 64),
 BATCHES = [(5_000, 200, 4), (1_000, 200, 16), (250, 200, 64)]
 SHORT = [(1, 100, 4), (1, 1_000, 4)]
 CALLS = ["log-likelihood", "smoothing", "Viterbi", "EM step", "gradient"]
+# The steps of one timed fit. It also scores the model that it returns, and that time counts too.
+EM_STEPS = 4
 
 
 def problem(count, steps, states, columns=3, transition=None, spread=1.0):
@@ -56,10 +60,6 @@ def our_calls(arrays, y, **options):
         "EM step": lambda: (jh.fit_em(hmm, data, max_steps=EM_STEPS, tol=0).history[0],),
         "gradient": lambda: gradient(hmm, data),
     }
-
-
-# Steps in one timed fit. A fit also scores the model that it returns, which is counted in.
-EM_STEPS = 4
 
 
 def hmmlearn_calls(arrays, y, implementation="scaling"):
@@ -141,7 +141,24 @@ def grid(group, shapes, peers, columns=3):
         yield from compare(group, case, our_calls(arrays, y), others)
 
 
+def short_under_jit(peers):
+    """Called as dynamax is: compiled by the caller, on device data, so with no checks."""
+    for _, steps, states in SHORT:
+        arrays, y = problem(1, steps, states)
+        hmm, data = build(*arrays), jax.numpy.asarray(y[0])
+        calls = {
+            "log-likelihood": lambda hmm, y: (hmm.log_likelihood(y),),
+            "smoothing": lambda hmm, y: attrgetter("log_likelihood", "probs")(hmm.smooth(y)),
+            "Viterbi": lambda hmm, y: attrgetter("log_prob", "states")(hmm.viterbi(y)),
+        }
+        ours = {name: partial(jax.jit(call), hmm, data) for name, call in calls.items()}
+        others = {"dynamax": dynamax_calls(arrays, y)} if peers else {}
+        case = f"1 × {steps:,}, K = {states}"
+        yield from compare("One short sequence, under jit", case, ours, others, list(calls))
+
+
 def run(peers):
     yield from grid("One long sequence", LONG, peers)
     yield from grid("Batches of short sequences", BATCHES, peers)
     yield from grid("One short sequence", SHORT, peers)
+    yield from short_under_jit(peers)

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.devices import spans_processes
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences, require_entries
@@ -98,8 +99,7 @@ def read_data(hmm: Any, y: Any, inputs: Any, labels: Any) -> tuple[dict[str, Seq
     if inputs is None and isinstance(hmm._transition, AbstractTransition):
         raise ValueError("The transition depends on covariates, so inputs= is needed.")
     if inputs is not None and not is_traced(data["inputs"]):
-        finite = np.isfinite(data["inputs"].values)
-        require_entries(finite, data["inputs"], "inputs", "inputs must be finite; fill any gaps")
+        _check_inputs(data["inputs"])
     if hmm.scores.transition is None:
         data["moves"] = moves_by_step(hmm.transition, observed)
     return data, many
@@ -113,6 +113,15 @@ def check_data(hmm: Any, data: dict[str, Sequences]) -> None:
         valid = np.isin(labels, np.arange(-1, hmm.num_states)) | np.isnan(labels)
         rule = f"a label must be a state from 0 to {hmm.num_states - 1}, or -1 or NaN if unknown"
         require_entries(valid, data["labels"], "labels", rule)
+
+
+def _check_inputs(inputs: Sequences) -> None:
+    # The extremes show any NaN or infinity, with no array as large as the data.
+    if spans_processes(inputs.values) or inputs.values.size == 0:
+        return
+    values = np.asarray(inputs.values)
+    if not np.isfinite([values.min(), values.max()]).all():
+        require_entries(np.isfinite(values), inputs, "inputs", "it must be finite; fill any gaps")
 
 
 def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:

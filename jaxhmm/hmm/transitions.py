@@ -84,6 +84,12 @@ class Logistic(AbstractTransition):
     def num_states(self) -> int:
         return self._baseline.shape[0]
 
+    def units(self, spread: np.ndarray) -> dict[str, np.ndarray]:
+        """The natural size of a step in each parameter, given the spread of each input."""
+        return {
+            "coefficients": 1 / (spread if self.columns is None else spread[list(self.columns)])
+        }
+
     def log_matrices(self, inputs: Float[Array, "F T"]) -> Float[Array, "K K T"]:
         if self.columns is not None:
             if not all(-len(inputs) <= column < len(inputs) for column in self.columns):

@@ -79,7 +79,7 @@ class Layout:
         nothing across a conditional.
         """
         apply = functools.partial(jax.tree.map, turn)
-        if self.lanes == 1 or not on_cpu():
+        if self.size <= 2048 or not on_cpu():
             return apply(tree)
         return jax.lax.cond(
             block >= 0, apply, lambda x: jax.tree.map(jnp.zeros_like, apply(x)), tree

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows
-from jaxhmm.core.devices import count_devices, flatten_mesh, spread_rows
+from jaxhmm.core.devices import count_devices, flatten_mesh, spans_processes, spread_rows
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import record
 
@@ -124,7 +124,7 @@ def as_matrix(values: AnyArray) -> AnyArray:
     """A row for each step. Known values pass through NumPy, since JAX would compile a reshape."""
     if values.ndim == 2:
         return values
-    values = values if is_traced(values) else np.asarray(values)
+    values = values if is_traced(values) or spans_processes(values) else np.asarray(values)
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
