@@ -12,12 +12,14 @@ import benchmarks
 from benchmarks.harness import HEADER, table_line
 
 HELPERS = {"__main__", "figure", "harness"}
+# These run only by name: they need Linux, and some need minutes and gigabytes of disk.
+HEAVY = {"discrete_scale", "full_scale", "two_cores"}
 
 
 def main():
     modules = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", default=sorted(modules - HELPERS))
+    parser.add_argument("suites", nargs="*", default=sorted(modules - HELPERS - HEAVY))
     parser.add_argument("--no-peers", action="store_true", help="time jaxhmm alone")
     parser.add_argument("--figure", metavar="PNG", help="draw the speed-ups")
     options = parser.parse_args()

@@ -140,14 +140,14 @@ def as_array(data: Any, name: str) -> AnyArray:
         return jnp.asarray(data)
     try:
         if np.ma.isMaskedArray(data):
-            return data.astype(np.float64).filled(np.nan)
+            return np.ma.filled(data.astype(np.float64), np.nan)
         array = np.asarray(data)
         if array.dtype.kind in "biuf":
             return array
         if array.dtype.kind != "O":
             raise TypeError(f"its entries have type {array.dtype}")
-        if hasattr(data, "isna"):
-            array = np.where(np.asarray(data.isna()), np.nan, array)
+        if find_missing := getattr(data, "isna", None):
+            array = np.where(np.asarray(find_missing()), np.nan, array)
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(

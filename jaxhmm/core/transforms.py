@@ -31,10 +31,10 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     `equinox.filter_jit` does the same, but its dispatch takes longer than decoding 1,000 steps.
     """
 
-    def run(arrays: list[Any], structure: Any, others: tuple[Any, ...]) -> R:
+    def run(arrays: list[Any], structure: Any, others: tuple[Any, ...]) -> Any:
         leaves = [other if a is None else a for a, other in zip(arrays, others, strict=True)]
         args, kwargs = jax.tree.unflatten(structure, leaves)
-        return function(*args, **kwargs)
+        return function(*args, **kwargs)  # pyright: ignore[reportCallIssue]
 
     run.__name__ = function.__name__
     jitted = jax.jit(run, static_argnums=(1, 2))

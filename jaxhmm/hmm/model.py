@@ -82,9 +82,7 @@ class HMM(eqx.Module):
     def scores(self) -> Scores:
         """The model as the trellis reads it."""
         moves = self._transition
-        by_step = (
-            isinstance(moves, Probabilities) and len(moves.shape) > len(self._initial.shape) + 1
-        )
+        by_step = isinstance(moves, Probabilities) and len(moves.shape) == 3
         return Scores(self._initial, None if by_step else moves, self.emission)
 
     def log_likelihood(

@@ -85,9 +85,8 @@ def residuals(hmm: Any, inference: Inference, key: PRNGKeyArray | None) -> Any:
     found = inference.run(Partial(filter_pass, report=_predictive_cdf))
     inference.per_sequence(found)
     y = inference.data["y"]
-    scores = trim_rows(
-        _normal_scores(*found.per_step, key, hmm.emission.event_shape), len(y.values)
-    )
+    below, upto = found.per_step
+    scores = trim_rows(_normal_scores(below, upto, key, hmm.emission.event_shape), len(y.values))
     return y.with_values(scores) if inference.many else scores
 
 

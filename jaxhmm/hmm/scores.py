@@ -45,7 +45,7 @@ class Scores(AbstractScores):
         moves = self.transition
         if not isinstance(moves, Probabilities) or moves.zeros is None:
             return None
-        return moves.support.reshape(-1, self.num_states, self.num_states).any(0)
+        return moves.support
 
     def log_transition(self, columns: Columns) -> Float[Array, "K K *T"]:
         if self.transition is None:

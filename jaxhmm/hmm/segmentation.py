@@ -34,4 +34,4 @@ def segments(states: Any) -> np.recarray:
     columns = {"sequence": sequence} if many else {}
     columns |= {"state": values[cuts[:-1]].astype(np.int64), "start": start}
     columns |= {"stop": start + length, "length": length}
-    return np.rec.fromarrays(list(columns.values()), names=list(columns))
+    return np.rec.fromarrays(list(columns.values()), dtype=[(name, int) for name in columns])

@@ -66,7 +66,9 @@ def run(
     @fastest.def_jvp
     def fastest_jvp(primals: tuple, tangents: tuple) -> tuple[Found, Found]:
         plan = candidates(model, steps, Sequential(), None, maximise)[-1]
-        return eqx.filter_jvp(lambda problem: attempt(*problem, plan, None)[0], primals, tangents)
+        return eqx.filter_jvp(
+            lambda problem: attempt(*problem, plan=plan, mesh=None)[0], primals, tangents
+        )
 
     return fastest((algorithm, model, steps))
 
@@ -94,12 +96,12 @@ def futile(plan: Plan, seen: Faults) -> Bool[AnyArray, ""]:
 
 
 def _first_sound(ladder: tuple[Plan, ...], problem: tuple, mesh: Mesh | None) -> Found:
-    found, faults = attempt(*problem, ladder[0], mesh)
+    found, faults = attempt(*problem, plan=ladder[0], mesh=mesh)
     known = not is_traced(faults)
     seen = latest = np.asarray(faults) if known else faults
     for plan in ladder[1:]:
         needed = (latest[0] | latest[1]) & ~futile(plan, seen)
-        again = functools.partial(attempt, *problem, plan, mesh)
+        again = functools.partial(attempt, *problem, plan=plan, mesh=mesh)
         if not known:
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
         elif needed:
@@ -133,7 +135,7 @@ def attempt(
 
     everywhere = on_device if mesh is None else shard(on_device, mesh)
     shared, (increments, per_step) = everywhere(arrays, data)
-    totals = sequence_sums(increments, steps.lengths)
+    totals = sequence_sums(increments, jnp.asarray(steps.lengths))
     scaled = isinstance(plan.arithmetic, Scaled)
     underflow = anywhere(shared.underflow | jnp.isnan(totals)) & scaled
     open_seam = anywhere(shared.seam_error > 0) & ~underflow & (plan.repair.rounds > 1)

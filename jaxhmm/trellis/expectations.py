@@ -23,7 +23,7 @@ class Counts(NamedTuple):
     """Expected counts of first states and of moves (if the transition is constant), and more."""
 
     first: Float[Array, " K"]
-    pairs: Float[Array, "K K"] | None
+    pairs: Any  # (K, K), or None
     statistics: PyTree
 
 
@@ -48,7 +48,7 @@ def log_likelihood(
 
 
 def _value(problem: tuple, schedule: Schedule, mesh: Mesh | None) -> Float[Array, " B"]:
-    return run(FORWARD, *problem, schedule, mesh).log_likelihood
+    return run(FORWARD, *problem, schedule=schedule, mesh=mesh).log_likelihood
 
 
 _one = eqx.filter_custom_jvp(_value)

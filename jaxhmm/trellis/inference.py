@@ -54,8 +54,7 @@ class Inference:
             return self._resume(previous)
         self._require_room(1)
         found = self.run(_FILTER)
-        total = self.per_sequence(found)
-        return Filtered(self.per_step(found.per_step), total, found.handed_on, found.seam_error)
+        return _filtered(found, self.per_step(found.per_step), self.per_sequence(found))
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
         self._require_room(1 + backward + pairs * self.model.num_states)
@@ -120,10 +119,15 @@ class Inference:
         found = run(_FILTER, self.model, steps, self.schedule, self.mesh)
         total = previous.log_likelihood + self.per_sequence(found)
         probs = trim_rows(found.per_step, len(led["y"].values), start=1)
-        return Filtered(probs, total, found.handed_on, found.seam_error)
+        return _filtered(found, probs, total)
 
 
 _FILTER = Partial(filter_pass, report=lambda filter: filter.probs, last=True)
+
+
+def _filtered(found: Found, probs: PerStep, total: Float[Array, "*B"]) -> Filtered:
+    assert found.handed_on is not None
+    return Filtered(probs, total, found.handed_on, found.seam_error)
 
 
 def _smoothed(posterior: Posterior, backward: bool, pairs: bool) -> Yield:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
@@ -196,10 +197,8 @@ class _Job:
         )
         error = max(found.seam_error for found in founds)
         last = founds[-1].handed_on
-        joined = Found(
-            totals.astype(dtype), totals.sum().astype(dtype), sums, rows, error, last, None
-        )
-        return jax.device_put(joined)
+        fields = totals.astype(dtype), totals.sum().astype(dtype), sums, rows, error, last, None
+        return Found(*jax.device_put(fields))
 
 
 def _watched(items: Iterable[Any], chunks: range) -> Iterator[Any]:
