@@ -1,6 +1,7 @@
 """The one driver that runs any solver or sampler over windows, wherever the rows lie."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,11 @@ class Driver:
         precise, pending, reports = float_dtype() == np.float64, collections.deque(), []
         arrays, static = eqx.partition((self.problem.shared, args), eqx.is_array)
 
+        def read(start: int, part: np.ndarray) -> np.ndarray:
+            return mapped.read_rows(
+                part, start - cut.halo, start + span + cut.halo, stored_type(part)
+            )
+
         def work(rows: Any, values: Any, start: int, device: Any) -> tuple[Any, Totals]:
             with jax.enable_x64(precise):  # JAX's settings belong to a thread.
                 shared, args = eqx.combine(arrays, static)
@@ -133,11 +139,7 @@ class Driver:
 
         with ThreadPoolExecutor(len(targets)) as pool:
             for start, device in zip(range(0, steps, span), itertools.cycle(targets)):
-                edges = (start - cut.halo, start + span + cut.halo)
-                rows, values = jax.tree.map(
-                    lambda part, edges=edges: mapped.read_rows(part, *edges, stored_type(part)),
-                    (self.rows, state),
-                )
+                rows, values = jax.tree.map(functools.partial(read, start), (self.rows, state))
                 pending.append((start, pool.submit(work, rows, values, start, device)))
                 # A span is overwritten only once the next has read its edge.
                 if len(pending) > len(targets):
