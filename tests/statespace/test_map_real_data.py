@@ -45,6 +45,7 @@ def test_linear_track(data_folder, unit, b, s, log_likelihood):
     assert_allclose(fit.log_likelihood, log_likelihood, atol=5e-3)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:statsmodels")
 def test_laplace_is_the_kalman_smoother():
     rng = np.random.default_rng(0)
     reference = Reference("Normal", *COUPLED, loading=rng.normal(size=(3, 2)))
