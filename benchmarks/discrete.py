@@ -83,27 +83,34 @@ def hmmlearn_calls(arrays, y, implementation="scaling"):
 
 
 def dynamax_calls(arrays, y):
-    """Its EM step is the E-step alone, and its Viterbi gives no score."""
-    from dynamax.hidden_markov_model import DiagonalGaussianHMM
+    """Its array-level functions with a plain density, which are faster than its model classes.
 
-    hmm = DiagonalGaussianHMM(*arrays[2].shape)
-    names = "initial_probs", "transition_matrix", "emission_means", "emission_scale_diags"
-    params, _ = hmm.initialize(**dict(zip(names, map(jax.numpy.asarray, arrays), strict=True)))
+    Its EM step is the E-step alone, with no emission statistics, and its Viterbi gives no score.
+    """
+    from dynamax import hidden_markov_model as dynamax
+
+    params = [jax.numpy.asarray(array) for array in arrays]
     data = jax.numpy.asarray(y[0] if len(y) == 1 else y)
 
     def mapped(function):
-        return function if len(y) == 1 else jax.vmap(function, (None, 0))
+        def call(params, y):
+            initial, transition, mean, scale = params
+            scores = jax.scipy.stats.norm.logpdf(y[:, None], mean[None], scale[None]).sum(-1)
+            return function(initial, transition, scores)
 
-    def smooth(params, y):
-        posterior = hmm.smoother(params, y)
-        return posterior.marginal_loglik, posterior.smoothed_probs
+        return call if len(y) == 1 else jax.vmap(call, (None, 0))
 
+    def smoother(*fields):
+        read = attrgetter("marginal_loglik", *fields)
+        return mapped(lambda *args: read(dynamax.hmm_smoother(*args)))
+
+    log_likelihood = mapped(lambda *args: (dynamax.hmm_filter(*args).marginal_loglik,))
     calls = {
-        "log-likelihood": mapped(lambda *args: (hmm.marginal_log_prob(*args),)),
-        "smoothing": mapped(smooth),
-        "Viterbi": mapped(lambda *args: (None, hmm.most_likely_states(*args))),
-        "EM step": mapped(lambda *args: hmm.e_step(*args)[::-1]),
-        "gradient": jax.value_and_grad(lambda *args: mapped(hmm.marginal_log_prob)(*args).sum()),
+        "log-likelihood": log_likelihood,
+        "smoothing": smoother("smoothed_probs"),
+        "Viterbi": mapped(lambda *args: (None, dynamax.hmm_posterior_mode(*args))),
+        "EM step": smoother("smoothed_probs", "trans_probs"),
+        "gradient": jax.value_and_grad(lambda *args: log_likelihood(*args)[0].sum()),
     }
     compiled = {name: jax.jit(call) for name, call in calls.items()}
     return {name: lambda call=call: call(params, data) for name, call in compiled.items()}
