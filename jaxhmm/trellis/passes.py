@@ -171,8 +171,11 @@ def posterior_pass(lanes: Lanes, report: Callable[[Posterior], Yield]) -> Pass:
     return _after(found, second, back)._replace(sums=sums, underflow=jnp.isnan(checks).any())
 
 
-def path_pass(lanes: Lanes, key: PRNGKeyArray | None) -> Pass:
-    """Forward, then back along one path: the best, or with `key` a draw from the posterior."""
+def path_pass(lanes: Lanes, key: PRNGKeyArray | None, offset: Any = 0) -> Pass:
+    """Forward, then back along one path: the best, or with `key` a draw from the posterior.
+
+    `offset` is the place of row 0 in the whole data, so that no cut changes a draw.
+    """
     plan, choice = lanes.plan, Choice()
     keep = plan.layout.size * lanes.model.num_states <= _MOST_SCORES_KEPT or plan.layout.blocks == 1
     first, found = lanes.run_forward(lambda filter: Yield(filter.log_probs if keep else (), ()))
@@ -186,7 +189,7 @@ def path_pass(lanes: Lanes, key: PRNGKeyArray | None) -> Pass:
         if key is not None:
             within = index * plan.layout.steps + jnp.arange(plan.layout.steps)
             times = within[:, None] + plan.layout.first_steps()[None]
-            scores += _gumbel(key, times.ravel(), scores)
+            scores += _gumbel(key, times.ravel().astype(jnp.uint32) + offset, scores)
         swept = lanes.backward(choice, block, scores, message)
         back = None
         if lanes.chunk:

@@ -112,9 +112,8 @@ class _Job:
 
     def side_by_side(self) -> Found | None:
         threads, seams = self.stream.threads, np.flatnonzero(self.inside)
-        # A draw has no message to guess, and a schedule asked for by name is run as it stands.
-        draws = self.algorithm.keywords.get("key") is not None
-        if len(seams) and (draws or self.stream.schedule is not None):
+        # A schedule asked for by name is run as it stands.
+        if len(seams) and self.stream.schedule is not None:
             return None
         entries, exits = [self.neutral] * len(self.cuts), [self.neutral] * len(self.cuts)
         for cut in seams:
@@ -162,8 +161,7 @@ class _Job:
     def _chunk(self, index: int, entry: Any, exit: Any, algorithm: Any = None) -> _Part:
         """Runs a chunk, and stores its rows."""
         start, stop = self.cuts[index : index + 2]
-        algorithm = algorithm or _with_own_key(self.algorithm, index)
-        found, owners = self._run(algorithm, start, stop, entry, exit)
+        found, owners = self._run(algorithm or self.algorithm, start, stop, entry, exit)
         parts, structure = jax.tree.flatten(found.per_step)
         for place, part in enumerate(parts):
             # `setdefault` is atomic, so the threads end up with one array.
@@ -172,8 +170,10 @@ class _Job:
             whole[start:stop] = np.asarray(part)[int(start > 0) :][: stop - start]
         return _Part(jax.tree.map(np.asarray, found._replace(per_step=None)), owners, structure)
 
-    def _run(self, algorithm: Algorithm, start: int, stop: int, entry: Any, exit: Any) -> tuple:
+    def _run(self, algorithm: Partial, start: int, stop: int, entry: Any, exit: Any) -> tuple:
         stream, first = self.stream, max(start - 1, 0)
+        if algorithm.keywords.get("key") is not None:
+            algorithm = Partial(algorithm.func, **algorithm.keywords, offset=np.uint32(first))
         lengths = np.diff(np.clip(self.ends, first, stop), prepend=first)
         owners = np.flatnonzero(lengths)
         parts = {
@@ -214,9 +214,3 @@ def _agree(a: Any, b: Any) -> bool:
 
 def _sliceable(values: Any) -> Any:
     return np.asarray(values) if on_cpu() else values
-
-
-def _with_own_key(algorithm: Partial, index: int) -> Partial:
-    """Chunks that draw at random must not share their noise."""
-    key = algorithm.keywords.get("key")
-    return algorithm if key is None else Partial(algorithm.func, key=jax.random.fold_in(key, index))

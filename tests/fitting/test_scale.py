@@ -93,6 +93,8 @@ rows = jax.NamedSharding(mesh, jax.P("time"))
 y = jax.make_array_from_process_local_data(rows, np.load(f"{folder}/y{rank}.npy"))
 start = jh.HMM(np.ones(3) / 3, 0.7 * np.eye(3) + 0.1, jh.emissions.Normal([1.0, 8, 22], 2.0))
 np.save(f"{folder}/history{rank}.npy", jh.fit_em(start, y, 4, 0, mesh=mesh).history)
+states = start.viterbi(y, mesh=mesh).states
+np.save(f"{folder}/states{rank}.npy", states.addressable_shards[0].data)
 """
 
 
@@ -113,3 +115,5 @@ def test_two_processes_agree_with_one(start, noisy, tmp_path):
     for rank in "01":
         history = np.load(tmp_path / f"history{rank}.npy")
         np.testing.assert_allclose(history, jh.fit_em(start, noisy, **OPTIONS).history, 2e-6)
+    states = np.concatenate([np.load(tmp_path / f"states{rank}.npy") for rank in "01"])
+    np.testing.assert_array_equal(states, start.viterbi(noisy).states)

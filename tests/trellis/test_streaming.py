@@ -45,6 +45,14 @@ def test_chunks_side_by_side(monkeypatch, kind, guessed):
     assert_allclose(total[2], recursions(initial, transition, scores[2]).log_likelihood, rtol=1e-5)
 
 
+def test_a_posterior_draw_does_not_depend_on_the_chunks(monkeypatch):
+    hmm = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Normal([0, 1], 1))
+    key, y = jax.random.key(0), np.random.default_rng(0).normal(size=100)
+    whole = hmm.sample_posterior(key, y)
+    monkeypatch.setattr(streaming, "CHUNK_NUMBERS", {"cpu": 128, "accelerator": 128})
+    assert hmm.sample_posterior(key, y).tolist() == whole.tolist()
+
+
 def test_a_result_that_cannot_fit_is_refused():
     scores = np.broadcast_to(np.zeros(256, np.float32), (10_000_000, 256))
     with pytest.raises(ValueError, match=r"GB.*Leave out pairs"):
