@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +15,13 @@ from jaxhmm.chain.estimation import StandardErrors, estimate, standard_errors
 from jaxhmm.chain.likelihood import log_likelihoods, read_states
 from jaxhmm.chain.simulation import sample_states
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.summary import describe
 
 _log_value = jax.jit(lambda laws: laws.log_value)
 
 
-class MarkovChain(eqx.Module):
+class MarkovChain(AbstractModel):
     """A chain on the states 0..K-1, with P(x_0 = i) = initial[i] and P(i → j) = transition[i, j].
 
     Analysis costs O(K³). A plain call works in float64 whatever JAX's setting; under `jit`,
@@ -60,9 +59,6 @@ class MarkovChain(eqx.Module):
     @property
     def num_states(self) -> int:
         return self._initial.shape[-1]
-
-    def __repr__(self) -> str:
-        return describe(self)
 
     def log_likelihood(self, states: Any) -> Float[Array, "*B"]:
         """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""

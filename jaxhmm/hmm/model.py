@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import equinox as eqx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.summary import describe
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.prediction import Forecast, forecast, residuals
 from jaxhmm.hmm.scores import Scores, infer
@@ -17,7 +16,7 @@ from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 
 
-class HMM(eqx.Module):
+class HMM(AbstractModel):
     """A Markov chain on K states, seen only through an emission at each step.
 
     p(x, y) = initial[x_0] · Π_{t≥1} transition[x_{t-1}, x_t] · Π_t emission(y_t | x_t)
@@ -174,6 +173,3 @@ class HMM(eqx.Module):
         an interval of probability: its middle is taken, or with `key` a uniform draw from it.
         """
         return residuals(self, infer(self, y, inputs), key)
-
-    def __repr__(self) -> str:
-        return describe(self)

@@ -4,7 +4,6 @@ import functools
 import operator
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +11,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
-from jaxhmm.core.summary import describe
+from jaxhmm.core.models import AbstractModel
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.problem import Problem, Rows, Shared, check_entries, read_problem
 from jaxhmm.statespace.window import Window
 
 
-class StateSpaceModel(eqx.Module):
+class StateSpaceModel(AbstractModel):
     """A hidden path x of shape (n, d) that moves by `dynamics` and is seen through `observation`.
 
     >>> from jaxhmm import dynamics, observations
@@ -39,9 +38,6 @@ class StateSpaceModel(eqx.Module):
                 f"observation must come from jaxhmm.observations, but is {observation!r}."
             )
         self.dynamics, self.observation = dynamics, observation
-
-    def __repr__(self) -> str:
-        return describe(self)
 
     def problem(self, y: Any, inputs: Any = None) -> Problem:
         """The model joined with checked data, as the algorithms take it."""
