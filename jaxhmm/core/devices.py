@@ -17,6 +17,7 @@ from jaxtyping import Array, PyTree
 
 from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.buckets import pad_rows, trim_rows
+from jaxhmm.core.threads import count_cores
 
 AXIS = "shards"
 _MOST_THREADS = 4
@@ -43,8 +44,7 @@ def workers(mesh: Mesh | None) -> list[Any]:
     """Where independent pieces of work may run at once. `None` is the default device."""
     if mesh is not None:
         return list(mesh.devices.flat)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return [None] * (min(cores or 1, _MOST_THREADS) if on_cpu() else 1)
+    return [None] * (min(count_cores(), _MOST_THREADS) if on_cpu() else 1)
 
 
 def on_cpu(mesh: Mesh | None = None) -> bool:

@@ -1,6 +1,5 @@
 """Successive halving: each start takes some steps of EM, the weaker half is dropped, and so on."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.threads import count_cores
 from jaxhmm.fitting.runs import History, Run, block_size
 from jaxhmm.hmm.baum_welch import Climb, begin, raised
 from jaxhmm.hmm.climber import Climber
@@ -96,5 +96,5 @@ def _side_by_side(runners: list[Runner], climber: Climber, goal: int) -> list[Ru
     # The devices of a mesh must meet their programs in one order, and brief ones gain nothing.
     if climber.mesh is not None or climber.work < _BRIEF:
         return list(map(advance, runners))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(count_cores(), _MOST_THREADS)) as pool:
         return list(pool.map(advance, runners))
