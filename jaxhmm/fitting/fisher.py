@@ -20,7 +20,7 @@ from jaxhmm.core.names import leaf_names
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.marginal import Trials
 from jaxhmm.fitting.runs import Run
-from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.sampling.evidence import log_evidence
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC, Tuning

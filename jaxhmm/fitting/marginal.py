@@ -16,14 +16,14 @@ from jaxhmm.core.iterate import Limits
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import compiled
-from jaxhmm.statespace.approximation import approximate
-from jaxhmm.statespace.hessian import with_derivatives
-from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.hessian import with_derivatives
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.modes.approximation import approximate
 from jaxhmm.statespace.observations import Normal
-from jaxhmm.statespace.problem import Problem, Rows, Shared, stored_type
 from jaxhmm.statespace.solvers import Newton
-from jaxhmm.statespace.window import Window
 
 _MOST_NEWTON_STEPS, _NEWTON_PATIENCE = 100, 10
 

@@ -18,9 +18,9 @@ from jaxhmm.fitting import fisher, freedom, marginal, uncertainty
 from jaxhmm.fitting.ascent import Ascent, ascend
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import Run, check_limits
+from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.problem import Problem
 from jaxhmm.statespace.sampling.paths import find_mode, read_key
 
 _METHODS = ("auto", "laplace", "sampling")

@@ -13,9 +13,9 @@ from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.statespace.dynamics import AbstractDynamics
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.observations import AbstractObservation
-from jaxhmm.statespace.problem import Problem, Rows, Shared, check_entries, read_problem
-from jaxhmm.statespace.window import Window
 
 
 class StateSpaceModel(AbstractModel):

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxhmm.core.arrays import AnyArray, einsum, finite_array, is_traced, namespace, to_device
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Positive
-from jaxhmm.statespace.matrices import gram_sum
+from jaxhmm.statespace.algebra.matrices import gram_sum
 
 FOREVER = 2**30
 

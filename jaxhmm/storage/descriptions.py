@@ -20,7 +20,7 @@ from jaxhmm.chain import MarkovChain
 from jaxhmm.core.summary import arguments
 from jaxhmm.hmm import HMM, transitions
 from jaxhmm.statespace import StateSpaceModel, dynamics, observations
-from jaxhmm.statespace.laws import AbstractLaw
+from jaxhmm.statespace.dynamics.laws import AbstractLaw
 
 Arrays = dict[str, np.ndarray]
 _PARTS = (

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import AnyArray
 from jaxhmm.core.summary import describe
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.matrices import Path, Stack
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Path, Stack
 
 # Up to this many states, a d × d matrix for each step is affordable.
 DENSE_LIMIT = 32

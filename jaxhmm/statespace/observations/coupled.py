@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities, devices, mapped
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, require, to_device
-from jaxhmm.statespace.matrices import Path, Stack, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.observations.base import AbstractObservation, Data
 from jaxhmm.statespace.observations.families import Bernoulli
 from jaxhmm.statespace.spiking.normaliser import SILENT, Fields, log_normaliser, sample_groups

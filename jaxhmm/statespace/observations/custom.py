@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.observations.base import AbstractObservation, Data
 from jaxhmm.statespace.parameters import Function
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core.arrays import AnyArray, einsum, finite_array, to_device
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.matrices import Path, Stack
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Path, Stack
 from jaxhmm.statespace.observations.base import AbstractObservation, Data
 
 Entries = Float[Array, "T N"]

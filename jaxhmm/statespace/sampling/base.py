@@ -9,10 +9,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.statespace.matrices import Path
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.noise import Noise
-from jaxhmm.statespace.window import Window
 
 # `survey(measure, args)` is the largest `measure(window, mode, args)` over the whole path.
 Survey = Callable[[Callable[[Window, Path, Any], PyTree], Any], PyTree]

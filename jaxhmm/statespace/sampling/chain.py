@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, UInt32
 
-from jaxhmm.statespace.matrices import Path, later, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.moments import Batches, Moments
 from jaxhmm.statespace.sampling.noise import Noise
-from jaxhmm.statespace.window import Window
 
 Count = Int[Any, ""]
 

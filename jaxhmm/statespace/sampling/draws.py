@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from jaxhmm.core import devices
 from jaxhmm.core.arrays import AnyArray, float_dtype
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.energy.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.core.arrays import einsum, is_traced, namespace
-from jaxhmm.statespace.matrices import Path, Stack, where_rows
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
 from jaxhmm.statespace.sampling.blocks import Blocks
 from jaxhmm.statespace.sampling.metric import Metric, correlation_length, multiply
 from jaxhmm.statespace.sampling.noise import Noise
-from jaxhmm.statespace.window import Window
 
 # The length of a trajectory. On a normal law π/2 gives an independent draw; a little more makes up
 # for rejections and frozen rows, without slowing the second moments.

@@ -10,15 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import finite_array, float_dtype, is_traced, require, to_device
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.matrices import Path, Stack, where_rows
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Curvature, Window
 from jaxhmm.statespace.observations import Data
-from jaxhmm.statespace.problem import Problem
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
 from jaxhmm.statespace.sampling.blocks import Blocks
 from jaxhmm.statespace.sampling.metric import Metric, correlation_length
 from jaxhmm.statespace.sampling.noise import Noise
-from jaxhmm.statespace.window import Curvature, Window
 
 # An eighth of the largest stable step. It widens the stiffest direction by 7%, and others by less.
 _SAFE_STEP = 0.25

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.algebra.tridiagonal import factorise
+from jaxhmm.statespace.energy.window import Curvature, Window
 from jaxhmm.statespace.sampling.blocks import Blocks
-from jaxhmm.statespace.tridiagonal import factorise
-from jaxhmm.statespace.window import Curvature, Window
 
 White = Float[Array, "L B d"]
 _MOST_TERMS = 12

@@ -16,10 +16,9 @@ from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.iterate import known
 from jaxhmm.core.windows import Windows
-from jaxhmm.statespace.driver import Driver
-from jaxhmm.statespace.estimate import map_path
+from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.modes.estimate import map_path
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
@@ -27,6 +26,7 @@ from jaxhmm.statespace.sampling.run import Progress, Run, lay_out, prepare, sche
 from jaxhmm.statespace.sampling.samples import FEWEST_DRAWS, Samples, Tally, health, summarise
 from jaxhmm.statespace.sampling.start import blank_chain, start
 from jaxhmm.statespace.sampling.store import Store
+from jaxhmm.statespace.windows.driver import Driver
 
 _AUTOMATIC = Windows()
 _BURN_IN = 200

@@ -16,16 +16,16 @@ from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.iterate import known
 from jaxhmm.core.progress import progress_bar
 from jaxhmm.core.windows import Windows
-from jaxhmm.statespace.decay import choose_overlap
-from jaxhmm.statespace.driver import Driver
-from jaxhmm.statespace.layout import Layout, plan
-from jaxhmm.statespace.matrices import Path
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain, Leg, Schedule, advance
 from jaxhmm.statespace.sampling.draws import Draws
 from jaxhmm.statespace.sampling.samples import Tally
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.windows.decay import choose_overlap
+from jaxhmm.statespace.windows.driver import Driver
+from jaxhmm.statespace.windows.layout import Layout, plan
 
 # How often in burn-in the windows agree on what they share.
 _RETUNINGS = 4

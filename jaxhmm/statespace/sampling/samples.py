@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.core.arrays import is_traced, namespace
-from jaxhmm.statespace.matrices import Path, later, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling import moments
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
-from jaxhmm.statespace.window import Window
 
 # With fewer draws than this, there is nothing to diagnose.
 FEWEST_DRAWS = 16

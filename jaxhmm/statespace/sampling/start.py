@@ -6,15 +6,15 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core.arrays import AnyArray, float_dtype
-from jaxhmm.statespace.driver import Driver
-from jaxhmm.statespace.matrices import Path
-from jaxhmm.statespace.problem import Rows, Shared
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.problem import Rows, Shared
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
 from jaxhmm.statespace.sampling.moments import Batches, Moments
 from jaxhmm.statespace.sampling.samples import strain
 from jaxhmm.statespace.sampling.store import Store
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.windows.driver import Driver
 
 
 def blank_chain(driver: Driver, sampler: AbstractSampler, diagnosed: bool) -> Chain:

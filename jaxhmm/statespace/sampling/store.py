@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxhmm.core.arrays import AnyArray, float_dtype
-from jaxhmm.statespace.driver import Driver
+from jaxhmm.statespace.windows.driver import Driver
 
 
 class Store:

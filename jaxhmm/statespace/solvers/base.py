@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.core.iterate import Iterate, Limits, iterate
-from jaxhmm.statespace.hessian import solve_hessian
-from jaxhmm.statespace.matrices import Path
-from jaxhmm.statespace.problem import Problem
-from jaxhmm.statespace.tiles import run_in_tiles
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.hessian import solve_hessian
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.windows.tiles import run_in_tiles
 
 # A tuple whose first entry is the path.
 State = tuple[Any, ...]

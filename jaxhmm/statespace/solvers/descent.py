@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxhmm.core.arrays import finite_array, require, to_device
-from jaxhmm.statespace.decay import typical_condition
-from jaxhmm.statespace.problem import Problem
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.solvers.base import AbstractSolver, State
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.windows.decay import typical_condition
 
 
 class GradientDescent(AbstractSolver):

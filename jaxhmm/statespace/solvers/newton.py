@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.statespace.hessian import solve_hessian
-from jaxhmm.statespace.matrices import Path
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.hessian import solve_hessian
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.solvers.base import AbstractSolver, State, energy_change
-from jaxhmm.statespace.window import Window
 
 _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST = 2.0**-100

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.statespace.matrices import Path, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, where_rows
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.solvers.base import AbstractSolver, State, energy_change
-from jaxhmm.statespace.window import Window
 
 
 class Optimiser(AbstractSolver):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core import devices
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.energy.window import Window
 
 _HALO = 32
 _TILE_ENTRIES = 2**16

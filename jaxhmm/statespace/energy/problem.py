@@ -13,8 +13,8 @@ from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, requ
 from jaxhmm.core.buckets import pad_rows
 from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences
 from jaxhmm.statespace.dynamics import AbstractDynamics
+from jaxhmm.statespace.dynamics.prior import Prior
 from jaxhmm.statespace.observations import AbstractObservation, Data
-from jaxhmm.statespace.prior import Prior
 
 
 class Shared(NamedTuple):

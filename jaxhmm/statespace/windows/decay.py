@@ -8,9 +8,9 @@ from jaxtyping import Array, Float
 from jaxhmm.core import devices
 from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.buckets import bucket, pad_rows
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.problem import Problem, Rows, Shared, stored_type
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type
+from jaxhmm.statespace.energy.window import Window
 
 _SAMPLE_ENTRIES = 2**15
 # For traced or non-linear models, whose rate is unknown. Exchange mends what it leaves.

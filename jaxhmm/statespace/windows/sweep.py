@@ -12,9 +12,9 @@ from jaxtyping import Array, PyTree
 
 from jaxhmm.core import devices
 from jaxhmm.core.transforms import compiled
-from jaxhmm.statespace.layout import Cut
-from jaxhmm.statespace.problem import Rows, Shared
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.energy.problem import Rows, Shared
+from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.windows.layout import Cut
 
 # (window, state, args, round) -> (new state or None, report). A state is a pytree of arrays with
 # time first. A report is a pytree of small arrays.

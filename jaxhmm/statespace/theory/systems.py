@@ -8,10 +8,10 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from jaxhmm.statespace.energy.problem import build_prior, count_states
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations import AbstractLinked
 from jaxhmm.statespace.parameters import square
-from jaxhmm.statespace.problem import build_prior, count_states
 
 
 class Edges(NamedTuple):

@@ -9,9 +9,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.statespace.lanes import accumulate, in_lanes, invert, multiply, sandwich, scan_rows
-from jaxhmm.statespace.matrices import Path, Stack, later, product, where_rows
-from jaxhmm.statespace.window import Curvature
+from jaxhmm.statespace.algebra.lanes import (
+    accumulate,
+    in_lanes,
+    invert,
+    multiply,
+    sandwich,
+    scan_rows,
+)
+from jaxhmm.statespace.algebra.matrices import Path, Stack, later, product, where_rows
+from jaxhmm.statespace.energy.window import Curvature
 
 
 class Factor(NamedTuple):

@@ -13,12 +13,12 @@ from jaxhmm.core import devices
 from jaxhmm.core.arrays import float_dtype, is_traced
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.densities import HALF_LOG_2PI
-from jaxhmm.statespace.estimate import map_path
+from jaxhmm.statespace.algebra.tridiagonal import factorise
+from jaxhmm.statespace.energy.problem import Rows, Shared
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel, sum_by_sequence
+from jaxhmm.statespace.modes.estimate import map_path
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.problem import Rows, Shared
-from jaxhmm.statespace.tridiagonal import factorise
-from jaxhmm.statespace.window import Window
 
 
 class Laplace(eqx.Module):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.core.arrays import namespace
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.laws import AbstractPotential, Quadratic
-from jaxhmm.statespace.matrices import Matrix, Path, Stack, apply, full, product
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply, full, product
+from jaxhmm.statespace.dynamics.laws import AbstractPotential, Quadratic
 from jaxhmm.statespace.parameters import Function
 
 

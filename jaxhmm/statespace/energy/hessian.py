@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxhmm.statespace.matrices import Path
-from jaxhmm.statespace.tridiagonal import factorise
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.algebra.tridiagonal import factorise
+from jaxhmm.statespace.energy.window import Window
 
 _MOST_PRODUCTS = 2000
 

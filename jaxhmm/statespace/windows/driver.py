@@ -16,9 +16,9 @@ from jaxhmm.core import devices, mapped
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
 from jaxhmm.core.buckets import pad_rows
 from jaxhmm.core.transforms import compiled
-from jaxhmm.statespace.layout import Cut, Layout
-from jaxhmm.statespace.problem import Problem, stored_type
-from jaxhmm.statespace.sweep import Advance, Totals, sweep_resident, sweep_span
+from jaxhmm.statespace.energy.problem import Problem, stored_type
+from jaxhmm.statespace.windows.layout import Cut, Layout
+from jaxhmm.statespace.windows.sweep import Advance, Totals, sweep_resident, sweep_span
 
 _sweep_group = compiled(sweep_span)
 

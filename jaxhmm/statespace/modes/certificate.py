@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.statespace.lanes import accumulate
-from jaxhmm.statespace.matrices import (
+from jaxhmm.statespace.algebra.lanes import accumulate
+from jaxhmm.statespace.algebra.matrices import (
     Matrix,
     Path,
     apply,
@@ -26,11 +26,11 @@ from jaxhmm.statespace.matrices import (
     product,
     where_rows,
 )
+from jaxhmm.statespace.dynamics.prior import Prior
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.parameters import FOREVER
-from jaxhmm.statespace.prior import Prior
-from jaxhmm.statespace.sweep import Totals
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.windows.sweep import Totals
 
 
 class Evidence(NamedTuple):

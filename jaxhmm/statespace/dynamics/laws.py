@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core.arrays import finite_array, to_device
 from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.summary import describe
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.matrices import Matrix, Path, Stack, apply
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply
 from jaxhmm.statespace.parameters import Function, common_dim, variances
 
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.arrays import einsum, float_dtype
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.laws import AbstractPotential
-from jaxhmm.statespace.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.dynamics.laws import AbstractPotential
+from jaxhmm.statespace.dynamics.prior import Prior
+from jaxhmm.statespace.energy.problem import Rows, Shared
 from jaxhmm.statespace.observations import AbstractObservation, Data
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.prior import Prior
-from jaxhmm.statespace.problem import Rows, Shared
 
 
 class Curvature(NamedTuple):

@@ -11,8 +11,8 @@ from jaxhmm.core import devices
 from jaxhmm.core.arrays import float_dtype, is_traced
 from jaxhmm.core.buckets import bucket
 from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.energy.problem import Problem, stored_type
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.problem import Problem, stored_type
 
 # The entries of one array of the windows in work, so that a few such arrays fit a core's cache.
 _CACHE = 2**16

@@ -1,8 +1,4 @@
-"""The constants and bounds behind the windowed method, for models with linear normal dynamics.
-
-They are computed in NumPy's float64, and assume that no observation is missing. `map_path` needs
-none of them: they are for studying the method. The manual's page on mathematics defines the terms.
-"""
+"""The formulas of the theory, each the worst case over a model's linear systems."""
 
 import math
 from typing import Any
@@ -11,20 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.core.arrays import require
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.systems import systems_of
-from jaxhmm.statespace.window import Window
-
-__all__ = [
-    "contraction",
-    "convexity",
-    "decay_rate",
-    "edge_error",
-    "overlap",
-    "smoothness",
-    "wasserstein_bound",
-    "window_bound",
-]
+from jaxhmm.statespace.theory.systems import systems_of
 
 
 def convexity(model: StateSpaceModel, gamma: float = 1.0, steps: int | None = None) -> float:

@@ -17,15 +17,15 @@ from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.iterate import Iterate, Limits, Status, iterate
 from jaxhmm.core.progress import progress_bar
 from jaxhmm.core.windows import Windows
-from jaxhmm.statespace.decay import choose_overlap, safe_overlap
-from jaxhmm.statespace.driver import Driver, require_room_on_host
-from jaxhmm.statespace.hessian import with_derivatives
-from jaxhmm.statespace.layout import plan
+from jaxhmm.statespace.energy.hessian import with_derivatives
+from jaxhmm.statespace.energy.problem import Problem, check_entries, read_problem
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.problem import Problem, check_entries, read_problem
-from jaxhmm.statespace.search import Found, Search
+from jaxhmm.statespace.modes.search import Found, Search
 from jaxhmm.statespace.solvers import AbstractSolver, Newton, Optimiser
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.windows.decay import choose_overlap, safe_overlap
+from jaxhmm.statespace.windows.driver import Driver, require_room_on_host
+from jaxhmm.statespace.windows.layout import plan
 
 _PATIENCE = 6
 # Long enough that swapping edges costs little beside the steps in between.

@@ -11,15 +11,15 @@ from jaxtyping import Array, Float
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.iterate import Status
-from jaxhmm.statespace.estimate import default_start
-from jaxhmm.statespace.hessian import solve_hessian
-from jaxhmm.statespace.matrices import Path, later, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
+from jaxhmm.statespace.energy.hessian import solve_hessian
+from jaxhmm.statespace.energy.problem import Rows, Shared, count_states
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.modes.estimate import default_start
+from jaxhmm.statespace.modes.search import window_limits
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.problem import Rows, Shared, count_states
-from jaxhmm.statespace.search import window_limits
 from jaxhmm.statespace.solvers import Newton
-from jaxhmm.statespace.window import Window
 
 # Rows are settled against later data that moves the newest state by this many standard deviations.
 _SURPRISE = 30

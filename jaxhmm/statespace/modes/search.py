@@ -9,14 +9,14 @@ from jaxtyping import Array
 
 from jaxhmm.core.arrays import float_dtype, namespace
 from jaxhmm.core.iterate import Iterate, Limits, known, when
-from jaxhmm.statespace import certificate
-from jaxhmm.statespace.decay import safe_overlap
-from jaxhmm.statespace.driver import Driver
-from jaxhmm.statespace.hessian import solve_hessian
-from jaxhmm.statespace.matrices import Path, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, where_rows
+from jaxhmm.statespace.energy.hessian import solve_hessian
+from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.modes import certificate
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.solvers import AbstractSolver
-from jaxhmm.statespace.window import Window
+from jaxhmm.statespace.windows.decay import safe_overlap
+from jaxhmm.statespace.windows.driver import Driver
 
 # Newton's step is within a few percent of a small error, and windows may hide a tenth of it.
 _ESTIMATE_MARGIN = 1.25

@@ -1,4 +1,4 @@
-"""How the hidden state moves: x_t = A(x_{t-1}) + w_t."""
+"""The built-in dynamics, as the user states them."""
 
 import abc
 from collections.abc import Callable
@@ -13,28 +13,15 @@ from jaxtyping import Array
 from jaxhmm.core.arrays import is_traced, to_device
 from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.summary import describe
-from jaxhmm.statespace import matrices
-from jaxhmm.statespace.laws import (
+from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.dynamics.laws import (
     AbstractLaw,
-    Density,
-    Gaussian,
     Quadratic,
-    StudentT,
     normal_potential,
     vector,
 )
+from jaxhmm.statespace.dynamics.prior import Prior
 from jaxhmm.statespace.parameters import FOREVER, Function, Stable, common_dim, square, variances
-from jaxhmm.statespace.prior import Prior
-
-__all__ = [
-    "AbstractDynamics",
-    "Density",
-    "Gaussian",
-    "LinearGaussian",
-    "Nonlinear",
-    "RandomWalk",
-    "StudentT",
-]
 
 
 class AbstractDynamics(eqx.Module):
@@ -187,6 +174,7 @@ class Nonlinear(AbstractDynamics):
         transition: a function or equinox module from shape (d,) to (d,), or a matrix.
         noise, initial: each a `Gaussian`, a `StudentT` or a `Density`.
 
+    >>> from jaxhmm.statespace.dynamics import Gaussian, StudentT
     >>> jumps = Nonlinear(jnp.tanh, noise=StudentT(df=3, scale=0.1), initial=Gaussian(1.0))
     """
 

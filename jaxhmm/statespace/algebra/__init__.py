@@ -1,0 +1,1 @@
+"""Linear algebra on paths: small matrices for each step, and recursions over them."""

@@ -1,0 +1,19 @@
+"""How the hidden state moves: x_t = A(x_{t-1}) + w_t."""
+
+from jaxhmm.statespace.dynamics.families import (
+    AbstractDynamics,
+    LinearGaussian,
+    Nonlinear,
+    RandomWalk,
+)
+from jaxhmm.statespace.dynamics.laws import Density, Gaussian, StudentT
+
+__all__ = [
+    "AbstractDynamics",
+    "Density",
+    "Gaussian",
+    "LinearGaussian",
+    "Nonlinear",
+    "RandomWalk",
+    "StudentT",
+]

@@ -1,0 +1,1 @@
+"""The energy of a model on its data, with its derivatives: what every algorithm works on."""
