@@ -7,7 +7,6 @@ import numbers
 import warnings
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy import special
@@ -41,14 +40,14 @@ def estimate(sequences: Any, size: int | None, pseudo_counts: Any) -> Float[AnyA
     if is_traced(data, pseudo_counts):
         if size is None or has_gaps(data):
             raise ValueError("Under jit, vmap or grad, give num_states and integer sequences.")
-    elif np.all(np.isnan(data.values)):
+    elif not len(data.values) or (has_gaps(data) and np.isnan(data.values).all()):
         raise ValueError("sequences holds no observed state, so there is nothing to fit.")
     size = size or int(np.nanmax(data.values)) + 1
     prior = _prior(pseudo_counts, size)
     if has_gaps(data):
         counts = _counts_by_em(data, prior)
     else:
-        counts = _counts(np.ones(prior.shape), data) + prior
+        counts = expected_counts(np.ones(prior.shape), data) + prior
     if not is_traced(counts) and (unknown := np.flatnonzero(counts.sum(1) == 0).tolist()):
         warnings.warn(
             f"The data has no move out of the states {unknown}, so they stay put in the fitted "
@@ -61,7 +60,7 @@ def estimate(sequences: Any, size: int | None, pseudo_counts: Any) -> Float[AnyA
 def standard_errors(laws: Float[np.ndarray, "K+1 K"], data: Sequences) -> StandardErrors:
     """Standard errors from the observed information."""
     laws = np.asarray(_normalise(laws.astype(np.float64)))
-    counts = np.asarray(_counts(laws, data))
+    counts = np.asarray(expected_counts(laws, data))
     if has_gaps(data):
         inside = counts > _NO_MOVES
         inside &= inside.sum(1, keepdims=True) > 1
@@ -86,15 +85,6 @@ def _prior(pseudo_counts: Any, size: int) -> Float[AnyArray, "K+1 K"]:
     return namespace(counts).vstack([counts, np.zeros(size)])
 
 
-def _counts(laws: Float[AnyArray, "K+1 K"], data: Sequences) -> Float[AnyArray, "K+1 K"]:
-    with np.errstate(divide="ignore"):
-        logs = np.log(laws)
-    # float32 stops counting at 2²⁴.
-    with jax.enable_x64(jax.enable_x64.value or not is_traced(data)):
-        starts, moves = expected_counts(logs[-1], logs[:-1], data)
-        return namespace(moves).vstack([moves, starts])
-
-
 def _normalise(counts: Float[AnyArray, "K+1 K"]) -> Float[AnyArray, "K+1 K"]:
     xp = namespace(counts)
     counts = xp.where(
@@ -117,7 +107,7 @@ def _counts_by_em(data: Sequences, prior: Float[AnyArray, "K+1 K"]) -> Float[Any
     tolerance = _EM_TOLERANCE * max(1, len(data.values) / 1000)
     for _ in range(_MAX_EM_STEPS):
         laws = _normalise(counts)
-        counts = _counts(laws, data) * allowed + prior
+        counts = expected_counts(laws, data) * allowed + prior
         if special.kl_div(counts, laws * counts.sum(1, keepdims=True)).sum() < tolerance:
             return counts
     warnings.warn(
@@ -143,7 +133,7 @@ def _variance_with_gaps(
         moved = laws.copy()
         moved[row, column] *= np.exp(shift)
         moved = np.asarray(_normalise(moved))
-        counts = np.asarray(_counts(moved, data))
+        counts = np.asarray(expected_counts(moved, data))
         return (counts - moved * counts.sum(1, keepdims=True))[inside]
 
     # One logit of each row is redundant, and is held fixed.

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm import trellis
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
+from jaxhmm.chain.long_run import precisely
+from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
 
@@ -43,46 +44,62 @@ def has_gaps(data: Sequences) -> bool:
 
 def log_likelihoods(
     log_initial: Float[AnyArray, " K"], log_transition: Float[AnyArray, "K K"], data: Sequences
-) -> Float[Array, " B"]:
-    return _score(log_initial, log_transition, _padded(data), data.lengths)
+) -> Float[AnyArray, " B"]:
+    """log P(states) for each sequence."""
+    table = namespace(log_initial, log_transition).vstack([log_transition, log_initial])
+    if has_gaps(data):
+        return precisely(_score_with_gaps, table, _padded(data), data.lengths)
+    if is_traced(table, data):
+        return _sum_traced(table, data)
+    cells, lengths = _cells(data, len(log_initial)), np.asarray(data.lengths)
+    sums, starts = np.zeros(len(data)), np.cumsum(lengths) - lengths
+    sums[lengths > 0] = np.add.reduceat(table.take(cells), starts[lengths > 0])
+    return sums
 
 
-def expected_counts(
-    log_initial: Float[AnyArray, " K"], log_transition: Float[AnyArray, "K K"], data: Sequences
-) -> tuple[Float[Array, " K"], Float[Array, "K K"]]:
-    """The counts of first states and of moves. Without gaps they do not depend on the chain."""
-    return _counts(log_initial, log_transition, _padded(data), data.lengths)
+def expected_counts(laws: Float[AnyArray, "K+1 K"], data: Sequences) -> Float[AnyArray, "K+1 K"]:
+    """The counts of moves, and of first states in a last row. `laws` matter only with gaps."""
+    if has_gaps(data):
+        with np.errstate(divide="ignore"):
+            return precisely(_counts_with_gaps, np.log(laws), _padded(data), data.lengths)
+    if is_traced(data):
+        return jax.grad(lambda table: _sum_traced(table, data).sum())(jnp.zeros(laws.shape))
+    return np.bincount(_cells(data, laws.shape[1]), minlength=laws.size).reshape(laws.shape)
+
+
+def _cells(data: Sequences, size: int) -> Int[np.ndarray, " N"]:
+    """Each step's place in the flattened laws, where first states have the last row."""
+    states, lengths = np.asarray(data.values), np.asarray(data.lengths)
+    cells = np.empty(len(states), np.intp)
+    cells[1:] = states[:-1]
+    cells[(np.cumsum(lengths) - lengths)[lengths > 0]] = size
+    cells *= size
+    return np.add(cells, states, out=cells, casting="unsafe")
 
 
 def _padded(data: Sequences) -> AnyArray:
-    """The states in a bucket: floats if they have gaps, and otherwise integers."""
-    dtype = float_dtype() if has_gaps(data) else np.dtype(np.int32)
-    return pad_rows(data.values, bucket(len(data.values)), dtype)
+    return pad_rows(data.values, bucket(len(data.values)), float_dtype())
 
 
 @jax.jit
-def _score(log_initial: Array, log_transition: Array, states: Array, lengths: Array) -> Array:
-    if states.dtype == np.int32:
-        return _sum_moves(log_initial, log_transition, states, lengths)
-    # With gaps the chain is a hidden one, whose observed steps rule out all but one state.
-    possible = (states[:, None] == np.arange(len(log_initial))[None]) | jnp.isnan(states)[:, None]
+def _score_with_gaps(table: Float[Array, "K+1 K"], states: Array, lengths: Array) -> Array:
+    """With gaps the chain is a hidden one, whose observed steps rule out all but one state."""
+    possible = (states[:, None] == np.arange(table.shape[1])[None]) | jnp.isnan(states)[:, None]
     evidence = Sequences.packed(jnp.where(possible, 0.0, -jnp.inf), lengths, len(states))
-    return trellis.log_likelihood(jnp.exp(log_initial), jnp.exp(log_transition), evidence)
+    return trellis.log_likelihood(jnp.exp(table[-1]), jnp.exp(table[:-1]), evidence)
 
 
-_counts = jax.jit(jax.grad(lambda *arguments: _score(*arguments).sum(), (0, 1)))
+_counts_with_gaps = jax.jit(jax.grad(lambda *arguments: _score_with_gaps(*arguments).sum()))
 
 
-def _sum_moves(
-    log_initial: Array, log_transition: Array, states: Int[Array, " N"], lengths: Int[Array, " B"]
-) -> Float[Array, " B"]:
-    size, count, steps = len(log_initial), len(lengths), jnp.arange(len(states))
-    ends = jnp.cumsum(lengths)
+@jax.jit
+def _sum_traced(table: Float[Array, "K+1 K"], data: Sequences) -> Float[Array, " B"]:
+    """Traced lengths leave spare rows after the last sequence, and traced states are unchecked."""
+    states, count, steps = data.values.astype(int), len(data), jnp.arange(len(data.values))
+    ends = jnp.cumsum(data.lengths)
     boundaries = jnp.zeros_like(steps).at[ends].add(1, mode="drop")
     sequence = jnp.cumsum(boundaries)
-    # The initial law is one more row, for the steps that follow nothing.
-    table = jnp.vstack([log_transition, log_initial])
-    previous = jnp.where((boundaries > 0) | (steps == 0), size, jnp.roll(states, 1))
+    previous = jnp.where((boundaries > 0) | (steps == 0), table.shape[1], jnp.roll(states, 1))
     terms = table.at[previous, states].get(
         mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
     )

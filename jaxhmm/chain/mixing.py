@@ -1,67 +1,98 @@
 """Powers of a transition matrix, and how fast they forget the start."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxhmm.chain.elimination import stationary_distribution
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.arrays import AnyArray, einsum, is_traced, namespace
 
 # The leading binary digits of a mixing time that are found: all that float32 can hold.
 _DIGITS = 24
 
 
-@jax.jit
 def advance(
-    transition: Float[Array, "K K"], laws: Float[Array, "L K"], digits: Bool[Array, " bits"]
-) -> Float[Array, "L K"]:
-    """`laws` after n steps, given the binary digits of n with the lowest first."""
+    transition: Float[AnyArray, "K K"], laws: Float[AnyArray, "L K"] | None, n: Any
+) -> Float[AnyArray, "L K"]:
+    """`laws` after n steps, by repeated squaring. `None` stands for the identity."""
+    identity = namespace(transition).eye(len(transition), dtype=transition.dtype)
+    if is_traced(n):
 
-    def use_digit(carry: tuple, digit: Array) -> tuple:
-        laws, power = carry
-        return (jnp.where(digit, _compose(laws, power), laws), _compose(power, power)), None
+        def use_digit(place: Array, carry: tuple) -> tuple:
+            laws, power = carry
+            return jnp.where(n >> place & 1, _compose(laws, power), laws), _compose(power, power)
 
-    return jax.lax.scan(use_digit, (laws, transition), digits)[0][0]
+        start = jnp.asarray(identity if laws is None else laws), jnp.asarray(transition)
+        return jax.lax.fori_loop(0, 31, use_digit, start)[0]
+    while n:
+        if n % 2:
+            laws = transition if laws is None else _compose(laws, transition)
+        if n := n // 2:
+            transition = _compose(transition, transition)
+    return identity if laws is None else laws
 
 
-@jax.jit
-def second_eigenvalue_modulus(transition: Float[Array, "K K"]) -> Float[Array, ""]:
-    moduli = jnp.append(abs(jnp.linalg.eigvals(transition)), 0)
-    return jnp.minimum(jnp.sort(moduli)[-2], 1)
+def second_eigenvalue_modulus(transition: Float[AnyArray, "K K"]) -> Float[AnyArray, ""]:
+    xp = namespace(transition)
+    moduli = xp.append(abs(xp.linalg.eigvals(transition)), 0)
+    return xp.minimum(xp.sort(moduli)[-2], 1)
 
 
-@jax.jit
-def mixing_time(transition: Float[Array, "K K"], distance: Float[Array, ""]) -> Float[Array, ""]:
-    """Doubles n until the chain is within `distance`, and then settles n digit by digit."""
-    transition = jax.lax.stop_gradient(transition)
-    law = stationary_distribution(transition)
-    identity = jnp.eye(len(transition), dtype=transition.dtype)
+def mixing_time(
+    transition: Float[AnyArray, "K K"], law: Float[AnyArray, " K"], distance: Float[AnyArray, ""]
+) -> Float[AnyArray, ""]:
+    """Doubles n until the chain is within `distance` of `law`, then settles n digit by digit."""
+    xp = namespace(transition, distance)
+    if xp is jnp:
+        transition, law = jax.lax.stop_gradient((jnp.asarray(transition), jnp.asarray(law)))
+    identity = xp.eye(len(transition), dtype=transition.dtype)
 
-    def far(power: Array) -> Array:
+    def far(power: AnyArray) -> AnyArray:
         return ~(abs(power - law[None]).sum(1).max() / 2 <= distance)
 
     def double(carry: tuple) -> tuple:
         exponent, power, recent = carry
-        return exponent + 1, _compose(power, power), recent.at[exponent % _DIGITS].set(power)
+        return exponent + 1, _compose(power, power), _put(recent, exponent % _DIGITS, power)
 
-    top, power, recent = jax.lax.while_loop(
-        lambda carry: far(carry[1]) & (carry[0] < jnp.finfo(transition.dtype).maxexp - 1),
+    top, power, recent = _while(
+        xp,
+        lambda carry: far(carry[1]) & (carry[0] < xp.finfo(identity.dtype).maxexp - 1),
         double,
-        (0, transition, jnp.zeros((_DIGITS, *identity.shape), identity.dtype)),
+        (0, transition, xp.empty((_DIGITS, *identity.shape), identity.dtype)),
     )
 
-    def try_digit(place: Array, carry: tuple) -> tuple:
-        exponent = top - 1 - place
-        longer = carry[0] + jnp.ldexp(identity[0, 0], exponent)
-        power = _compose(carry[1], recent[exponent % _DIGITS])
-        return jnp.where(far(power), longer, carry[0]), jnp.where(far(power), power, carry[1])
+    def try_digit(carry: tuple) -> tuple:
+        exponent, steps, power = carry
+        longer = _compose(power, recent[exponent % _DIGITS])
+        taken = far(longer)
+        steps += taken * xp.ldexp(identity[0, 0], exponent)
+        return exponent - 1, steps, xp.where(taken, longer, power)
 
-    start = jnp.zeros_like(identity[0, 0]), identity
-    last_far, _ = jax.lax.fori_loop(0, jnp.minimum(top, _DIGITS), try_digit, start)
-    return jnp.where(far(power), jnp.inf, last_far + far(identity))
+    lowest, start = xp.maximum(top - _DIGITS, 0), (top - 1, 0 * identity[0, 0], identity)
+    _, last_far, _ = _while(xp, lambda carry: carry[0] >= lowest, try_digit, start)
+    return xp.where(far(power), xp.inf, last_far + far(identity))
 
 
-def _compose(laws: Float[Array, "L K"], transition: Float[Array, "K K"]) -> Float[Array, "L K"]:
-    product = einsum("li,ij->lj", laws, transition)
+def _while(xp: Any, going: Callable, step: Callable, carry: tuple) -> tuple:
+    if xp is jnp:
+        return jax.lax.while_loop(going, step, carry)
+    while going(carry):
+        carry = step(carry)
+    return carry
+
+
+def _put(stack: AnyArray, index: Any, value: AnyArray) -> AnyArray:
+    if isinstance(stack, jax.Array):
+        return stack.at[index].set(value)
+    stack[index] = value
+    return stack
+
+
+def _compose(laws: Float[AnyArray, "L K"], transition: Float[AnyArray, "K K"]) -> Any:
+    traced = is_traced(laws, transition)
+    product = einsum("li,ij->lj", laws, transition) if traced else laws @ transition
     # Squaring would double the rounding error of the sums each time.
-    return product / product.sum(1, keepdims=True)
+    product /= product.sum(1, keepdims=True)
+    return product

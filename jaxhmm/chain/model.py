@@ -5,20 +5,17 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.chain import elimination, mixing, structure
+from jaxhmm.chain import long_run, mixing, structure
 from jaxhmm.chain.estimation import StandardErrors, estimate, standard_errors
 from jaxhmm.chain.likelihood import log_likelihoods, read_states
 from jaxhmm.chain.simulation import sample_states
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
-
-_log_value = jax.jit(lambda laws: laws.log_value)
 
 
 class MarkovChain(AbstractModel):
@@ -63,9 +60,8 @@ class MarkovChain(AbstractModel):
     def log_likelihood(self, states: Any) -> Float[Array, "*B"]:
         """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""
         data, many = read_states(states, self.num_states, "states")
-        logs = _log_value(self._initial), _log_value(self._transition)
-        values = _precisely(log_likelihoods, *logs, data)
-        return values if many else values.reshape(())
+        values = log_likelihoods(_logs(self._initial), _logs(self._transition), data)
+        return _result(values if many else values.reshape(()))
 
     def standard_errors(self, states: Any) -> StandardErrors:
         """The errors of `.initial` and `.transition`, for a chain that was fitted to `states`.
@@ -82,19 +78,21 @@ class MarkovChain(AbstractModel):
 
     def distribution(self, n: int) -> Float[Array, " K"]:
         """The law of the state after n moves, in O(K³ log n)."""
-        return self._analyse(mixing.advance, self.initial[None], _binary_digits(n))[0]
+        return _result(
+            mixing.advance(_laws(self._transition), _laws(self._initial)[None], _count(n))[0]
+        )
 
     def n_step_transition(self, n: int) -> Float[Array, "K K"]:
         """Pⁿ, in O(K³ log n)."""
-        return self._analyse(mixing.advance, np.eye(self.num_states), _binary_digits(n))
+        return _result(mixing.advance(_laws(self._transition), None, _count(n)))
 
     def communicating_classes(self) -> list[list[int]]:
         """The largest sets of states that all reach one another."""
-        return _listed(structure.communicating_classes(self._moves()))
+        return _listed(structure.communicating_classes(_moves(self._transition)))
 
     def recurrent_classes(self) -> list[list[int]]:
         """The communicating classes that are never left. All other states are transient."""
-        return _listed(structure.recurrent_classes(self._moves()))
+        return _listed(structure.recurrent_classes(_moves(self._transition)))
 
     def is_irreducible(self) -> bool:
         """Whether every state reaches every other, in some number of moves."""
@@ -102,27 +100,27 @@ class MarkovChain(AbstractModel):
 
     def period(self) -> int:
         """The least d for which P^(dn) converges: the lcm of the recurrent classes' periods."""
-        moves = self._moves()
-        classes = self.recurrent_classes()
-        return math.lcm(*(structure.period(moves[np.ix_(each, each)]) for each in classes))
+        moves = _moves(self._transition)
+        classes = structure.recurrent_classes(moves)
+        return math.lcm(*(structure.period(moves, members) for members in classes))
 
     def stationary_distribution(self) -> Float[Array, " K"]:
         """The law π with πP = π. Having several is an error, or NaN under a transformation."""
-        law = self._analyse(elimination.stationary_distribution)
-        if not is_traced(law) and np.isnan(np.asarray(law)[0]):
+        law = long_run.stationary_distribution(_laws(self._transition))
+        if not is_traced(law) and np.isnan(law[0]):
             raise ValueError(
                 f"The chain has {len(self.recurrent_classes())} recurrent classes, and so as many "
                 "stationary laws. Call stationary_distributions() for one in each."
             )
-        return law
+        return _result(law)
 
     def stationary_distributions(self) -> Float[Array, "C K"]:
         """A stationary law for each of `recurrent_classes()`. Every other is a mixture of these."""
-        return self._analyse_classes(elimination.class_laws)
+        return _by_class(self._transition, long_run.class_laws)
 
     def second_eigenvalue_modulus(self) -> Float[Array, ""]:
         """The rate at which Pⁿ forgets the start; 1 if it never does."""
-        return self._analyse(mixing.second_eigenvalue_modulus)
+        return _result(mixing.second_eigenvalue_modulus(_laws(self._transition)))
 
     def mixing_time(self, distance: float = 0.25) -> Float[Array, ""]:
         """The least n that brings every row of Pⁿ within `distance` of π, in total variation.
@@ -132,16 +130,22 @@ class MarkovChain(AbstractModel):
         """
         bound = finite_array(distance, "distance")
         require((bound >= 1e-5) & (bound < 0.5), bound, "distance", "it must be in [1e-5, 0.5)")
-        if not is_traced(self) and (len(self.recurrent_classes()) > 1 or self.period() > 1):
+        transition = _laws(self._transition)
+        law = long_run.stationary_distribution(transition)
+        if not is_traced(law) and (np.isnan(law[0]) or self.period() > 1):
             return to_device(np.array(np.inf))
-        return self._analyse(mixing.mixing_time, bound)
+        return _result(mixing.mixing_time(transition, law, bound))
 
     def hitting_times(self, target: Any) -> Float[Array, " K"]:
         """From each state, the expected moves to `target`, a state or a list of states.
 
         It is 0 within the target, and infinite if the target may never be reached.
         """
-        return self._analyse(elimination.hitting_times, self._members(target, "target"))
+        return _result(
+            long_run.hitting_times(
+                _laws(self._transition), _members(target, self.num_states, "target")
+            )
+        )
 
     def absorption_probabilities(self, targets: Any = None) -> Float[Array, "K C"]:
         """From each state, the chance of entering each of `targets` before the others.
@@ -150,43 +154,17 @@ class MarkovChain(AbstractModel):
             targets: a list of states, or of lists of states; by default `recurrent_classes()`.
         """
         if targets is None:
-            return self._analyse_classes(elimination.absorption)
+            return _by_class(self._transition, long_run.absorption)
         if isinstance(targets, numbers.Number) or len(targets) == 0:
             raise ValueError(f"targets is {targets}, but it must list at least one target.")
-        sets = [self._members(each, f"targets[{index}]") for index, each in enumerate(targets)]
+        sets = [
+            _members(each, self.num_states, f"targets[{index}]")
+            for index, each in enumerate(targets)
+        ]
         members = namespace(sets).stack(sets)
         uses = members.sum(0)
         require(uses <= 1, uses, "The number of targets that hold state", "they must not overlap")
-        return self._analyse(elimination.absorption, members)
-
-    def _analyse(self, analysis: Callable[..., Array], *arguments: Any) -> Array:
-        def run(log_transition: AnyArray, *arguments: Any) -> Array:
-            transition = namespace(log_transition).exp(log_transition)
-            return analysis(transition / transition.sum(1, keepdims=True), *arguments)
-
-        return _precisely(run, _log_value(self._transition), *arguments)
-
-    def _analyse_classes(self, analysis: Callable[..., Array]) -> Array:
-        if not is_traced(self):
-            return self._analyse(analysis, structure.recurrent_classes(self._moves()))
-        # Shapes cannot depend on traced values, so the classes follow the structural zeros.
-        moves = self._transition.support
-        result = self._analyse(analysis, structure.recurrent_classes(moves))
-        return jnp.where(jnp.all((self.transition > 0) == moves), result, jnp.nan)
-
-    def _moves(self) -> Bool[np.ndarray, "K K"]:
-        if is_traced(self):
-            raise ValueError("Classes and periods are not arrays; find them outside jit and grad.")
-        with jax.ensure_compile_time_eval():
-            return np.isfinite(np.asarray(_log_value(self._transition)))
-
-    def _members(self, states: Any, name: str) -> Bool[AnyArray, " K"]:
-        states = namespace(states).asarray(states).ravel()
-        if states.dtype.kind not in "iu":
-            raise ValueError(f"{name} must be a state's number or a list of them, not {states}.")
-        valid = (states >= 0) & (states < self.num_states)
-        require(valid, states, name, f"the states are 0 to {self.num_states - 1}")
-        return (states[:, None] == np.arange(self.num_states)[None]).any(0)
+        return _result(long_run.absorption(_laws(self._transition), members))
 
 
 def fit_chain(
@@ -213,27 +191,62 @@ def fit_chain(
     return MarkovChain(laws[-1], laws[:-1])
 
 
-def _precisely(function: Callable[..., Array], *arguments: Any) -> Array:
-    """Calls in float64 unless traced: products of rare moves leave float32 before answers do."""
-    if is_traced(arguments):
-        return function(*arguments)
-    leaves = jax.tree.map(np.asarray, arguments)
-    wide = jax.tree.map(lambda leaf: leaf.astype(float) if leaf.dtype.kind == "f" else leaf, leaves)
-    with jax.enable_x64(True):
-        result = np.asarray(function(*wide))
-    with np.errstate(over="ignore"):
-        return to_device(result)
+def _laws(laws: Probabilities) -> Float[AnyArray, "*rows K"]:
+    """Their value, in NumPy's float64 if it is known. That compiles nothing."""
+    if is_traced(laws.raw):
+        return laws.value
+    weights = np.asarray(laws.raw).astype(np.float64)
+    if laws.zeros is not None:
+        weights[~laws.support] = -np.inf
+    weights -= weights.max(-1, keepdims=True)
+    np.exp(weights, out=weights)
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
+
+
+def _logs(laws: Probabilities) -> Float[AnyArray, "*rows K"]:
+    with np.errstate(divide="ignore"):
+        return laws.log_value if is_traced(laws.raw) else np.log(_laws(laws))
+
+
+def _result(values: AnyArray) -> Array:
+    with np.errstate(over="ignore"):  # A time beyond float32's range is infinite.
+        return to_device(values)
+
+
+def _by_class(laws: Probabilities, analysis: Callable[..., AnyArray]) -> Array:
+    transition = _laws(laws)
+    if not is_traced(transition):
+        return _result(
+            analysis(transition, structure.recurrent_classes(np.asarray(transition) > 0))
+        )
+    # Shapes cannot depend on traced values, so the classes follow the structural zeros.
+    result = analysis(transition, structure.recurrent_classes(laws.support))
+    return jnp.where(jnp.all((transition > 0) == laws.support), result, jnp.nan)
+
+
+def _moves(laws: Probabilities) -> Bool[np.ndarray, "K K"]:
+    if is_traced(laws.raw):
+        raise ValueError("Classes and periods are not arrays; find them outside jit and grad.")
+    return np.asarray(_laws(laws)) > 0
+
+
+def _members(states: Any, size: int, name: str) -> Bool[AnyArray, " K"]:
+    states = namespace(states).asarray(states).ravel()
+    if states.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be a state's number or a list of them, not {states}.")
+    require((states >= 0) & (states < size), states, name, f"the states are 0 to {size - 1}")
+    return (states[:, None] == np.arange(size)[None]).any(0)
 
 
 def _listed(members: Bool[np.ndarray, "C K"]) -> list[list[int]]:
     return [np.flatnonzero(row).tolist() for row in members]
 
 
-def _binary_digits(n: Any) -> Bool[AnyArray, " bits"]:
+def _count(n: Any) -> Any:
     if is_traced(n):
-        return (n >> jnp.arange(31)) % 2 == 1
+        return n
     whole = isinstance(n, int) or (np.ndim(n) == 0 and np.asarray(n).dtype.kind in "iu")
     if not whole or n < 0:
         raise ValueError(f"n is {n!r}, but it must be a whole number, at least 0.")
-    bits = 4 * math.ceil(int(n).bit_length() / 4)  # In fours, so that few lengths are compiled.
-    return np.array([(int(n) >> bit) & 1 for bit in range(bits)], bool)
+    return int(n)

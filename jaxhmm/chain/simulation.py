@@ -6,16 +6,16 @@ accurate in float32 as any other. A cumulative sum would round it away.
 """
 
 import functools
-import math
 import numbers
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxhmm.core.arrays import AnyArray, float_dtype, namespace
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.core.threefry import threefry
 
 # Steps whose random numbers are drawn together: few enough to stay in the cache.
 _BLOCK = 2**14
@@ -64,10 +64,11 @@ def _simulate(
     depth = max(size - 1, 1).bit_length()
     varying = moves.ndim > 2
     fixed_forks = None if varying else _forks(moves, depth)
+    seed = jax.random.bits(key, (2,), np.uint32)
 
     def run_block(state: Array, index: Array) -> tuple[Array, Array]:
         forks = _forks(moves[index], depth) if fixed_forks is None else fixed_forks
-        draws = _uniform(jax.random.fold_in(key, index + 1), (block, depth))
+        draws = _uniform(seed, index + 1, block * depth).reshape(block, depth)
 
         def move(state: Array, t: Array) -> Array:
             return _descend(forks, t * size + state if varying else state, draws[t])
@@ -81,8 +82,7 @@ def _simulate(
         path = jax.lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, 1), maps)[:, state]
         return path[-1], jnp.append(state, path[:-1])
 
-    draws = _uniform(jax.random.fold_in(key, 0), (depth,))
-    first = _descend(_forks(initial, depth), jnp.int32(0), draws)
+    first = _descend(_forks(initial, depth), jnp.int32(0), _uniform(seed, jnp.int32(0), depth))
     return jax.lax.scan(run_block, first, jnp.arange(num_blocks))[1].ravel()
 
 
@@ -108,8 +108,8 @@ def _descend(forks: Array, row: Int[Array, ""], draws: Float[Array, " depth"]) -
     return jax.lax.scan(branch, jnp.int32(0), draws)[0] - forks.shape[1]
 
 
-def _uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+def _uniform(seed: UInt32[Array, "2"], stream: Int[Array, ""], count: int) -> Array:
     """Uniform numbers from 64 random bits: JAX's own float32 draws are multiples of 1e-7."""
-    words = jax.random.bits(key, (math.prod(shape) + 1,), np.uint32).astype(float_dtype())
-    # The low word decides one comparison in 4e9, so the draws can share it.
-    return (words[1:].reshape(shape) + words[0] * 2.0**-32) * 2.0**-32
+    counter = stream.astype(np.uint32), jnp.arange(count, dtype=np.uint32)
+    high, low = (word.astype(float_dtype()) for word in threefry((seed[0], seed[1]), counter))
+    return (high + low * 2.0**-32) * 2.0**-32

@@ -38,6 +38,7 @@ def test_worked_example(precision):
         power = np.linalg.matrix_power(NOTES, n)
         assert_allclose(chain.n_step_transition(n), power, rtol=1e-6)
         assert_allclose(chain.distribution(n), power[0], rtol=1e-6)
+    assert_allclose(jax.jit(chain.n_step_transition)(13), power, rtol=1e-6)
 
 
 def test_two_absorbing_states_have_two_laws(precision):
@@ -94,15 +95,41 @@ def test_random_reducible_chains_against_dense_algebra(seed, size):
     limit = np.linalg.matrix_power(transition, 2**22)
     chain = chain_of(transition)
     classes = chain.recurrent_classes()
-    if size == 4 or seed % 4 == 0:  # Each number of classes is a compilation.
-        laws, chances = chain.stationary_distributions(), chain.absorption_probabilities()
-        assert_allclose(np.asarray(chances) @ np.asarray(laws), limit, atol=1e-5)
+    laws, chances = chain.stationary_distributions(), chain.absorption_probabilities()
+    assert_allclose(np.asarray(chances) @ np.asarray(laws), limit, atol=1e-5)
     recurrent = np.concatenate(classes)
     transient = np.setdiff1d(np.arange(size), recurrent)
     assert limit[:, transient].sum() < 1e-6 < limit.diagonal()[recurrent].min()
     balance = np.eye(len(transient)) - transition[np.ix_(transient, transient)]
     times = np.asarray(chain.hitting_times(recurrent))
     assert_allclose(times[transient], np.linalg.solve(balance, np.ones(len(transient))), rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [4, 70])
+@pytest.mark.parametrize("leak", 10.0 ** -np.arange(1, 20, 2))
+def test_nearly_reducible_chains_keep_their_digits(size, leak, float64):
+    """A walk on a weighted graph has a law in proportion to its weights, however weak the links."""
+    rng = np.random.default_rng(0)
+    side = rng.permutation(size) % 2 == 0
+    weights = rng.random((size, size)) * np.where(side[:, None] == side[None], 1, leak)
+    weights += weights.T
+    law, transition = weights.sum(1) / weights.sum(), weights / weights.sum(1, keepdims=True)
+    chain = chain_of(transition)
+    assert_allclose(chain.stationary_distribution(), law, rtol=1e-11)
+    assert_allclose(jax.jit(lambda: chain.stationary_distribution())(), law, rtol=1e-11)
+    # Kac's formula, and its like for the chance of an escape before the return.
+    assert_allclose(1 + transition[0] @ np.asarray(chain.hitting_times(0)), 1 / law[0], rtol=1e-11)
+    ends = [int(side.argmax()), int(side.argmin())]
+    escapes = (transition @ np.asarray(chain.absorption_probabilities(ends)))[ends, [1, 0]]
+    assert_allclose(*(law[ends] * escapes), rtol=1e-11)
+
+
+def test_ordinary_chains_compile_nothing(compilations):
+    for chain in map(chain_of, (NOTES, birth_and_death(np.full(21, 0.5)))):
+        chain.stationary_distribution(), chain.n_step_transition(9), chain.mixing_time()
+        chain.hitting_times(0), chain.absorption_probabilities([0, 2]), chain.log_likelihood([0, 1])
+    jh.fit_chain([1, 0, 1])
+    assert not compilations
 
 
 @given(seed=st.integers(0, 10**6))

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxhmm.statespace.sampling.noise import Noise, threefry
+from jaxhmm.core.threefry import threefry
+from jaxhmm.statespace.sampling.noise import Noise
 
 
 def noise(seed=(1, 2), iteration=0, start=0):
