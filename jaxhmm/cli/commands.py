@@ -1,9 +1,11 @@
 """The commands, their options, and the reporting of mistakes."""
 
+import inspect
 import io
 import sys
 import warnings
 from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +16,8 @@ from typer import Argument, Option
 from jaxhmm.cli import config, discrete
 from jaxhmm.cli.demo import run_demo
 from jaxhmm.cli.experiment import run_experiment
-from jaxhmm.cli.output import Report, check_folder, write_report
-from jaxhmm.cli.tables import Layout
+from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.output import FILES, Report, check_folder, write_report
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Markov models in JAX.")
 
@@ -23,17 +25,40 @@ DataFile = Annotated[Path, Argument(help="A CSV or .npy file, with time down the
 Out = Annotated[Path, Option(help="The folder for the results.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results in the folder.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The seed of all randomness.")]
-Float64 = Annotated[bool, Option("--float64", help="Compute in double precision.")]
-Draws = Annotated[int, Option(min=0, help="Draws from the posterior of a continuous state.")]
-Column = Annotated[list[str] | None, Option(help="A column of data. Repeat it for more.")]
-Sequence = Annotated[str | None, Option(help="The column that says whose sequence a row is in.")]
-Delimiter = Annotated[str | None, Option(help="By default, whichever of , ; tab and | fits.")]
-Decimal = Annotated[str | None, Option(help="The decimal mark: . (the default) or ,")]
-SkipRows = Annotated[int, Option(help="The number of lines above the header.")]
-Header = Annotated[bool, Option(help="Without a header, the columns are called 1, 2 and so on.")]
-BlankRows = Annotated[str | None, Option(help="What an empty row is: 'missing' or 'skip'.")]
-Missing = Annotated[list[str] | None, Option(help="Text that marks a missing value.")]
-Encoding = Annotated[str, Option(help="The file's text encoding.")]
+
+
+def _run_on_file(
+    sections: dict,
+    data: DataFile,
+    out: Out,
+    draws: Annotated[int, Option(min=0, help="Draws from a continuous state's posterior.")] = 0,
+    seed: Seed = 0,
+    float64: Annotated[bool, Option("--float64", help="Compute in double precision.")] = False,
+    overwrite: Overwrite = False,
+    **layout: Any,
+) -> None:
+    """Runs the experiment that a config with these `sections` and options would give."""
+    settings = {"seed": seed, "float64": float64, "data": {"file": str(data)}} | sections
+    settings["data"] |= {name: value for name, value in layout.items() if value is not None}
+    settings["sample"] = {"num_steps": draws} if draws else None
+    _run(config.check_experiment(settings), Path(), out, overwrite)
+
+
+def _file_command(sections: Callable[..., dict]) -> Callable[..., None]:
+    """A command that takes the options of `sections`, of `_run_on_file` and of `Layout`."""
+    own = inspect.signature(sections).parameters
+    options = [*own.values(), *list(inspect.signature(_run_on_file).parameters.values())[1:-1]]
+    for name, field in Layout.model_fields.items():
+        hint = Annotated[field.annotation, Option(help=field.description)]
+        default = None if field.default == [] else field.default
+        options.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint))
+
+    def command(**given: Any) -> None:
+        _run_on_file(sections(**{name: given.pop(name) for name in own}), **given)
+
+    signature = inspect.Signature([each.replace(kind=Parameter.KEYWORD_ONLY) for each in options])
+    vars(command).update(__signature__=signature)
+    return app.command(sections.__name__, help=sections.__doc__)(command)
 
 
 @app.command()
@@ -42,11 +67,8 @@ def demo(out: Out, seed: Seed = 0, overwrite: Overwrite = False) -> None:
     _deliver(lambda: run_demo(seed), out, overwrite)
 
 
-@app.command()
+@_file_command
 def fit(
-    context: typer.Context,
-    data: DataFile,
-    out: Out,
     kind: Annotated[str, Option(help="hmm, chain, ar1 or random-walk.")] = "hmm",
     family: Annotated[
         str | None, Option(help=f"{', '.join(discrete.FAMILIES)}. By default, normal.")
@@ -55,47 +77,16 @@ def fit(
         list[int] | None, Option(help="An HMM's states: by default 2. Repeat it to choose by BIC.")
     ] = None,
     stationary: Annotated[bool, Option("--stationary", help="Start the HMM at rest.")] = False,
-    draws: Draws = 0,
-    column: Column = None,
-    sequence: Sequence = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    skip_rows: SkipRows = 0,
-    header: Header = True,
-    blank_rows: BlankRows = None,
-    missing: Missing = None,
-    encoding: Encoding = "utf-8-sig",
-    seed: Seed = 0,
-    float64: Float64 = False,
-    overwrite: Overwrite = False,
-) -> None:
+) -> dict:
     """Fit a model to a file, and decode the file with it."""
-    given = {"kind": kind, "family": family, "states": states, "stationary": stationary}
-    _run_options(context.params, fit={name: value for name, value in given.items() if value})
+    given = {"family": family, "states": states, "stationary": stationary}
+    return {"fit": {"kind": kind} | {name: value for name, value in given.items() if value}}
 
 
-@app.command()
-def decode(
-    context: typer.Context,
-    model: Annotated[Path, Argument(help="A saved model.")],
-    data: DataFile,
-    out: Out,
-    draws: Draws = 0,
-    column: Column = None,
-    sequence: Sequence = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    skip_rows: SkipRows = 0,
-    header: Header = True,
-    blank_rows: BlankRows = None,
-    missing: Missing = None,
-    encoding: Encoding = "utf-8-sig",
-    seed: Seed = 0,
-    float64: Float64 = False,
-    overwrite: Overwrite = False,
-) -> None:
+@_file_command
+def decode(model: Annotated[Path, Argument(help="A saved model.")]) -> dict:
     """Decode a file with a saved model. By default it reads the columns that were fitted."""
-    _run_options(context.params, model={"file": str(model)})
+    return {"model": {"file": str(model)}}
 
 
 @app.command()
@@ -123,16 +114,6 @@ def execute(arguments: list[str]) -> int:
         return _complain(f"{error}{hint}", 1)
 
 
-def _run_options(options: dict[str, Any], **sections: dict) -> None:
-    """Turns a command's options into the experiment that a config would give."""
-    layout = {name: options[name] for name in Layout.model_fields}
-    layout |= {name: list(layout[name] or []) for name in ("column", "missing")}
-    settings = {name: options[name] for name in ("seed", "float64")} | sections
-    settings["data"] = layout | {"file": str(options["data"])}
-    settings["sample"] = {"num_steps": options["draws"]} if options["draws"] else None
-    _run(config.check_experiment(settings), Path(), Path(options["out"]), options["overwrite"])
-
-
 def _run(experiment: config.Experiment, folder: Path, out: Path, overwrite: bool) -> None:
     with jax.enable_x64(experiment.float64 or jax.enable_x64.value):
         _deliver(lambda: run_experiment(experiment, folder), out, overwrite)
@@ -148,7 +129,7 @@ def _deliver(work: Callable[[], Report], out: Path, overwrite: bool) -> None:
         cautions = list(dict.fromkeys(str(warning.message) for warning in caught))
         report.lines += [caution for caution in cautions if caution not in text]
         write_report(report, out, overwrite)
-    print(f"{text}\nWrote summary.txt, results.csv, figure.png and model.npz to {out}")
+    print(f"{text}\nWrote {', '.join(FILES)} to {out}")
     for caution in cautions:
         _complain(f"warning: {caution}", 0)
 

@@ -7,12 +7,15 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from jaxhmm.cli.tables import Layout
+from jaxhmm.cli.layout import Layout
 
 Kind = Literal["hmm", "chain", "ar1", "random-walk"]
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-_SECTION = pydantic.ConfigDict(extra="forbid", strict=True)
+
+
+class _Section(pydantic.BaseModel, extra="forbid", strict=True):
+    """A table of a config, in which an unknown key is an error."""
 
 
 class Data(Layout):
@@ -23,21 +26,20 @@ class Saved(pydantic.BaseModel):
     """What the command line keeps beside a model: how its data was read."""
 
     columns: list[str] = []
+    inputs: list[str] = []
     sequence: str | None = None
     labels: list[str] | None = None
 
 
-class Simulate(pydantic.BaseModel):
-    model_config = _SECTION
+class Simulate(_Section):
     steps: Size
     sequences: Size = 1
     dim: Size | None = None
 
 
-class Fit(pydantic.BaseModel):
+class Fit(_Section):
     """With a `kind`, a fit from the data alone; without one, from the experiment's model."""
 
-    model_config = _SECTION
     kind: Kind | None = None
     family: str = "normal"
     states: Annotated[list[PositiveInt], Field(min_length=1)] = [2]
@@ -45,23 +47,20 @@ class Fit(pydantic.BaseModel):
     frozen: list[str] = []
 
 
-class Windows(pydantic.BaseModel):
-    model_config = _SECTION
+class Windows(_Section):
     length: Size | None = None
     overlap: Count | None = None
     exchange: bool = True
 
 
-class Map(pydantic.BaseModel):
-    model_config = _SECTION
+class Map(_Section):
     tol: NonNegativeFloat = 1e-4
     max_steps: Size | None = None
     solver: dict[str, Any] | None = None
     windows: Windows = Windows()
 
 
-class Sample(pydantic.BaseModel):
-    model_config = _SECTION
+class Sample(_Section):
     num_steps: Size = 1000
     burn_in: Count | None = None
     num_chains: Size | None = None
@@ -69,8 +68,7 @@ class Sample(pydantic.BaseModel):
     windows: Windows = Windows()
 
 
-class Experiment(pydantic.BaseModel):
-    model_config = _SECTION
+class Experiment(_Section):
     seed: Count = 0
     float64: bool = False
     model: dict[str, Any] | None = None

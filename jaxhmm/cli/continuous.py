@@ -1,12 +1,14 @@
 """Fitting and decoding of state-space models, from a table to a report."""
 
+import functools
+
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from scipy import special
 
 import jaxhmm as jh
 from jaxhmm import dynamics, observations, plot
-from jaxhmm.cli.output import Report, first_sequence, per_row
+from jaxhmm.cli.output import Report, first_sequence
 from jaxhmm.cli.tables import Table
 
 FAMILIES = ("normal", "poisson", "negative-binomial", "bernoulli")
@@ -17,23 +19,20 @@ def starting_model(table: Table, family: str, random_walk: bool) -> jh.StateSpac
     if family not in FAMILIES:
         choices = ", ".join(FAMILIES)
         raise ValueError(f"The family is {family!r}, but a continuous state takes: {choices}.")
-    mean, spread = np.nanmean(table.values, 0), np.full(len(table.names), 0.7)
-    # A random walk finds its own level, which would leave an offset undetermined.
-    level = None if random_walk else mean
+    values = np.stack(list(table.data.values()), 1)
+    mean, spread = np.nanmean(values, 0), np.full(values.shape[1], 0.7)
+    weights = np.zeros((len(mean), len(table.covariates))) if table.covariates else None
     if family == "normal":
-        spread *= np.where(np.nanstd(table.values, 0) > 0, np.nanstd(table.values, 0), 1)
-        observation = observations.Normal(spread, level)
+        spread *= np.where(np.nanstd(values, 0) > 0, np.nanstd(values, 0), 1)
+        build, level = functools.partial(observations.Normal, spread), mean
     elif family == "bernoulli":
-        offset = None if level is None else special.logit(level.clip(1e-6, 1 - 1e-6))
-        observation = observations.Bernoulli(offset)
+        build, level = observations.Bernoulli, special.logit(mean.clip(1e-6, 1 - 1e-6))
     else:
-        offset = None if level is None else np.log(level.clip(1e-6))
-        poisson, shape = family == "poisson", np.full_like(mean, 5)
-        observation = (
-            observations.Poisson(offset)
-            if poisson
-            else observations.NegativeBinomial(shape, offset)
-        )
+        dispersed = functools.partial(observations.NegativeBinomial, np.full_like(mean, 5))
+        build = observations.Poisson if family == "poisson" else dispersed
+        level = np.log(mean.clip(1e-6))
+    # A random walk finds its own level, which would leave an offset undetermined.
+    observation = build(offset=None if random_walk else level, weights=weights)
     if random_walk:
         return jh.StateSpaceModel(dynamics.RandomWalk(0.05 * spread**2), observation)
     moves = dynamics.LinearGaussian(np.full_like(mean, 0.8), 0.36 * spread**2)
@@ -44,8 +43,8 @@ def decode_path(
     model: jh.StateSpaceModel, table: Table, key: PRNGKeyArray, solving: dict, sampling: dict | None
 ) -> Report:
     """The MAP path, and with `sampling` the posterior's mean and standard deviation."""
-    y = table.sequences
-    found = jh.map_path(model, y, **solving)
+    y, inputs = table.y, table.inputs
+    found = jh.map_path(model, y, inputs=inputs, **solving)
     report, paths = Report(model=model), {"map": found.path}
     report.lines = [
         f"MAP path: after {found.steps} steps, {found.reason}. "
@@ -56,13 +55,15 @@ def decode_path(
     plot.path(first_sequence(y), label="data", ax=top).set_xlabel("")
     top.set_ylabel(table.names[0], parse_math=False)
     if sampling is not None:
-        samples = jh.sample_paths(model, y, key, **sampling)
+        samples = jh.sample_paths(model, y, key, inputs=inputs, **sampling)
         paths |= {"mean": samples.mean, "std": samples.std}
-        size = np.median(np.asarray(samples.effective_size.values))
-        report.lines += [f"Sampling: {samples.reason}. Median effective sample size {size:.0f}."]
+        report.lines += [f"Sampling: {samples.reason}."]
+        if samples.effective_size is not None:
+            size = np.median(np.asarray(samples.effective_size.values))
+            report.lines[-1] += f" Median effective sample size {size:.0f}."
         band = first_sequence(samples.mean), first_sequence(samples.std)
         plot.path(*band, label="posterior mean", ax=bottom)
     plot.path(first_sequence(found.path), label="MAP path", ax=bottom)
     for name, path in paths.items():
-        report.columns |= {f"{name}{k}": column for k, column in enumerate(per_row(table, path).T)}
+        report.columns |= {f"{name}{k}": column for k, column in enumerate(table.per_row(path).T)}
     return report

@@ -5,7 +5,7 @@ from jaxtyping import PRNGKeyArray
 
 import jaxhmm as jh
 from jaxhmm import emissions, plot
-from jaxhmm.cli.output import Report, first_sequence, per_row
+from jaxhmm.cli.output import Report, first_sequence
 from jaxhmm.cli.tables import Table
 
 FAMILIES = {
@@ -17,6 +17,7 @@ FAMILIES = {
     "bernoulli": emissions.Bernoulli,
     "gamma": emissions.Gamma,
     "von-mises": emissions.VonMises,
+    "regression": emissions.Regression,
 }
 
 
@@ -26,18 +27,19 @@ def fit_hmm(
     """The fit of least BIC among those with `sizes` states."""
     if family not in FAMILIES:
         raise ValueError(f"The family is {family!r}, but an HMM takes: {', '.join(FAMILIES)}.")
-    fits = jh.compare_states(table.sequences, FAMILIES[family], sizes, key, stationary=stationary)
+    options = {"inputs": table.inputs, "stationary": stationary}
+    fits = jh.compare_states(table.y, FAMILIES[family], sizes, key, **options)
     return fits.best.model, [str(fits)] * (len(sizes) > 1) + [str(fits.best)]
 
 
 def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
     """The Viterbi path and the smoothed probabilities."""
-    y = table.sequences
-    smoothed = hmm.smooth(y)
+    y, inputs = table.y, table.inputs
+    smoothed = hmm.smooth(y, inputs=inputs)
     scores = np.asarray(smoothed.log_likelihood, float)
     if np.isneginf(scores).any():
         raise ValueError(f"No path exists: sequence {scores.argmin() + 1} is impossible.")
-    states, probs = hmm.viterbi(y).states, smoothed.probs
+    states, probs = hmm.viterbi(y, inputs=inputs).states, smoothed.probs
     decoded = np.asarray(states.values)
     shares = np.bincount(decoded, minlength=hmm.num_states) / len(decoded)
     report = Report(model=hmm)
@@ -45,8 +47,8 @@ def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
         f"Log-likelihood {scores.sum():.3f}",
         "Share of the steps in each state: " + ", ".join(f"{share:.1%}" for share in shares),
     ]
-    report.columns = {"state": per_row(table, states)}
-    report.columns |= {f"p{k}": column for k, column in enumerate(per_row(table, probs).T)}
+    report.columns = {"state": table.per_row(states)}
+    report.columns |= {f"p{k}": column for k, column in enumerate(table.per_row(probs).T)}
 
     report.figure.set_size_inches(9, 5)
     top, bottom = report.figure.subplots(2, sharex=True)
@@ -61,17 +63,18 @@ def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
 def describe_chain(chain: jh.MarkovChain, table: Table) -> Report:
     """The transition matrix as a table, and the chain's long-run behaviour."""
     names = list(map(str, table.labels.names if table.labels else range(chain.num_states)))
+    if len(names) != chain.num_states:
+        raise ValueError(f"The model has {len(names)} labels for its {chain.num_states} states.")
     laws = np.asarray(chain.stationary_distributions())
     report = Report(model=chain)
     report.lines = [
-        f"Log-likelihood {np.sum(chain.log_likelihood(table.sequences)):.3f}",
+        f"Log-likelihood {np.sum(chain.log_likelihood(table.y)):.3f}",
         *(f"Stationary law: {np.array2string(law, precision=4, threshold=20)}" for law in laws[:5]),
         f"Period {chain.period()}, mixing time {chain.mixing_time():.0f}",
     ]
     transition = np.asarray(chain.transition)
-    report.columns = {"from": names} | {
-        f"to {n}": p for n, p in zip(names, transition.T, strict=True)
-    }
+    report.columns = {"from": names}
+    report.columns |= {f"to {name}": part for name, part in zip(names, transition.T, strict=True)}
     report.figure.set_size_inches(5.5, 5)
     plot.transitions(chain, names=names, ax=report.figure.subplots())
     return report

@@ -10,7 +10,8 @@ from jaxtyping import PRNGKeyArray
 import jaxhmm as jh
 from jaxhmm.cli import config, continuous, discrete
 from jaxhmm.cli.output import Report
-from jaxhmm.cli.tables import Table, read_table, table_of
+from jaxhmm.cli.sheet import unused
+from jaxhmm.cli.tables import Table, read_table
 from jaxhmm.core.devices import require_memory
 from jaxhmm.core.summary import describe
 from jaxhmm.storage import load_metadata
@@ -41,11 +42,9 @@ def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
     else:
         assert experiment.data is not None
         table = _read_data(experiment.data, folder, fit, saved)
-    count = len(table.sequences)
-    lines = [f"{len(table.values):,} steps of {', '.join(table.names[:10])}"]
-    lines[0] += f", in {count:,} sequences" * (count > 1)
-    if table.labels:
-        lines += ["Labels, from code 0: " + ", ".join(map(repr, table.labels.names[:20]))]
+    if table.covariates and (kind == "chain" or isinstance(model, jh.MarkovChain)):
+        raise ValueError("A chain takes no covariates: leave out --input.")
+    lines = _introduce(table)
     if fit:
         model, found = _fit(model, table, fit, fit_key)
         lines += found
@@ -57,16 +56,26 @@ def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
             report = discrete.decode_hmm(model, table)
         else:
             report = continuous.decode_path(model, table, sample_key, solving, sampling)
-        given = {"step": np.arange(len(table.values))} if not table.columns else table.columns
-        taken = report.columns.keys()
-        report.columns = {
-            f"input {n}" if n in taken else n: c for n, c in given.items()
-        } | report.columns
+        given = table.columns or {"step": np.arange(len(table.data[table.names[0]]))}
+        renamed = {unused(name, report.columns, given): part for name, part in given.items()}
+        report.columns = renamed | report.columns
     report.lines[:0] = lines
     report.metadata = {"labels": table.labels and table.labels.names}
-    if table.columns.keys() >= set(table.names):
+    if table.columns.keys() >= table.data.keys():
         report.metadata |= {"columns": table.names, "sequence": table.sequence}
+        report.metadata["inputs"] = list(table.covariates)
     return report
+
+
+def _introduce(table: Table) -> list[str]:
+    y = table.y
+    lines = [f"{len(y.values):,} steps of {', '.join(table.names[:10])}"]
+    lines[0] += f", in {len(y):,} sequences" * (len(y) > 1)
+    if table.covariates:
+        lines += [f"Covariates, in order: {', '.join(table.covariates)}"]
+    if table.labels:
+        lines += ["Labels, from code 0: " + ", ".join(map(repr, table.labels.names[:20]))]
+    return lines
 
 
 def _read_model(description: dict | None, folder: Path) -> tuple[Any, config.Saved]:
@@ -80,22 +89,27 @@ def _read_model(description: dict | None, folder: Path) -> tuple[Any, config.Sav
             model, saved = build(description, "model", {}), {}
     if not isinstance(model, jh.MarkovChain | jh.HMM | jh.StateSpaceModel):
         raise ValueError("The model must be a MarkovChain, an HMM or a StateSpaceModel.")
-    return model, config.Saved.model_validate(saved)
+    try:
+        return model, config.Saved.model_validate(saved)
+    except ValueError:
+        # Metadata is anyone's to write, and this is not the command line's.
+        return model, config.Saved()
 
 
 def _read_data(
     data: config.Data, folder: Path, fit: config.Fit | None, saved: config.Saved
 ) -> Table:
     # What the model was fitted to is the default, wherever columns have names.
-    named = data.header and Path(data.file).suffix.lower() != ".npy"
-    column = data.column or (saved.columns if named else [])
-    sequence = saved.sequence if named and data.sequence is None else data.sequence
-    data = data.model_copy(update={"column": column, "sequence": sequence or None})
+    if data.header and Path(data.file).suffix.lower() != ".npy":
+        sequence = saved.sequence if data.sequence is None else data.sequence
+        columns = {"column": data.column or saved.columns, "input": data.input or saved.inputs}
+        data = data.model_copy(update=columns | {"sequence": sequence})
+    data = data.model_copy(update={"sequence": data.sequence or None})
     labels = bool(fit and (fit.kind == "chain" or fit.family == "categorical"))
     if saved.labels:
         labels = jh.Labels(saved.labels, sort=False)
     table = read_table(folder / data.file, data, labels)
-    for name, column in zip(table.names, table.values.T, strict=True):
+    for name, column in table.data.items():
         if fit and np.isnan(column).all():
             raise ValueError(f"{data.file}: column {name!r} has no values to fit.")
     return table
@@ -110,18 +124,17 @@ def _simulate(model: Any, size: config.Simulate, key: PRNGKeyArray) -> Table:
     draws = [model.sample(k, size.steps, **options) for k in jax.random.split(key, size.sequences)]
     pairs = [draw if isinstance(draw, tuple) else (draw, draw) for draw in draws]
     truth, y = (np.concatenate(parts).reshape(rows, -1) for parts in zip(*pairs, strict=True))
-    table = table_of(y)
-    table.names = [f"y{k}" for k in range(y.shape[1])]
+    table = Table({}, {f"y{k}": column for k, column in enumerate(y.T)})
     if size.sequences > 1:
         table.sequence = "sequence"
         table.columns["sequence"] = table.groups = np.arange(rows) // size.steps
-    table.columns |= dict(zip(table.names, y.T, strict=True))
+    table.columns |= table.data
     table.columns |= {f"truth{k}": column for k, column in enumerate(truth.T)}
     return table
 
 
 def _fit(model: Any, table: Table, fit: config.Fit, key: PRNGKeyArray) -> tuple[Any, list[str]]:
-    y = table.sequences
+    y, inputs = table.y, table.inputs
     if fit.kind == "hmm":
         return discrete.fit_hmm(table, fit.family, fit.states, fit.stationary, key)
     if fit.kind == "chain":
@@ -134,9 +147,9 @@ def _fit(model: Any, table: Table, fit: config.Fit, key: PRNGKeyArray) -> tuple[
     if isinstance(model, jh.MarkovChain):
         raise ValueError('A chain is fitted from the data alone: give kind = "chain" under [fit].')
     if isinstance(model, jh.HMM):
-        result = jh.fit_em(model, y, frozen=fit.frozen)
+        result = jh.fit_em(model, y, inputs=inputs, frozen=fit.frozen)
     else:
-        result = jh.fit_gradient(model, y, frozen=fit.frozen, key=key)
+        result = jh.fit_gradient(model, y, inputs=inputs, frozen=fit.frozen, key=key)
     return result.model, [str(result)]
 
 

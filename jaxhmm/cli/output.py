@@ -2,6 +2,7 @@
 
 import csv
 import io
+import operator
 import os
 import re
 from collections.abc import Callable
@@ -13,13 +14,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxhmm.cli.tables import Table
 from jaxhmm.core.files import atomic_write
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.storage.archive import write_model
 
-_FILES = ("summary.txt", "results.csv", "figure.png", "model.npz")
+FILES = ("summary.txt", "results.csv", "figure.png", "model.npz")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_SUSPECT = frozenset("=+-@\t\r\n ")  # How such a cell can begin.
 _PLAIN_NUMBER = re.compile(r"[+-]?[\d.]+([eE][+-]?\d+)?")
 _ROWS_AT_ONCE = 2**16
 
@@ -42,7 +43,7 @@ def check_folder(folder: Path, overwrite: bool) -> None:
     )
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise ValueError(f"Cannot write to {folder}: {nearest} is not a writable folder.")
-    for path in (folder / name for name in _FILES):
+    for path in (folder / name for name in FILES):
         if path.is_dir() or (os.path.lexists(path) and not overwrite):
             raise ValueError(f"{path} exists. Choose another --out, or give --overwrite.")
 
@@ -58,7 +59,7 @@ def write_report(report: Report, folder: Path, overwrite: bool) -> None:
     check_folder(folder, overwrite)
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as drafts:
-        for name in _FILES:
+        for name in FILES:
             file = drafts.enter_context(atomic_write(folder / name))
             writers[name](file)
             file.flush()
@@ -74,23 +75,20 @@ def _write_csv(file: BinaryIO, columns: dict[str, Any]) -> None:
     text.detach()
 
 
-def _cells(column: list | np.ndarray) -> list:
+def _cells(column: list[str] | np.ndarray) -> list:
     if isinstance(column, list):
-        return list(map(_as_text, column))
+        suspect = not _SUSPECT.isdisjoint(map(operator.itemgetter(slice(1)), column))
+        return list(map(_as_text, column)) if suspect else column
     if column.dtype.kind != "f":
         return column.astype(int).tolist()
-    digits = "%.7g" if column.itemsize <= 4 else "%.15g"
-    return [digits % value if value == value else "" for value in column.tolist()]
+    # One format for the whole column takes half the time of one for each cell.
+    form = ("%.7g," if column.itemsize <= 4 else "%.15g,") * len(column)
+    return (form % tuple(column.tolist())).replace("nan", "").split(",")[:-1]
 
 
 def _as_text(cell: str) -> str:
     """With an apostrophe before whatever a spreadsheet would run as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
-
-
-def per_row(table: Table, result: Sequences) -> np.ndarray:
-    """A result for each step, in the order of the table's rows."""
-    return np.asarray(result.values)[np.argsort(table.order)]
 
 
 def first_sequence(data: Sequences) -> np.ndarray:

@@ -78,8 +78,25 @@ def test_fit_then_decode_keeps_the_order_of_the_rows():
     data.assign(n=data["n"].mask(data.index == 7)).to_csv("data.csv", index=False)
     fitted = run("fit data.csv --sequence state")
     assert fitted["state"].tolist() == states.tolist()
-    assert fitted["input state"][0] == "'=1+1" and np.isnan(fitted["n"][7])
+    assert fitted["state_2"][0] == "'=1+1" and np.isnan(fitted["n"][7])
     assert run("decode out/model.npz data.csv").equals(fitted)
+
+
+def test_covariates_reach_the_fit_and_are_remembered(data_folder):
+    path = data_folder / "nile.csv"
+    pd.read_csv(path).eval("dam = year > 1898").to_csv("data.csv")
+    fitted = run("fit data.csv --kind random-walk --column volume --input dam")
+    # With the dam in the model the level stops moving, and the drop is a difference of means.
+    means = fitted.groupby("dam")["volume"].mean()
+    assert_allclose(jh.load("out/model.npz").observation.weights, means[1] - means[0], rtol=0.03)
+    assert run("decode out/model.npz data.csv").equals(fitted)
+
+
+def test_covariates_drive_an_emission():
+    slopes = jh.emissions.Regression([0.0, 0.0], [[1.0], [-1.0]], [0.1, 0.1])
+    jh.save(jh.HMM([0.5, 0.5], np.full((2, 2), 0.5), slopes), "model.npz")
+    Path("data.csv").write_text("z,y\n2,2\n-2,2\n3,-3\n")
+    assert run("decode model.npz data.csv --input z")["state"].tolist() == [0, 1, 1]
 
 
 def test_labels_keep_their_codes_between_files(capsys):
@@ -121,6 +138,8 @@ def test_nothing_is_overwritten_or_left_half_written(capsys, monkeypatch):
         ("fit data.csv --out out --family poison", "poisson"),
         ("fit data.csv --out out --family poisson", "is -1"),
         ("fit data.csv --out out --kind chain --states 3", "states does not apply"),
+        ("fit data.csv --out out --decimal x", "--decimal"),
+        ("fit data.csv --out out --input dose", "no column 'dose'"),
         ("fit data.csv --out out --draws 10", "continuous state"),
         ("decode data.csv data.csv --out out", "not from jaxhmm.save"),
         ("run data.csv --out out", "line 1"),

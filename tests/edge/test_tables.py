@@ -1,10 +1,15 @@
 """Files as people save them give the clean file's result, or name the remedy."""
 
+import io
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxhmm.cli.tables import Layout, read_table
+from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.tables import read_table
 
 CLEAN = "day,level\n1,1.5\n2,\n3,-2.25\n"
 LEVEL = {"column": ["level"]}
@@ -31,11 +36,13 @@ def read(tmp_path):
         CLEAN.replace("level", " LEVEL").replace("-", "−").replace("2,", "2,NA"),
         "\n\n" + CLEAN.replace("\n", "\n\n") + ",\n",
         'day,level,\n"1","1.5",\n,,\n2,"",\n3, -2.25,\n',
+        ",level\n0,1.5\n1,\n2,-2.25\n",
+        '"","note","level"\n"1","two\nlines",1.5\n"2","a, b",NA\n"3","",-2.25\n',
         'level\n1.5\n""\n-2.25\n\n',
     ],
 )
 def test_forms_that_read_as_they_are(read, content):
-    assert_array_equal(read(content, **LEVEL).values[:, 0], [1.5, np.nan, -2.25])
+    assert_array_equal(read(content, **LEVEL).y.values, [1.5, np.nan, -2.25])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +66,7 @@ def test_forms_that_read_as_they_are(read, content):
 def test_refusals_name_an_option_that_mends_them(read, content, options, message, remedy):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
-    assert_array_equal(read(content, **options | remedy).values[:, 0], [1.5, np.nan, -2.25])
+    assert_array_equal(read(content, **options | remedy).y.values, [1.5, np.nan, -2.25])
 
 
 @pytest.mark.parametrize(
@@ -71,6 +78,11 @@ def test_refusals_name_an_option_that_mends_them(read, content, options, message
         (CLEAN, {"column": ["height"]}, "no column 'height'"),
         ("level,level\n1,2\n", LEVEL, "more than one column"),
         ("level\n", {}, "no rows"),
+        ('note,level\n"a\nb",1\nc,1_0\n', LEVEL, "line 4 has '1_0'"),
+        ("level\n1\ninf\n", {}, "line 3 has 'inf'"),
+        ("level\n1\n2-3\n", {}, "line 3 has '2-3'"),
+        (CLEAN, {"input": ["level"]}, "line 3 .*covariate cannot be missing"),
+        (CLEAN, LEVEL | {"input": ["level"]}, "chosen twice"),
         ("sky\ndry\nNA\ndry\n", {"labels": True}, "line 3 .*--missing 'NA'"),
         ("dry\nwet\ndry\nwet\n", {"labels": True}, "--no-header"),
         ("Weather\nsky\ndry\nwet\ndry\n", {"labels": True}, "--skip-rows 1"),
@@ -84,15 +96,41 @@ def test_other_refusals(read, content, options, message):
 def test_interleaved_sequences_and_numeric_labels(read):
     table = read("id,dose\nb,10\na,2\nb,\na,10\nb,2\n", labels=True, sequence="id")
     assert table.labels.names == ("2", "10")
-    assert_array_equal(table.sequences[0], [1, np.nan, 0])
-    assert_array_equal(table.sequences[1], [0, 1])
+    assert_array_equal(table.y[0], [1, np.nan, 0])
+    assert_array_equal(table.y[1], [0, 1])
 
 
 def test_arrays(tmp_path):
     path = tmp_path / "data.npy"
     np.save(path, [[7, 1.5], [9, 2.5], [7, 3.5]])
-    assert read_table(path, Layout(sequence="1")).sequences[0].tolist() == [1.5, 3.5]
+    assert read_table(path, Layout(sequence="1")).y[0].tolist() == [1.5, 3.5]
     assert read_table(path, Layout(column=["1"]), labels=True).labels.names == ("7", "9")
     np.save(path, np.array([{}]))
     with pytest.raises(ValueError, match=r"data\.npy"):
         read_table(path, Layout())
+
+
+@given(seed=st.integers(0, 10**9))
+def test_a_spoilt_file_is_read_or_refused_by_name(seed, tmp_path):
+    rng, array = np.random.default_rng(seed), io.BytesIO()
+    np.save(array, np.ones((3, 2)))
+    junk = [bytes([byte]) for byte in b'\0\n\r\t ,;"|.-e(9x\xff'] + [b"", b"\n\n", b"NA", b'""']
+    options = [
+        {},
+        LEVEL,
+        {"sequence": "day"},
+        {"input": ["day"]},
+        {"header": False, "input": ["1"]},
+    ]
+    for name, clean in 20 * [("data.csv", CLEAN.encode()), ("data.npy", array.getvalue())]:
+        content = bytearray(clean)
+        for place in rng.integers(min(len(clean), 70), size=rng.integers(1, 5)):
+            content[place : place + rng.integers(3)] = junk[rng.integers(len(junk))]
+        (tmp_path / name).write_bytes(content)
+        layout = Layout(**options[rng.integers(len(options))])
+        try:
+            table = read_table(tmp_path / name, layout, bool(rng.integers(2)))
+        except ValueError as error:
+            assert name in str(error) and "index" not in str(error)
+        else:
+            assert len(table.per_row(table.y)) > 0
