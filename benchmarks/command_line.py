@@ -1,5 +1,6 @@
 """The command line, each time in a fresh process: start-up and compilation are included."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,8 @@ table.to_csv("theirs.csv", index=False, float_format="%.7g")
 def run(peers):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        yield Row(GROUP, "--help", _seconds(folder, OURS, "--help"))
+        first, again = (_seconds(folder, OURS, "--help") for _ in range(2))
+        yield Row(GROUP, "--help", again, first, note="the first call writes Python's bytecode")
         yield _decode(folder, peers)
         yield Row(GROUP, "demo", _seconds(folder, OURS, "demo --out demo"))
 
@@ -43,6 +45,7 @@ def _decode(folder, peers):
     seconds = _seconds(folder, OURS, "decode model.npz data.csv --column y --out ours")
     row = Row(GROUP, f"decode, {ROWS:,} rows", seconds)
     if peers:
+        _seconds(folder, "import pandas, hmmlearn.hmm")
         row.peers["pandas and hmmlearn"] = _seconds(folder, THEIRS)
         files = (folder / "ours" / "results.csv", folder / "theirs.csv")
         ours, theirs = (np.loadtxt(file, delimiter=",", skiprows=1) for file in files)
@@ -54,7 +57,10 @@ def _decode(folder, peers):
 def _seconds(folder, program, arguments=""):
     # The package is found wherever this process found it.
     source = f"import sys; sys.path.insert(0, {str(Path(jh.__file__).parents[1])!r})\n{program}"
-    start = time.perf_counter()
-    command = [sys.executable, "-c", source, *arguments.split()]
-    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    # Bytecode is kept between runs, as after `pip install`, but XLA's programs are not.
+    unwanted = ("PYTHONDONTWRITEBYTECODE", "JAX_COMPILATION_CACHE_DIR")
+    settings = {name: value for name, value in os.environ.items() if name not in unwanted}
+    settings["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    command, start = [sys.executable, "-c", source, *arguments.split()], time.perf_counter()
+    subprocess.run(command, cwd=folder, env=settings, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start

@@ -1,13 +1,12 @@
 """A tour of both kinds of model, on simulated data."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations, plot
+from jaxhmm.cli.background import meanwhile
 from jaxhmm.cli.output import Report
 
 _STEPS, _SHOWN = 4000, 600
@@ -15,11 +14,9 @@ _STEPS, _SHOWN = 4000, 600
 
 def run_demo(seed: int) -> Report:
     keys = jax.random.split(jax.random.key(seed), 4)
-    # Nearly all of the time is compilation, which two threads do side by side.
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(_firing_rate, keys[2], keys[3])
+    with meanwhile(lambda: _firing_rate(keys[2], keys[3])) as second_half:
         report = _regimes(keys[0], keys[1])
-        lines, columns = pending.result()
+    lines, columns = second_half.result()
     report.lines += ["", *lines]
     report.columns |= columns
 

@@ -5,6 +5,7 @@ from jaxtyping import PRNGKeyArray
 
 import jaxhmm as jh
 from jaxhmm import emissions, plot
+from jaxhmm.cli.background import meanwhile
 from jaxhmm.cli.output import Report, first_sequence
 from jaxhmm.cli.tables import Table
 
@@ -35,11 +36,12 @@ def fit_hmm(
 def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
     """The Viterbi path and the smoothed probabilities."""
     y, inputs = table.y, table.inputs
-    smoothed = hmm.smooth(y, inputs=inputs)
+    with meanwhile(lambda: hmm.viterbi(y, inputs=inputs)) as best:
+        smoothed = hmm.smooth(y, inputs=inputs)
     scores = np.asarray(smoothed.log_likelihood, float)
     if np.isneginf(scores).any():
         raise ValueError(f"No path exists: sequence {scores.argmin() + 1} is impossible.")
-    states, probs = hmm.viterbi(y, inputs=inputs).states, smoothed.probs
+    states, probs = best.result().states, smoothed.probs
     decoded = np.asarray(states.values)
     shares = np.bincount(decoded, minlength=hmm.num_states) / len(decoded)
     report = Report(model=hmm)

@@ -43,11 +43,11 @@ class Sheet:
         self._settle_blank_rows()
         self.columns = self._split_columns()
 
-    def line(self, index: int) -> int:
+    def line(self, index: int | np.integer) -> int:
         """The number of the line on which a row of data ends."""
         return self._line_of(self._kept[index])
 
-    def refuse(self, index: int, problem: str) -> NoReturn:
+    def refuse(self, index: int | np.integer, problem: str) -> NoReturn:
         raise ValueError(f"line {self.line(index)} {problem}")
 
     def _reader(self) -> Any:
@@ -99,7 +99,7 @@ class Sheet:
             self.names = [str(index + 1) for index in range(len(self.names))]
         elif not layout.named <= {*self.names}:
             asked = {name.casefold(): name for name in layout.named - {*self.names}}
-            self.names = [asked.get(name.casefold(), name) for name in self.names]
+            self.names = [asked.get(name.casefold()) or name for name in self.names]
 
     def _check_header(self) -> None:
         if self.layout.header and all(NUMBER.fullmatch(name) for name in self.names if name):
