@@ -19,7 +19,8 @@ def float_dtype() -> np.dtype:
 
 def is_traced(*trees: PyTree) -> bool:
     """Whether any leaf belongs to a transformation, so that Python cannot read its value."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    kinds = set(map(type, jax.tree.leaves(trees)))
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def namespace(*trees: PyTree) -> Any:

@@ -36,6 +36,9 @@ def pad_rows(values: AnyArray, rows: int, dtype: np.dtype) -> AnyArray:
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that JAX on the CPU can use without a copy."""
     size = math.prod(shape) * dtype.itemsize
+    # Finding an address takes longer than copying a few pages.
+    if size <= 2**14:
+        return np.empty(shape, dtype)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -126,16 +126,16 @@ def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
         if values.ndim == 0:
             raise ValueError(f"{name} must be a sequence with time first, but it is one number.")
         return Sequences.packed(values, np.array([len(values)]), len(values)), False
-    parts = [as_array(part, f"{name}[{index}]") for index, part in enumerate(data)]
+    parts = [x if _is_plain(x) else as_array(x, f"{name}[{i}]") for i, x in enumerate(data)]
     return _concatenate(parts, name), True
 
 
 def as_array(data: Any, name: str) -> AnyArray:
     """One array of real numbers, with NaN for masked entries, `None` and pandas' `NA`."""
+    if _is_plain(data):
+        return data
     if isinstance(data, jax.Array):
         return without_explicit_axes(data)
-    if type(data) is np.ndarray and data.dtype.kind in "biuf":
-        return data
     if is_traced(data):
         return jnp.asarray(data)
     try:
@@ -150,9 +150,12 @@ def as_array(data: Any, name: str) -> AnyArray:
             array = np.where(np.asarray(find_missing()), np.nan, array)
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
+        if getattr(data, "ndim", 0) == 2 and hasattr(data, "items"):  # pandas' DataFrame
+            for label, column in data.items():
+                as_array(column, f"The column {label!r} of {name}")
         raise ValueError(
             f"{name} must be a rectangular array of real numbers ({error}). "
-            "Turn labels into codes with jaxhmm.Labels."
+            "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
         ) from None
 
 
@@ -184,6 +187,10 @@ def check_resolution(values: AnyArray, name: str) -> None:
         )
 
 
+def _is_plain(data: Any) -> bool:
+    return type(data) is np.ndarray and data.dtype.kind in "biuf"
+
+
 def _is_sequence(item: Any) -> bool:
     return isinstance(item, list | tuple) or np.ndim(item) > 0
 
@@ -201,7 +208,7 @@ def _concatenate(parts: list[AnyArray], name: str) -> Sequences:
                 "they may differ only in length."
             )
         parts[index] = part.reshape(len(part), *step_shape)
-    lengths = np.array([len(part) for part in parts], np.int32)
+    lengths = np.fromiter(map(len, parts), np.int32, len(parts))
     return Sequences.packed(namespace(parts).concatenate(parts), lengths)
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 
 @dataclass_transform(frozen_default=True)
@@ -43,8 +43,8 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf if isinstance(leaf, _ARRAYS) else None for leaf in leaves]
-        others = tuple(None if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves)
-        return jitted(arrays, structure, others)
+        others = [leaf if a is None else None for leaf, a in zip(leaves, arrays, strict=True)]
+        return jitted(arrays, structure, tuple(others))
 
     return call
 

@@ -20,6 +20,8 @@ from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.streaming import Stream
 
 _MOST_STEPS = 256
+# The steps times states from which threads gain more than a visit to the host at each step costs.
+_THREADED_WORK = 2**20
 
 
 class Climber:
@@ -34,7 +36,8 @@ class Climber:
         self.work = len(data["y"].values) * size * (1 + size // 16)
         self._stream = functools.partial(Stream, data=data, schedule=schedule, mesh=self.mesh)
         self._steps = None
-        if not self._stream(rules.template.scores).needed:
+        stream = self._stream(rules.template.scores)
+        if stream.rounds == 1 and (stream.threads == 1 or stream.size * size < _THREADED_WORK):
             padded = pad_steps(data, self.mesh)
             self._steps = jax.device_put(padded) if mesh is None else padded
             self._plans = candidates(rules.template.scores, self._steps, schedule, self.mesh)

@@ -5,6 +5,7 @@ from typing import Any
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxhmm.chain import MarkovChain
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.emissions import AbstractEmission
@@ -78,10 +79,20 @@ class HMM(AbstractModel):
         return self._initial.shape[-1]
 
     @property
+    def chain(self) -> MarkovChain:
+        """The hidden chain alone, for its stationary law, dwell times and the like."""
+        if self.scores.varies:
+            raise ValueError(
+                "The transition changes from step to step, so there is no one chain. Build a "
+                "MarkovChain from one of its matrices."
+            )
+        return MarkovChain(self.initial, self.transition)
+
+    @property
     def scores(self) -> Scores:
         """The model as the trellis reads it."""
         moves = self._transition
-        by_step = isinstance(moves, Probabilities) and len(moves.shape) == 3
+        by_step = isinstance(moves, Probabilities) and moves.raw.ndim == 3
         return Scores(self._initial, None if by_step else moves, self.emission)
 
     def log_likelihood(
@@ -110,7 +121,7 @@ class HMM(AbstractModel):
 
         Given the `previous` result, y continues that sequence, and the log-likelihood covers both.
         """
-        return infer(self, y, inputs, labels, schedule, mesh).filter(previous)
+        return infer(self, y, inputs, labels, schedule, mesh, previous is not None).filter(previous)
 
     def smooth(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.arrays import einsum, to_device
 from jaxhmm.core.buckets import trim_rows
 from jaxhmm.core.sequences import as_array
 from jaxhmm.core.transforms import compiled, record
@@ -39,7 +39,7 @@ class Forecast:
 
     @property
     def std(self) -> Float[Array, "H *event"]:
-        return jnp.sqrt(self._moments()[1])
+        return self._moments()[1]
 
     def log_prob(self, y: Any) -> Float[Array, " H"]:
         """The log-density of y[h] at each step h, given the data but not the other rows of y."""
@@ -47,16 +47,22 @@ class Forecast:
         shape = (len(self.probs), *self.emission.event_shape)
         if values.shape != shape:
             raise ValueError(f"y has shape {values.shape}, but the forecast's has shape {shape}.")
-        scores = self.emission.log_density(jnp.asarray(as_matrix(values), float).T, self.inputs)
+        return self._log_prob(as_matrix(values))
+
+    @compiled
+    def _log_prob(self, y: Float[Array, "H D"]) -> Float[Array, " H"]:
+        scores = self.emission.log_density(y.astype(float).T, self.inputs)
         return jax.nn.logsumexp(scores.T, 1, b=self.probs)
 
+    @compiled
     def _moments(self) -> tuple[Array, Array]:
+        """The mean and the standard deviation."""
         means, variances = self.emission.moments(self.inputs)
         weights = self.probs.T[:, None]
         mean = jnp.sum(weights * means, 0)
         variance = jnp.sum(weights * (variances + (means - mean[None]) ** 2), 0)
         shape = (len(self.probs), *self.emission.event_shape)
-        return mean.T.reshape(shape), variance.T.reshape(shape)
+        return mean.T.reshape(shape), jnp.sqrt(variance).T.reshape(shape)
 
 
 def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) -> Forecast:
@@ -65,7 +71,9 @@ def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) 
         raise ValueError(f"num_steps is {num_steps!r}, but it must be a positive whole number.")
     if (inputs is None) != (future_inputs is None):
         raise ValueError(
-            "Give both inputs, for y, and future_inputs, for the forecast; or neither."
+            "Give both inputs, for y, and future_inputs, for the forecast; or neither. In an "
+            "autoregression the last values of y are the inputs of one step, and later steps "
+            "need emission.simulate."
         )
     if hmm.scores.transition is None:
         raise ValueError("The transition ends with the data: to forecast, filter y with NaN added.")
@@ -75,16 +83,16 @@ def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) 
     if future_inputs is not None:
         future_inputs = read_inputs(future_inputs, num_steps, "future_inputs")
     unseen = np.full((num_steps, *hmm.emission.event_shape), np.nan)
-    previous = past.filter() if len(past.data["y"].values) else None
+    previous = past.filter() if len(past.y.values) else None
     probs = infer(hmm, unseen, future_inputs).filter(previous).probs
-    columns = None if future_inputs is None else jnp.asarray(future_inputs, float).T
+    columns = None if future_inputs is None else to_device(future_inputs.T)
     return Forecast(probs, hmm.emission, columns)
 
 
 def residuals(hmm: Any, inference: Inference, key: PRNGKeyArray | None) -> Any:
-    found = inference.run(Partial(filter_pass, report=_predictive_cdf))
+    found = inference.stream.run(Partial(filter_pass, report=_predictive_cdf))
     inference.per_sequence(found)
-    y = inference.data["y"]
+    y = inference.y
     below, upto = found.per_step
     scores = trim_rows(_normal_scores(below, upto, key, hmm.emission.event_shape), len(y.values))
     return y.with_values(scores) if inference.many else scores

@@ -18,6 +18,7 @@ from jaxhmm.hmm.transitions import AbstractTransition
 from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import AbstractScores, Columns, as_matrix, moves_by_step
 from jaxhmm.trellis.schedules import Schedule
+from jaxhmm.trellis.streaming import Stream
 
 
 @record
@@ -34,7 +35,7 @@ class Scores(AbstractScores):
 
     @property
     def num_states(self) -> int:
-        return self.initial.shape[-1]
+        return self.initial.raw.shape[-1]
 
     @property
     def varies(self) -> bool:
@@ -72,13 +73,19 @@ def infer(
     labels: Any = None,
     schedule: Schedule = None,
     mesh: Mesh | None = None,
+    resumed: bool = False,
 ) -> Inference:
-    data, many = read_data(hmm, y, inputs, labels)
-    return Inference(hmm.scores, data, many, lambda: check_data(hmm, data), schedule, mesh)
+    data, many = read_data(hmm, y, inputs, labels, resumed)
+    return Inference(Stream(hmm.scores, data, schedule, mesh), many, lambda: check_data(hmm, data))
 
 
-def read_data(hmm: Any, y: Any, inputs: Any, labels: Any) -> tuple[dict[str, Sequences], bool]:
-    """The aligned sequences that `hmm` reads, a row for each step, and whether there are many."""
+def read_data(
+    hmm: Any, y: Any, inputs: Any, labels: Any, resumed: bool = False
+) -> tuple[dict[str, Sequences], bool]:
+    """The aligned sequences that `hmm` reads, a row for each step, and whether there are many.
+
+    If y is `resumed`, a move leads into its first step too.
+    """
     observed, many = read_sequences(y)
     shape, expected = observed.values.shape[1:], hmm.emission.event_shape
     if len(observed.values) == 0:
@@ -96,11 +103,12 @@ def read_data(hmm: Any, y: Any, inputs: Any, labels: Any) -> tuple[dict[str, Seq
     check_resolution(data["y"].values, "y")
     if labels is not None and data["labels"].values.shape[1] != 1:
         raise ValueError("labels must hold one state for each step, with -1 or NaN if unknown.")
-    if inputs is None and isinstance(hmm._transition, AbstractTransition):
+    moves = hmm._transition
+    if inputs is None and isinstance(moves, AbstractTransition):
         raise ValueError("The transition depends on covariates, so inputs= is needed.")
     if inputs is not None and not is_traced(data["inputs"]):
-        _check_inputs(data["inputs"])
-    if hmm.scores.transition is None:
+        data["inputs"] = _finite_inputs(hmm, data["inputs"], data["y"], resumed)
+    if isinstance(moves, Probabilities) and moves.raw.ndim == 3:
         data["moves"] = moves_by_step(hmm.transition, observed)
     return data, many
 
@@ -115,13 +123,24 @@ def check_data(hmm: Any, data: dict[str, Sequences]) -> None:
         require_entries(valid, data["labels"], "labels", rule)
 
 
-def _check_inputs(inputs: Sequences) -> None:
-    # The extremes show any NaN or infinity, with no array as large as the data.
+def _finite_inputs(hmm: Any, inputs: Sequences, y: Sequences, resumed: bool) -> Sequences:
+    """`inputs`, with 0 in the gaps that play no part, such as the first row of a difference."""
     if spans_processes(inputs.values) or inputs.values.size == 0:
-        return
+        return inputs
+    # The extremes show any NaN or infinity, with no array as large as the data.
     values = np.asarray(inputs.values)
-    if not np.isfinite([values.min(), values.max()]).all():
-        require_entries(np.isfinite(values), inputs, "inputs", "it must be finite; fill any gaps")
+    if np.isfinite([values.min(), values.max()]).all():
+        return inputs
+    read = np.full(len(values), isinstance(hmm._transition, AbstractTransition))
+    if not (resumed or is_traced(y)):
+        lengths = np.asarray(y.lengths)
+        read[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
+    if hmm.emission.reads_inputs:
+        read |= True if is_traced(y) else ~np.isnan(y.values).all(1)
+    finite = np.isfinite(values)
+    rule = "it must be finite at a step that depends on it; fill the gap"
+    require_entries(finite | ~read[:, None], inputs, "inputs", rule)
+    return inputs.with_values(np.where(finite, values, 0))
 
 
 def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.core.arrays import einsum
 from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.trellis import reductions
 
@@ -70,6 +69,7 @@ class AbstractArithmetic(abc.ABC):
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         """The next message from x, normalised by the total of x, and that total."""
+        x = reductions.stored(x)
         total = self.add(x)
         return self.product(x, moves) - finite_or_zero(total)[None], total
 
@@ -115,7 +115,7 @@ class Scaled(AbstractArithmetic):
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         if moves.weights.ndim == 2:
-            sums = _checked(einsum("ji,it->jt", moves.weights, x))
+            sums = _checked(reductions.sum_product(moves.weights, x))
         else:
             sums = _checked(jnp.sum(moves.weights * x[None], 1))
         return sums[:-1] / sums[-1:], sums[-1]
@@ -147,11 +147,11 @@ class Choice(AbstractArithmetic):
         return reductions.smallest(jnp.where(x < reductions.largest(x)[None], len(x), states))
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
-        state = self.add(x)
+        state = self.add(reductions.stored(x))
         if moves.weights.ndim == 2 and len(x) <= 32:
             # For few states a product is faster than a gather, but it cannot carry -inf.
             taken = (jax.lax.broadcasted_iota(x.dtype, x.shape, 0) == state[None]).astype(x.dtype)
-            return einsum("ji,it->jt", jnp.maximum(moves.weights.T, -1e30), taken), state
+            return reductions.sum_product(jnp.maximum(moves.weights.T, -1e30), taken), state
         if moves.weights.ndim == 2:
             return moves.weights.at[state.astype(int)].get(mode="promise_in_bounds").T, state
         return jnp.take_along_axis(moves.weights, state.astype(int)[None, None], 0)[0], state

@@ -17,6 +17,7 @@ from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import AbstractScores, Columns, moves_by_step
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
+from jaxhmm.trellis.streaming import Stream
 
 
 def log_likelihood(
@@ -162,7 +163,7 @@ def _inference(
     data = {"y": scores}
     if transition.ndim == 3:
         data["moves"] = moves_by_step(transition, scores)
-        return Inference(_Given(initial, None, None), data, many, diagnose, schedule, mesh)
+        return Inference(Stream(_Given(initial, None, None), data, schedule, mesh), many, diagnose)
     sparse = not is_traced(transition) and 4 * np.count_nonzero(transition) <= size**2
     model = _Given(initial, transition, (transition == 0).tobytes() if sparse else None)
-    return Inference(model, data, many, diagnose, schedule, mesh)
+    return Inference(Stream(model, data, schedule, mesh), many, diagnose)

@@ -52,7 +52,7 @@ class Block:
         """The log-likelihoods less the largest of each step, and that largest."""
         scores = self.model.log_likelihoods(self.columns)
         chex.assert_shape(scores, (self.model.num_states, len(self.marks)))
-        scores = jnp.where(self.marked(BLANK)[None], 0, scores)
+        scores = reductions.stored(jnp.where(self.marked(BLANK)[None], 0, scores))
         top = finite_or_zero(jax.lax.stop_gradient(reductions.largest(scores)))
         return scores - top[None], top
 
@@ -76,7 +76,8 @@ class Filter:
     @property
     def log_probs(self) -> Float[Array, "K T"]:
         """The log filter. It is exact where the filter itself would underflow."""
-        joint = self.arithmetic.to_log(self.messages) + self.block.log_weights[0]
+        weights = self.block.log_weights[0] if isinstance(self.arithmetic, Scaled) else self.weights
+        joint = self.arithmetic.to_log(self.messages) + weights
         return joint - finite_or_zero(self.arithmetic.to_log(self.totals))[None]
 
     @property

@@ -54,14 +54,10 @@ def run(
     The loop that repairs seams has no reverse mode, and it checks values, not derivatives. So
     derivatives come from the sequential plan in logarithms.
     """
-    mesh = flatten_mesh(mesh)
-    ladder = candidates(model, steps, schedule, mesh, maximise)
-    if not is_traced(algorithm, model, steps):
-        return _first_sound(ladder, (algorithm, model, steps), mesh)
 
     @eqx.filter_custom_jvp
     def fastest(problem: tuple) -> Found:
-        return _first_sound(ladder, problem, mesh)
+        return first_sound(*problem, schedule=schedule, mesh=mesh, maximise=maximise)
 
     @fastest.def_jvp
     def fastest_jvp(primals: tuple, tangents: tuple) -> tuple[Found, Found]:
@@ -83,7 +79,8 @@ def candidates(
     """The plans for this problem, fastest first."""
     states = model.num_states
     width = max(states**2 if model.varies else states, *(x.shape[1] for x in steps.rows.values()))
-    sizes = Sizes(steps.size, states, width, None if mesh is None else mesh.size)
+    itemsize, devices = steps.rows["y"].dtype.itemsize, None if mesh is None else mesh.size
+    sizes = Sizes(steps.size, states, width, itemsize, devices)
     if maximise:
         return plans(schedule, sizes, (_MAX_PLUS,))
     sparse = states > 16 and sparse_sources(model.support) is not None
@@ -95,16 +92,30 @@ def futile(plan: Plan, seen: Faults) -> Bool[AnyArray, ""]:
     return (seen[0] & isinstance(plan.arithmetic, Scaled)) | (seen[1] & plan.layout.windowed)
 
 
-def _first_sound(ladder: tuple[Plan, ...], problem: tuple, mesh: Mesh | None) -> Found:
-    found, faults = attempt(*problem, plan=ladder[0], mesh=mesh)
+def first_sound(
+    algorithm: Algorithm,
+    model: AbstractScores,
+    steps: Steps,
+    schedule: Schedule,
+    mesh: Mesh | None,
+    maximise: bool = False,
+) -> Found:
+    """The result of the first plan that has no fault. It has no derivative."""
+    mesh = flatten_mesh(mesh)
+    first, *fallbacks = candidates(model, steps, schedule, mesh, maximise)
+    found, faults = attempt(algorithm, model, steps, first, mesh)
+    if not fallbacks:
+        return found
     known = not is_traced(faults)
     seen = latest = np.asarray(faults) if known else faults
-    for plan in ladder[1:]:
-        needed = (latest[0] | latest[1]) & ~futile(plan, seen)
-        again = functools.partial(attempt, *problem, plan=plan, mesh=mesh)
+    for plan in fallbacks:
+        if known and not any(latest):
+            break
+        again = functools.partial(attempt, algorithm, model, steps, plan, mesh)
         if not known:
+            needed = latest.any() & ~futile(plan, seen)
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
-        elif needed:
+        elif not futile(plan, seen):
             # Outside a transformation, a plan is compiled only if it is needed.
             found, faults = again()
             latest = np.asarray(faults)
@@ -137,7 +148,7 @@ def attempt(
     shared, (increments, per_step) = everywhere(arrays, data)
     totals = sequence_sums(increments, jnp.asarray(steps.lengths))
     scaled = isinstance(plan.arithmetic, Scaled)
-    underflow = anywhere(shared.underflow | jnp.isnan(totals)) & scaled
+    underflow = anywhere(shared.underflow | jnp.isnan(totals + shared.seam_error)) & scaled
     open_seam = anywhere(shared.seam_error > 0) & ~underflow & (plan.repair.rounds > 1)
     per_step = jax.tree.map(lambda x: x[: steps.size], per_step)
     edges = shared.handed_on, shared.handed_back

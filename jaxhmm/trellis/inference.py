@@ -1,14 +1,12 @@
 """Inference on users' sequences: pads them, runs an algorithm, and shapes the result like them."""
 
+import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -18,74 +16,70 @@ from jaxhmm.core.devices import count_devices, first_rows, flatten_mesh, require
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.trellis import expectations
 from jaxhmm.trellis.block import Posterior
-from jaxhmm.trellis.driver import Algorithm, Found, run
+from jaxhmm.trellis.driver import Algorithm, Found
 from jaxhmm.trellis.passes import FORWARD, filter_pass, path_pass, posterior_pass
-from jaxhmm.trellis.problem import AbstractScores, Steps, for_each_step, pad_steps
+from jaxhmm.trellis.problem import for_each_step, pad_steps
 from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
-from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.seams import Yield
 from jaxhmm.trellis.streaming import Stream
 
 
-@dataclass(frozen=True)
-class Inference:
-    """A model, and aligned sequences whose observations are `data["y"]`.
+class Inference(NamedTuple):
+    """A model and its data, and whether the user gave `many` sequences.
 
     `diagnose` raises the error that explains a log-likelihood of NaN. Invalid data always gives
     one, so valid data never pays for a check.
     """
 
-    model: AbstractScores
-    data: dict[str, Sequences]
+    stream: Stream
     many: bool
     diagnose: Callable[[], None]
-    schedule: Schedule = None
-    mesh: Mesh | None = None
+
+    @property
+    def y(self) -> Sequences:
+        return self.stream.data["y"]
 
     def log_likelihood(self) -> Float[Array, "*B"]:
-        if not is_traced(self.model, self.data):
-            return self.per_sequence(self.run(FORWARD))
-        steps = pad_steps(self.data, self.mesh)
-        totals = expectations.log_likelihood(self.model, steps, self.schedule, self.mesh)
-        return totals[: len(self.data["y"])] if self.many else totals[0]
+        stream = self.stream
+        if not stream.traced:
+            return self.per_sequence(stream.run(FORWARD))
+        steps = pad_steps(stream.data, stream.mesh)
+        totals = expectations.log_likelihood(stream.model, steps, stream.schedule, stream.mesh)
+        return totals[: len(self.y)] if self.many else totals[0]
 
     def filter(self, previous: Filtered | None = None) -> Filtered:
+        self._require_room(1)
         if previous is not None:
             return self._resume(previous)
-        self._require_room(1)
-        found = self.run(_FILTER)
+        found = self.stream.run(_FILTER)
         return _filtered(found, self.per_step(found.per_step), self.per_sequence(found))
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
-        self._require_room(1 + backward + pairs * self.model.num_states)
-        report = Partial(_smoothed, backward=backward, pairs=pairs)
-        found = self.run(Partial(posterior_pass, report=report))
-        probs, messages, pair_probs = jax.tree.map(self.per_step, found.per_step)
+        self._require_room(1 + backward + pairs * self.stream.model.num_states)
+        found = self.stream.run(_smoother(bool(backward), bool(pairs)))
+        probs, messages, pair_probs = (x if x is None else self.per_step(x) for x in found.per_step)
         total = self.per_sequence(found, "its probabilities are all 0")
         pair_probs = _without_first_steps(pair_probs) if pairs else None
         return Smoothed(probs, total, messages, pair_probs, found.seam_error)
 
     def path(self, key: PRNGKeyArray | None = None) -> Decoded:
         """The best path, or with `key` a draw from the posterior."""
-        found = self.run(Partial(path_pass, key=key), maximise=key is None)
+        found = self.stream.run(Partial(path_pass, key=key), maximise=key is None)
         total = self.per_sequence(found, "its states are all -1")
         states = found.per_step
         if is_traced(total) or not np.isfinite(np.asarray(total)).all():
             possible = found.log_likelihood > -jnp.inf
-            possible = for_each_step(possible, self.data["y"].lengths, len(states))
+            possible = for_each_step(possible, self.y.lengths, len(states))
             states = jnp.where(possible, states, -1)
         return Decoded(self.per_step(states), total, found.seam_error)
 
-    def run(self, algorithm: Algorithm, maximise: bool = False) -> Found:
-        return Stream(self.model, self.data, self.schedule, self.mesh).run(algorithm, maximise)
-
     def per_step(self, padded: Array) -> PerStep:
-        y = self.data["y"]
-        values = first_rows(padded, len(y.values), flatten_mesh(self.mesh))
+        y = self.y
+        values = first_rows(padded, len(y.values), flatten_mesh(self.stream.mesh))
         return y.with_values(values) if self.many else values
 
     def per_sequence(self, found: Found, if_impossible: str = "") -> Float[Array, "*B"]:
-        result = trim_rows(found.log_likelihood, len(self.data["y"])) if self.many else found.total
+        result = trim_rows(found.log_likelihood, len(self.y)) if self.many else found.total
         if is_traced(result):
             return result
         totals = np.asarray(result)
@@ -105,18 +99,21 @@ class Inference:
 
     def _require_room(self, laws: int) -> None:
         """Refuses a result of so many laws for each step, if it cannot fit."""
-        steps = len(self.data["y"].values)
-        size = steps * laws * self.model.num_states * float_dtype().itemsize
+        steps = len(self.y.values)
+        size = steps * laws * self.stream.model.num_states * float_dtype().itemsize
         remedy = "Leave out pairs=, use viterbi, or filter in parts with previous=."
-        require_memory(size / count_devices(self.mesh), f"The result for {steps:,} steps", remedy)
+        require_memory(
+            size / count_devices(self.stream.mesh), f"The result for {steps:,} steps", remedy
+        )
 
     def _resume(self, previous: Filtered) -> Filtered:
         if self.many or jnp.ndim(previous.log_likelihood):
             raise ValueError("previous= resumes one sequence; call filter for each of many.")
-        led = {name: _after_blank_step(part) for name, part in self.data.items()}
-        padded = pad_steps(led, self.mesh)
-        steps = Steps(padded.rows, padded.lengths, previous.log_last, resumed=np.True_)
-        found = run(_FILTER, self.model, steps, self.schedule, self.mesh)
+        stream = self.stream
+        led = {name: _after_blank_step(part) for name, part in stream.data.items()}
+        found = Stream(stream.model, led, stream.schedule, stream.mesh, previous.log_last).run(
+            _FILTER
+        )
         total = previous.log_likelihood + self.per_sequence(found)
         probs = trim_rows(found.per_step, len(led["y"].values), start=1)
         return _filtered(found, probs, total)
@@ -130,9 +127,13 @@ def _filtered(found: Found, probs: PerStep, total: Float[Array, "*B"]) -> Filter
     return Filtered(probs, total, found.handed_on, found.seam_error)
 
 
-def _smoothed(posterior: Posterior, backward: bool, pairs: bool) -> Yield:
-    messages = posterior.log_backward if backward else None
-    return Yield((), (posterior.probs, messages, posterior.pair_probs() if pairs else None))
+@functools.cache
+def _smoother(backward: bool, pairs: bool) -> Algorithm:
+    def report(posterior: Posterior) -> Yield:
+        messages = posterior.log_backward if backward else None
+        return Yield((), (posterior.probs, messages, posterior.pair_probs() if pairs else None))
+
+    return Partial(posterior_pass, report=report)
 
 
 def _after_blank_step(data: Sequences) -> Sequences:

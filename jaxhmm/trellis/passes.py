@@ -19,16 +19,14 @@ from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, LAST, AbstractScore
 from jaxhmm.trellis.seams import Repair, Run, Yield, run_lanes
 from jaxhmm.trellis.sweep import Recursion, Swept, sweep_associatively, sweep_in_turn
 
-# Beyond this many scores, Viterbi computes each block's again on the way back.
-_MOST_SCORES_KEPT = 2**24
-
 
 @dataclass(frozen=True)
 class Plan:
-    """One way to run an algorithm."""
+    """One way to run an algorithm. Without `keep`, the way back computes the filter again."""
 
     layout: Layout
     arithmetic: AbstractArithmetic
+    keep: bool
     repair: Repair = field(default_factory=Repair)
     associative: bool = False
 
@@ -150,15 +148,25 @@ FORWARD = Partial(filter_pass, report=lambda filter: ())
 
 
 def posterior_pass(lanes: Lanes, report: Callable[[Posterior], Yield]) -> Pass:
-    """Forward, then backward. The filter is computed twice, which is cheaper than storing it."""
+    """Forward, then backward. Each block's `Posterior` is shown to `report`."""
     layout, arithmetic = lanes.plan.layout, lanes.plan.arithmetic
     assert isinstance(arithmetic, Scaled | Logs)
-    first, found = lanes.run_forward(lambda filter: Yield(filter.law[:, -layout.lanes :], ()))
-    wrapped = layout.pass_on(first.per_block[-1], lanes.entry, reverse=False)
-    edges = jnp.concatenate([wrapped[None], first.per_block[:-1]])
+    keep = lanes.plan.keep
+
+    def remember(filter: Filter) -> Yield:
+        kept = (filter.weights, filter.messages, filter.totals) if keep else None
+        return Yield((filter.law[:, -layout.lanes :], kept), ())
+
+    first, found = lanes.run_forward(remember)
+    lasts, kept = first.per_block
+    wrapped = layout.pass_on(lasts[-1], lanes.entry, reverse=False)
+    edges = jnp.concatenate([wrapped[None], lasts[:-1]])
 
     def visit(index: Int[Array, ""], message: Array) -> tuple[Array, Yield]:
-        filter = lanes.forward(index, first.entered[index])[0]
+        if keep:
+            filter = Filter(lanes.read(index)[0], arithmetic, *(x[index] for x in kept))
+        else:
+            filter = lanes.forward(index, first.entered[index])[0]
         swept = lanes.backward(arithmetic, filter.block, filter.weights, message)
         weights = filter.block.columns.get("weight", jnp.ones((1, 1), message.dtype))[0]
         posterior = Posterior(filter, arithmetic, swept.messages, edges[index], weights)
@@ -177,7 +185,7 @@ def path_pass(lanes: Lanes, key: PRNGKeyArray | None, offset: Any = 0) -> Pass:
     `offset` is the place of row 0 in the whole data, so that no cut changes a draw.
     """
     plan, choice = lanes.plan, Choice()
-    keep = plan.layout.size * lanes.model.num_states <= _MOST_SCORES_KEPT or plan.layout.blocks == 1
+    keep = plan.keep
     first, found = lanes.run_forward(lambda filter: Yield(filter.log_probs if keep else (), ()))
 
     def visit(index: Int[Array, ""], message: Array) -> tuple[Array, Yield]:

@@ -98,8 +98,8 @@ class Steps:
         return marks.at[ends[-1] - 1].add(END)
 
 
-def pad_steps(data: dict[str, Sequences], mesh: Mesh | None = None) -> Steps:
-    """Aligned sequences as `Steps`. The observations are `data["y"]`."""
+def pad_steps(data: dict[str, Sequences], mesh: Mesh | None = None, entry: Any = None) -> Steps:
+    """Aligned sequences as `Steps`, resumed from any `entry`. The observations are `data["y"]`."""
     y, mesh = data["y"], flatten_mesh(mesh)
     share = max(math.ceil(len(y.values) / count_devices(mesh)), 1)
     # Under a transformation the caller compiles for each shape anyway.
@@ -117,7 +117,8 @@ def pad_steps(data: dict[str, Sequences], mesh: Mesh | None = None) -> Steps:
 
     count = max(len(y), 1) if exact or len(y) < 2 else bucket(len(y), 64)
     rows = {name: pad(part.values) for name, part in data.items()}
-    return Steps(rows, pad_rows(y.lengths, count, np.dtype(np.int32)))
+    lengths = pad_rows(y.lengths, count, np.dtype(np.int32))
+    return Steps(rows, lengths, entry, resumed=None if entry is None else np.True_)
 
 
 def as_matrix(values: AnyArray) -> AnyArray:

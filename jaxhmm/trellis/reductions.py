@@ -11,11 +11,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxhmm.core.arrays import einsum
 from jaxhmm.core.devices import on_cpu
 from jaxhmm.core.logspace import finite_or_zero, safe_log
 
 # A longer chain gains nothing, and takes longer to compile.
 _LONGEST_CHAIN = 16
+_LONGEST_PRODUCT = 8
+
+
+def stored(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """x, computed once. XLA repeats a cheap expression in each consumer, but not a division."""
+    if x.shape[-1] == 1 or not on_cpu():
+        return x
+    return x / jax.lax.stop_gradient(jnp.where(jnp.isnan(x), x, 1))
 
 
 def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
@@ -34,6 +43,16 @@ def log_total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     """log Σ exp x, with zero derivatives where every term is -inf."""
     top = finite_or_zero(jax.lax.stop_gradient(largest(x)))
     return safe_log(total(jnp.exp(x - top[None]))) + top
+
+
+def sum_product(matrix: Float[Array, "J K"], x: Float[Array, "K T"]) -> Float[Array, "J T"]:
+    """matrix @ x. For few states, calling a library takes longer than the sum."""
+    if len(x) > _LONGEST_PRODUCT or x.shape[1] == 1 or not on_cpu():
+        return einsum("ji,it->jt", matrix, x)
+    x = stored(x)
+    return stored(
+        functools.reduce(jnp.add, [matrix[:, i, None] * x[i, None] for i in range(len(x))])
+    )
 
 
 def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array, "K T"]:
@@ -56,6 +75,4 @@ def _reduce(x: Array, pair: Callable, whole: Callable) -> Array:
     short = len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and on_cpu()
     if not short:
         return whole(x, 0)
-    result = functools.reduce(pair, [x[i] for i in range(len(x))])
-    # This divides by 1. XLA would repeat a cheap chain for every state, but not a division.
-    return result / jax.lax.stop_gradient(jnp.where(jnp.isnan(result), result, 1))
+    return stored(functools.reduce(pair, [x[i] for i in range(len(x))]))

@@ -1,13 +1,13 @@
 """The schedules, and the plans that each one tries for a problem of a given size."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.devices import device_memory, on_cpu, require_memory
 from jaxhmm.core.windows import Windows
-from jaxhmm.trellis.arithmetic import AbstractArithmetic
+from jaxhmm.trellis.arithmetic import AbstractArithmetic, Scaled
 from jaxhmm.trellis.layout import Layout
 from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import GRAIN
@@ -20,12 +20,14 @@ class _Tuning(NamedTuple):
     block_numbers: int  # in one array of a block
     shortest_lane: int
     rounds: int  # of repair, before a chain counts as one that does not forget
+    kept_bytes: int  # of a filter that waits for the way back
 
 
 # A block takes a quarter of a core's cache, and a lane leaves most chains time to forget.
-_CPU = _Tuning(2**16, 128, 8)
+# Beyond 32 MB, memory comes fresh from the system, and that costs more than a second sweep.
+_CPU = _Tuning(2**16, 128, 8, 30_000_000)
 # A turn of a loop takes microseconds however little it does, so lanes are many and short.
-_ACCELERATOR = _Tuning(2**25, 32, 64)
+_ACCELERATOR = _Tuning(2**25, 32, 64, 2**29)
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,13 @@ class Associative:
 Schedule = Sequential | Associative | Windows | None
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """The padded steps, the states, the numbers that a step's arrays hold, and the devices."""
+class Sizes(NamedTuple):
+    """The padded steps, the states, the numbers in a step's arrays, their size, and the devices."""
 
     steps: int
     states: int
     width: int
+    itemsize: int
     devices: int | None
 
 
@@ -68,6 +70,13 @@ def plans(
             f"schedule is {schedule!r}, but it must be Sequential(), Associative(), Windows() "
             "or None."
         )
+    return _plans(schedule, sizes, arithmetics, on_cpu())
+
+
+@functools.lru_cache(1024)
+def _plans(
+    schedule: Schedule, sizes: Sizes, arithmetics: tuple[AbstractArithmetic, ...], cpu: bool
+) -> tuple[Plan, ...]:
     if isinstance(schedule, Sequential | Associative):
         if sizes.devices is not None:
             raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
@@ -82,9 +91,9 @@ def plans(
         overlap = 0 if windows.exchange else layout.blocks * layout.steps
     warm_up = math.ceil(min(overlap, sizes.steps) / layout.steps)
     if not windows.exchange:
-        return tuple(Plan(layout, arithmetic, Repair(warm_up)) for arithmetic in arithmetics)
-    repair = Repair(warm_up, _tuning().rounds, patient=not on_cpu())
-    return tuple(Plan(layout, arithmetic, repair) for arithmetic in arithmetics) + unwindowed
+        return _in_each(arithmetics, sizes, layout, Repair(warm_up))
+    repair = Repair(warm_up, _tuning().rounds, patient=not cpu)
+    return _in_each(arithmetics, sizes, layout, repair) + unwindowed
 
 
 def _unwindowed_plans(
@@ -93,10 +102,21 @@ def _unwindowed_plans(
     if isinstance(schedule, Associative):
         what = f"An associative scan over {sizes.steps:,} steps of {sizes.states} states"
         require_memory(_associative_bytes(sizes), what, "Use the default schedule.")
-        return (Plan(Layout(1, 1, sizes.steps), arithmetics[-1], associative=True),)
+        return (Plan(Layout(1, 1, sizes.steps), arithmetics[-1], keep=True, associative=True),)
     blocks = math.ceil(sizes.steps / _block_columns(sizes))
     layout = Layout(1, blocks, math.ceil(sizes.steps / blocks))
-    return tuple(Plan(layout, arithmetic) for arithmetic in arithmetics)
+    return _in_each(arithmetics, sizes, layout, Repair())
+
+
+def _in_each(
+    arithmetics: tuple[AbstractArithmetic, ...], sizes: Sizes, layout: Layout, repair: Repair
+) -> tuple[Plan, ...]:
+    def keep(arithmetic: AbstractArithmetic) -> bool:
+        # Sweeps in logarithms are dearer, and so worth more memory.
+        limit = _tuning().kept_bytes * (1 if isinstance(arithmetic, Scaled) else 4)
+        return layout.blocks == 1 or 2 * layout.size * (sizes.states + 2) * sizes.itemsize <= limit
+
+    return tuple(Plan(layout, arithmetic, keep(arithmetic), repair) for arithmetic in arithmetics)
 
 
 def _tuning() -> _Tuning:
@@ -138,7 +158,7 @@ def _block_columns(sizes: Sizes) -> int:
 
 
 def _associative_bytes(sizes: Sizes) -> int:
-    return sizes.steps * sizes.states**2 * (sizes.states + 8) * float_dtype().itemsize
+    return sizes.steps * sizes.states**2 * (sizes.states + 8) * sizes.itemsize
 
 
 def _round_down(limit: float, unit: int = 1) -> int:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxhmm.core.arrays import AnyArray, namespace
 from jaxhmm.core.devices import largest, total
 from jaxhmm.core.transforms import anywhere
-from jaxhmm.trellis.arithmetic import AbstractArithmetic
+from jaxhmm.trellis.arithmetic import AbstractArithmetic, Scaled
 from jaxhmm.trellis.layout import Layout
 
 
@@ -44,7 +44,10 @@ class Yield(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The message that entered each block, the blocks' yields, and the largest open seam."""
+    """The message that entered each block, the blocks' yields, and the largest open seam.
+
+    That is NaN if the run was given up.
+    """
 
     entered: Float[Array, "blocks K L"]
     per_block: PyTree
@@ -93,6 +96,9 @@ def run_lanes(
         before = jax.lax.dynamic_index_in_dim(run.entered, block_at(turn), 0, False)
         return distance(arithmetic.to_log(message), arithmetic.to_log(before))
 
+    def lost(message: Array) -> Bool[Array, ""]:
+        return anywhere(jnp.isnan(message))
+
     def one_round(state: tuple[Array, Array, Array, Run, Array]) -> tuple:
         number, start, ends, run, _ = state
 
@@ -123,7 +129,15 @@ def run_lanes(
         ),
         jnp.zeros((), start.dtype),
     )
-    if not layout.windowed:
+    if not layout.windowed and isinstance(arithmetic, Scaled) and count > 1:
+        # Once a message has underflowed the plan has failed, so the other blocks need not run.
+        _, message, run = jax.lax.while_loop(
+            lambda inner: (inner[0] < count) & ~lost(inner[1]),
+            lambda inner: (inner[0] + 1, *advance(*inner)),
+            (jnp.int32(0), start, run),
+        )
+        run = run._replace(seam_error=jnp.where(lost(message), jnp.nan, run.seam_error))
+    elif not layout.windowed:
         _, run = jax.lax.fori_loop(0, count, lambda i, carry: advance(i, *carry), (start, run))
     else:
         state = (jnp.int32(-repair.warm_up // count), start, guess, run, jnp.asarray(worthwhile))

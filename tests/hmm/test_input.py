@@ -99,3 +99,26 @@ def test_many_lengths_compile_a_handful_of_times(compilations):
     for length in range(1, 500, 7):
         assert hmm.smooth(np.zeros(length)).probs.shape == (length, 3)
     assert len(compilations) <= 3
+
+
+def test_a_gap_in_the_inputs_matters_only_where_it_is_read():
+    moves = jh.transitions.Logistic([[0.9, 0.1], [0.2, 0.8]], [[0, 1], [-1, 0]])
+    hmm = jh.HMM([0.5, 0.5], moves, jh.emissions.Normal([0, 1], 1))
+    y, changes = np.array([0.1, 0.9, 1.2, -0.3]), np.array([np.nan, 1, -1, 2])
+    filled = hmm.log_likelihood(y, inputs=np.nan_to_num(changes, nan=7))
+    assert hmm.log_likelihood(y, inputs=changes) == filled
+    with pytest.raises(ValueError, match=r"inputs\[1\] is nan"):
+        hmm.log_likelihood(y, inputs=np.roll(changes, 1))
+    with pytest.raises(ValueError, match=r"inputs\[0\] is nan"):
+        hmm.filter(y, inputs=changes, previous=hmm.filter(y, inputs=changes))
+
+
+def test_a_column_that_is_no_number_is_named():
+    hmm = jh.HMM([1], [[1]], jh.emissions.Normal([[0, 0]], 1))
+    with pytest.raises(ValueError, match="column 'day' of y"):
+        hmm.smooth(pd.DataFrame({"level": [0.5, 1], "day": ["Mon", "Tue"]}))
+
+
+def test_the_hidden_chain():
+    hmm = jh.HMM([1, 0], [[0.9, 0.1], [0.3, 0.7]], jh.emissions.Poisson([1, 2]))
+    np.testing.assert_allclose(hmm.chain.stationary_distribution(), [0.75, 0.25], 1e-5)

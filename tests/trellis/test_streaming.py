@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxhmm as jh
-from jaxhmm.trellis import streaming
+from jaxhmm.trellis import chunks, streaming
 from tests.trellis.reference import recursions
 from tests.trellis.test_schedules import check_against_recursions, random_problem
 
@@ -24,23 +24,27 @@ def test_chunks(small_chunks, kind):
     check_against_recursions(initial, transition, scores, schedule=jh.Sequential())
 
 
-@pytest.mark.parametrize(("kind", "guessed"), [("dense", True), ("left-to-right", False)])
-def test_chunks_side_by_side(monkeypatch, kind, guessed):
+@pytest.mark.parametrize(
+    ("kind", "misled"), [("dense", False), ("left-to-right", False), ("left-to-right", True)]
+)
+def test_chunks_side_by_side(monkeypatch, kind, misled):
+    if misled:
+        monkeypatch.setattr(streaming, "_mixes_quickly", lambda model: True)
     for name, value in {"THREAD_STEPS": 100, "THREAD_WORK": 1, "OVERLAP": 128}.items():
         monkeypatch.setattr(streaming, name, value)
     monkeypatch.setattr(streaming, "count_cores", lambda: 3)
-    agreements, agree = [], streaming._agree
+    agreements, agree = [], chunks._agree
 
     def spy(a, b):
         agreements.append(agree(a, b))
         return agreements[-1]
 
-    monkeypatch.setattr(streaming, "_agree", spy)
+    monkeypatch.setattr(chunks, "_agree", spy)
     initial, transition, _ = random_problem(0, kind, 1)
     rng = np.random.default_rng(0)
-    scores = [rng.normal(size=(length, 3)) for length in (121, 0, 230, 9)]
+    scores = [rng.normal(size=(length, 3)) for length in (205, 0, 390, 9)]
     check_against_recursions(initial, transition, scores)
-    assert all(agreements) == guessed or jax.default_backend() != "cpu"
+    assert all(agreements) == (kind == "dense") or jax.default_backend() != "cpu"
     total = jax.jit(lambda: jh.trellis.log_likelihood(initial, transition, scores))()
     assert_allclose(total[2], recursions(initial, transition, scores[2]).log_likelihood, rtol=1e-5)
 
@@ -59,7 +63,9 @@ def test_a_result_that_cannot_fit_is_refused():
         jh.trellis.smooth(np.eye(256)[0], np.eye(256), scores, pairs=True)
 
 
-def test_filtering_resumes():
+@pytest.mark.parametrize("numbers", [64, 2**22])
+def test_filtering_resumes(monkeypatch, numbers):
+    monkeypatch.setattr(streaming, "CHUNK_NUMBERS", {"cpu": numbers, "accelerator": numbers})
     initial, transition, _ = random_problem(0, "left-to-right", 1)
     scores = 30 * np.random.default_rng(0).normal(size=(60, 3))
     result, probs = None, []
