@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.devices import total
+from jaxhmm.core.threefry import threefry
 from jaxhmm.core.transforms import anywhere
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Logs, Moves, Scaled
 from jaxhmm.trellis.block import Block, Filter, Posterior, Sparse
@@ -233,10 +234,8 @@ def _sum_blocks(per_block: PyTree) -> PyTree:
 
 def _gumbel(key: PRNGKeyArray, time: Int[Array, " T"], like: Float[Array, "K T"]) -> Array:
     """Noise keyed by the step, so that a draw does not depend on the layout."""
-
-    def draw(step: Int[Array, ""]) -> Float[Array, " K"]:
-        return jax.random.gumbel(
-            jax.random.fold_in(key, step), like.shape[:1], like.dtype, mode="high"
-        )
-
-    return jax.vmap(draw, out_axes=1)(time)
+    seed, states = jax.random.bits(key, (2,), jnp.uint32), jnp.arange(len(like), dtype=jnp.uint32)
+    high, low = threefry((seed[0], seed[1]), (time[None], states[:, None]))
+    # A rare state wins only where the uniform is tiny, so its small values take all 64 bits.
+    uniform = (high.astype(like.dtype) + (low.astype(like.dtype) + 0.5) * 2.0**-32) * 2.0**-32
+    return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - jnp.finfo(like.dtype).epsneg)))
