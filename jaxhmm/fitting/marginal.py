@@ -21,7 +21,7 @@ from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.approximation import approximate
+from jaxhmm.statespace.modes.laplace import approximate
 from jaxhmm.statespace.observations import Normal
 from jaxhmm.statespace.solvers import Newton
 

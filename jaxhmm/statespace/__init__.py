@@ -2,8 +2,8 @@
 
 from jaxhmm.statespace import dynamics, observations, theory
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.approximation import laplace
-from jaxhmm.statespace.modes.estimate import map_path
+from jaxhmm.statespace.modes.laplace import laplace
+from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.modes.stream import PathStream
 from jaxhmm.statespace.sampling import ULA, BlockHMC, Draws, sample_paths
 from jaxhmm.statespace.solvers import Accelerated, GradientDescent, Newton

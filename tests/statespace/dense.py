@@ -1,9 +1,11 @@
-"""An independent reference: the whole path as one vector, with dense matrices in float64."""
+"""An independent reference: the whole path as one vector, with its whole Hessian in float64."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
+import scipy.sparse.linalg
 import scipy.special
 import scipy.stats
 
@@ -48,10 +50,14 @@ class Reference:
         return transition, covariance, full(self.start)
 
     def precision(self, steps, dim):
+        return self._sparse_precision(steps, dim).toarray()
+
+    def _sparse_precision(self, steps, dim):
         transition, covariance, start = self.matrices(dim)
-        whiten = np.eye(steps * dim) - np.kron(np.eye(steps, k=-1), transition)
+        moves = scipy.sparse.kron(scipy.sparse.eye(steps, k=-1), transition) if steps > 1 else 0
+        whiten = scipy.sparse.eye(steps * dim) - moves
         blocks = [np.linalg.inv(start)] + [np.linalg.inv(covariance)] * (steps - 1)
-        return whiten.T @ scipy.linalg.block_diag(*blocks) @ whiten
+        return whiten.T @ _block_diagonal(np.array(blocks)) @ whiten
 
     def law(self, eta):
         """The law of y, and the two derivatives of minus its log-density as a function of y."""
@@ -88,16 +94,24 @@ class Reference:
 
     def solve(self, y, inputs=None):
         """The MAP path, and the Hessian there."""
+        x, hessian = self._newton(y, inputs)
+        return x, hessian.toarray()
+
+    def mode(self, y, inputs=None):
+        """The MAP path, at any length."""
+        return self._newton(y, inputs)[0]
+
+    def _newton(self, y, inputs):
         loading = np.eye(y.shape[1]) if self.loading is None else self.loading
         x = np.zeros((len(y), loading.shape[1]))
-        precision = self.precision(*x.shape)
+        precision = self._sparse_precision(*x.shape)
         for _ in range(200):
             derivatives = self.law(self.predictor(x, inputs))[1](y)
             first, second = (np.where(np.isnan(y), 0, part) for part in derivatives)
             blocks = np.einsum("ti,ij,ik->tjk", second, loading, loading)
-            hessian = precision + scipy.linalg.block_diag(*blocks)
+            hessian = precision + _block_diagonal(blocks)
             gradient = precision @ x.ravel() + (first @ loading).ravel()
-            step = scipy.linalg.cho_solve(scipy.linalg.cho_factor(hessian), gradient)
+            step = scipy.sparse.linalg.spsolve(hessian.tocsc(), gradient, "NATURAL")
             size = np.abs(step).max()
             x -= step.reshape(x.shape) / (1 if self.family == "Normal" else max(size, 1))
             if size <= 1e-9 * np.abs(x).max():
@@ -109,6 +123,10 @@ class Reference:
         volume = np.linalg.slogdet(hessian / (2 * np.pi))[1] / 2
         std = np.sqrt(np.diag(np.linalg.inv(hessian))).reshape(x.shape)
         return x, std, -self.energy(x, y, inputs) - volume
+
+
+def _block_diagonal(blocks):
+    return scipy.sparse.bsr_matrix((blocks, np.arange(len(blocks)), np.arange(len(blocks) + 1)))
 
 
 def rms(difference):

@@ -1,9 +1,13 @@
+import os
+import warnings
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
 import scipy.optimize
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,8 +15,12 @@ from numpy.testing import assert_allclose
 
 import jaxhmm as jh
 from jaxhmm import dynamics, observations
+from jaxhmm.statespace.energy import hessian
+from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.modes import search
 from tests.statespace.dense import COUPLED, FAMILIES, Reference, rms
 
+SEEDS = range(*map(int, os.environ.get("JAXHMM_MAP_SEEDS", "0:2").split(":")))
 COUNTS = Reference("Poisson", 0.9, 0.19)
 WINDOWS = jh.Windows(length=16, overlap=5)
 Y = COUNTS.simulate(np.random.default_rng(0), 100, 1)
@@ -23,14 +31,15 @@ def check(reference, y, inputs=None, **options):
     result = jh.map_path(reference.model(), y, inputs=inputs, **options)
     many = isinstance(y, list)
     trials = zip(y, inputs or [None] * len(y), strict=True) if many else [(y, inputs)]
-    exact = np.concatenate([reference.solve(*trial)[0] for trial in trials])
+    exact = np.concatenate([reference.mode(*trial) for trial in trials])
     error = np.asarray(result.path.values if many else result.path) - exact
     assert np.linalg.norm(error) <= result.error_bound
     if result.converged:
-        unit = np.sqrt(
-            np.diag(reference.matrices(exact.shape[1])[2 if reference.start is None else 1])
-        )
-        unit = unit if reference.start is None else np.maximum(unit, np.abs(exact) / 100)
+        transition, covariance, _ = reference.matrices(exact.shape[1])
+        if np.abs(np.linalg.eigvals(transition)).max() < 1:
+            unit = np.sqrt(np.diag(scipy.linalg.solve_discrete_lyapunov(transition, covariance)))
+        else:
+            unit = np.maximum(np.sqrt(np.diag(covariance)), np.abs(exact) / 100)
         assert rms(error / unit) <= options.get("tol", 1e-4)
     return result
 
@@ -83,35 +92,73 @@ def test_windows_that_are_far_too_narrow_still_converge():
     assert check(Reference("Poisson", 0.999, 1e-6), Y, windows=WINDOWS).converged
 
 
-def features_together(seed):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_features_together(seed):
     """One random combination of dynamics, observations, data, solver, windows and precision."""
-    rng = np.random.default_rng(seed)
+    rng, long = np.random.default_rng(seed), seed % 2
 
     def pick(*options):
         return options[rng.integers(len(options))]
 
     moves = pick(
-        (0.95, 0.1), ([0.5, -0.8], [1, 0.01]), COUPLED, (1.0, 0.05, 4.0), (*COUPLED, 100.0)
+        (0.95, 0.1), ([0.5, -0.8], [1, 0.01]), COUPLED, (1.0, 0.001, 4.0), (*COUPLED, 100.0)
     )
-    loading, lengths = pick(None, rng.normal(size=(3, 2)) / 2), pick([61], [20, 1, 40])
-    channels = 2 if loading is None else 3
+    loading = pick(None, rng.normal(size=(3, 2)) / 2, rng.normal(size=(1, 2)))
+    lengths = pick([300], [700, 1, 2500], [30] * 90, [40_000]) if long else pick([61], [20, 1, 40])
+    channels = 2 if loading is None else len(loading)
     weights = pick(None, rng.normal(size=(channels, 1)))
     reference = Reference(pick(*FAMILIES), *moves, offset=-0.5, loading=loading, weights=weights)
     inputs = [None if weights is None else rng.normal(size=(n, 1)) for n in lengths]
-    missing = pick(0, 0.2)
+    missing, gap = pick(0, 0.2), pick(0, 0, 0.5)
     y = [reference.simulate(rng, n, 2, z, missing) for n, z in zip(lengths, inputs, strict=True)]
+    y[-1][lengths[-1] // 3 :][: int(gap * lengths[-1])] = np.nan
     windows = pick(None, jh.Windows(), jh.Windows(7, 9), jh.Windows(25), jh.Windows(13, 4, False))
-    spread = pick({}, {"mesh": jax.sharding.Mesh(jax.devices()[:3], "time")}, {"memory": 20_000})
+    mesh = jax.sharding.Mesh(jax.devices()[:3], "time")
+    spread = pick({}, {}, {"mesh": mesh}, {"memory": 1e6 if long else 2e4})
     solver = pick(None, None, jh.GradientDescent(), jh.Accelerated())
+    if long:
+        windows, solver = jh.Windows(), None
     options = {"windows": windows, "solver": solver, **(spread if windows else {})}
-    with jax.enable_x64(pick(False, True)):
+    with jax.enable_x64(pick(False, True)), warnings.catch_warnings():
+        if solver:
+            # A first-order method may be too slow for a stiff model, but must then say so.
+            warnings.filterwarnings("ignore", "map_path stopped.*max_steps")
         result = check(reference, y, None if weights is None else inputs, **options)
-    assert result.converged or not windows.exchange
+    assert result.converged or "max_steps" in result.reason or not windows.exchange
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_features_together(seed):
-    features_together(seed)
+def trials_with_covariates(*moves):
+    rng = np.random.default_rng(0)
+    reference = Reference("Poisson", *moves, offset=np.array([-1, 0.5]), weights=np.ones(1) / 2)
+    inputs = [rng.normal(size=(steps, 1)) for steps in (2000, 1, 900)]
+    return reference, [reference.simulate(rng, len(z), 2, z, missing=0.1) for z in inputs], inputs
+
+
+@pytest.mark.parametrize("moves", [(0.8, 0.3), (COUPLED[0], COUPLED[1] / 10, 0.01)])
+def test_the_opening_pass_alone_solves_ordinary_data(moves, monkeypatch):
+    monkeypatch.delattr(search, "_solve_window")
+    assert check(*trials_with_covariates(*moves)).converged
+
+
+def test_elimination_takes_over_where_the_curvature_varies_widely():
+    assert check(*trials_with_covariates(*COUPLED, 0.01)).converged
+
+
+@pytest.mark.parametrize("start", [1e-3, 100.0])
+def test_the_steady_factor_is_exact_for_complete_normal_data(start, monkeypatch, float64):
+    monkeypatch.setattr(hessian, "_MOST_STEADY_PRODUCTS", 1)
+    reference = Reference("Normal", *COUPLED, start, loading=np.array([[1, -0.5]]))
+    y = reference.simulate(np.random.default_rng(0), 300, 2)
+    problem = reference.model().problem(y)
+    window, x = Window.whole(problem.shared, problem.padded(320)), np.zeros((320, 2))
+    step, exact = _steady_step(window, x)
+    assert exact
+    assert_allclose(-np.asarray(step)[:300], reference.mode(y), atol=1e-9)
+
+
+@jax.jit
+def _steady_step(window, x):
+    return hessian.solve_steadily(window, x, window.gradient(x), jnp.asarray(1e-10))
 
 
 def test_many_interacting_states_use_conjugate_gradients():
@@ -137,10 +184,10 @@ def test_a_non_convex_model_reaches_a_minimum_and_proves_nothing(float64):
 
     best = scipy.optimize.minimize(energy, np.ones(20), method="BFGS").x
     assert_allclose(np.asarray(result.path)[:, 0], best, atol=1e-4)
-    hessian = scipy.optimize.approx_fprime(
+    second = scipy.optimize.approx_fprime(
         best, lambda x: scipy.optimize.approx_fprime(x, energy, 1e-5), 1e-4
     )
-    assert_allclose(np.asarray(fit.std)[:, 0], np.sqrt(np.diag(np.linalg.inv(hessian))), rtol=5e-3)
+    assert_allclose(np.asarray(fit.std)[:, 0], np.sqrt(np.diag(np.linalg.inv(second))), rtol=5e-3)
 
 
 def test_derivatives_pass_through_the_path_and_the_likelihood(float64):

@@ -47,7 +47,7 @@ def restack(stack: Stack, dense: bool) -> Stack:
 
 def where_rows(mask: Array, values: Array, otherwise: Array | float = 0) -> Array:
     """`values` in the rows that `mask` selects."""
-    return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - 1)), values, otherwise)
+    return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)), values, otherwise)
 
 
 def earlier(values: Array) -> Array:

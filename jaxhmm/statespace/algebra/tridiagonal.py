@@ -18,7 +18,19 @@ from jaxhmm.statespace.algebra.lanes import (
     scan_rows,
 )
 from jaxhmm.statespace.algebra.matrices import Path, Stack, later, product, where_rows
-from jaxhmm.statespace.energy.window import Curvature
+
+
+class Curvature(NamedTuple):
+    """The block-tridiagonal form Σ v_tᵀ own_t v_t + Σ_linked |v_t - A_t v_{t-1}|²_Q_t.
+
+    It acts on the `free` rows, with v = 0 at the others.
+    """
+
+    own: Stack
+    transition: Stack
+    precision: Stack
+    linked: Bool[Array, " T"]
+    free: Bool[Array, " T"]
 
 
 class Factor(NamedTuple):
@@ -105,7 +117,7 @@ def _eliminate_blocks(*stacks: Array) -> tuple[Float[Array, "T d d W"], Float[Ar
 def _substitute(inverse: Array, coupling: Array, linked: Array, rhs: Array) -> Array:
     blocks = inverse.ndim == 4
     times = multiply if blocks else jnp.multiply
-    linked = linked[:, None].astype(rhs.dtype)
+    linked = (linked[:, None] if blocks else linked).astype(rhs.dtype)
 
     def forward(z: Array, inverse: Array, coupling: Array, linked: Array, rhs: Array) -> Array:
         return times(inverse, rhs + linked * times(coupling, z))

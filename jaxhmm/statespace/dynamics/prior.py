@@ -1,20 +1,22 @@
 """The law of the hidden path, in the form that the algorithms compute with."""
 
+import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.core.arrays import namespace
+from jaxhmm.core.transforms import record
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply, full, product
 from jaxhmm.statespace.dynamics.laws import AbstractPotential, Quadratic
 from jaxhmm.statespace.parameters import Function
 
 
-class Prior(eqx.Module):
+@record
+class Prior:
     """x_0 ~ start and x_t = A(x_{t-1}) + noise, with every inverse and factor worked out once.
 
     Attributes:
@@ -26,13 +28,14 @@ class Prior(eqx.Module):
     noise: AbstractPotential
     start: AbstractPotential
     stationary_scale: Float[Array, " d"]
-    starts_stationary: bool = eqx.field(static=True, default=False)
-    starts_flat: bool = eqx.field(static=True, default=False)
+    starts_stationary: bool = dataclasses.field(default=False, metadata={"static": True})
+    starts_flat: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def dim(self) -> int:
         return len(self.stationary_scale)
 
+    @property
     def gaussian_parts(self) -> tuple[Matrix, Quadratic, Quadratic] | None:
         """The transition, the noise and the start, if the whole path is normal."""
         transition, noise, start = self.transition, self.noise, self.start
@@ -42,18 +45,18 @@ class Prior(eqx.Module):
 
     @property
     def gaussian(self) -> bool:
-        return self.gaussian_parts() is not None
+        return self.gaussian_parts is not None
 
     @property
     def separable(self) -> bool:
         """Whether the coordinates are independent normal chains."""
-        parts = self.gaussian_parts()
+        parts = self.gaussian_parts
         return bool(parts and parts[0].ndim == parts[1].factor.ndim == parts[2].factor.ndim == 1)
 
     @property
     def least_scale(self) -> Any:
         """The least that `scale` can be."""
-        xp, noise = namespace(self), self.noise
+        xp, noise = namespace(self.stationary_scale, self.noise.spread), self.noise
         stationary, spread = xp.asarray(self.stationary_scale), xp.asarray(noise.spread)
         return xp.min(xp.where(stationary > 0, stationary, spread))
 
@@ -84,7 +87,7 @@ class Prior(eqx.Module):
 
     def marginal(self, time: Int[Array, ""]) -> AbstractPotential:
         """The law of x_time. Where that has no closed form, the start stands in for it."""
-        parts = self.gaussian_parts()
+        parts = self.gaussian_parts
         if not parts or parts[1].mean is not None or self.starts_flat or self.starts_stationary:
             return self.start
         transition, noise, start = parts

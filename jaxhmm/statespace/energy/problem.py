@@ -1,9 +1,9 @@
 """A model and its data, checked and laid out as one long run of rows."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Int
@@ -12,6 +12,7 @@ from jaxhmm.core import devices, mapped
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
 from jaxhmm.core.buckets import pad_rows
 from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences
+from jaxhmm.core.transforms import record
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.dynamics.prior import Prior
 from jaxhmm.statespace.observations import AbstractObservation, Data
@@ -36,14 +37,15 @@ class Rows(NamedTuple):
     position: Int[AnyArray, " T"]
 
 
-class Problem(eqx.Module):
+@record
+class Problem:
     """Everything that an algorithm needs. Large arrays stay as and where the user has them."""
 
     shared: Shared
     rows: Rows
     lengths: Int[AnyArray, " B"]
-    max_length: int = eqx.field(static=True)
-    many: bool = eqx.field(static=True)
+    max_length: int = dataclasses.field(metadata={"static": True})
+    many: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def steps(self) -> int:
@@ -59,12 +61,11 @@ class Problem(eqx.Module):
 
     @property
     def separable(self) -> bool:
-        """Whether the Hessian is tridiagonal for each coordinate apart."""
-        return self.dim == 1 or (self.shared.prior.separable and self.shared.observation.separable)
+        return separable(self.shared.prior, self.shared.observation)
 
     @property
     def convex(self) -> bool:
-        return self.shared.prior.gaussian and self.shared.observation.convex
+        return convex(self.shared.prior, self.shared.observation)
 
     def padded(self, rows: int) -> Rows:
         """The rows, followed by padding."""
@@ -85,6 +86,15 @@ class Problem(eqx.Module):
     def as_given(self, values: AnyArray) -> Any:
         """Results for each step, as `Sequences` if the data came as many."""
         return Sequences.packed(values, self.lengths, self.max_length) if self.many else values
+
+
+def separable(prior: Prior, observation: AbstractObservation) -> bool:
+    """Whether the Hessian is tridiagonal for each coordinate apart."""
+    return prior.dim == 1 or (observation.separable and prior.separable)
+
+
+def convex(prior: Prior, observation: AbstractObservation) -> bool:
+    return observation.convex and prior.gaussian
 
 
 def read_problem(

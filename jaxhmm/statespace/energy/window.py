@@ -1,38 +1,29 @@
 """The energy of a run of steps: all that a solver or a sampler sees."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.arrays import einsum, float_dtype
+from jaxhmm.core.transforms import record
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.algebra.tridiagonal import Curvature
 from jaxhmm.statespace.dynamics.laws import AbstractPotential
 from jaxhmm.statespace.dynamics.prior import Prior
-from jaxhmm.statespace.energy.problem import Rows, Shared
+from jaxhmm.statespace.energy.problem import Rows, Shared, convex, separable
 from jaxhmm.statespace.observations import AbstractObservation, Data
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
 
 
-class Curvature(NamedTuple):
-    """The block-tridiagonal form Σ v_tᵀ own_t v_t + Σ_linked |v_t - A_t v_{t-1}|²_Q_t.
-
-    It acts on the `free` rows, with v = 0 at the others.
-    """
-
-    own: Stack
-    transition: Stack
-    precision: Stack
-    linked: Bool[Array, " T"]
-    free: Bool[Array, " T"]
-
-
-class Window(eqx.Module):
+@record
+class Window:
     """U for consecutive rows, which may hold parts of several trials, and padding.
+
+    For Newton's method on separate coordinates, a mask may have a column for each.
 
     Attributes:
         times: the index of each row in the whole data.
@@ -84,8 +75,7 @@ class Window(eqx.Module):
 
     @property
     def separable(self) -> bool:
-        """Whether the Hessian is tridiagonal for each coordinate apart."""
-        return self.prior.dim == 1 or (self.prior.separable and self.observation.separable)
+        return separable(self.prior, self.observation)
 
     @property
     def dense(self) -> bool:
@@ -94,7 +84,7 @@ class Window(eqx.Module):
 
     @property
     def convex(self) -> bool:
-        return self.prior.gaussian and self.observation.convex
+        return convex(self.prior, self.observation)
 
     def map_rows(self, change: Callable[[Array], Array]) -> "Window":
         """The window with `change` applied to each of its arrays that has a row for each step."""
@@ -162,7 +152,7 @@ class Window(eqx.Module):
         Row t reads only rows t - 1 to t + 1. For normal dynamics and bounded observations it is
         the constant μ = μ_y + ‖J‖, with ‖J‖ bounded by Gershgorin's theorem.
         """
-        prior, parts = self.prior, self.prior.gaussian_parts()
+        prior, parts = self.prior, self.prior.gaussian_parts
         dense = not prior.separable and (parts is not None or self.dense)
         transition = jnp.abs(prior.jacobians(earlier(x), dense))
         precision = jnp.abs(prior.noise.weight(self.innovations(x), dense))
@@ -187,7 +177,8 @@ class Window(eqx.Module):
     def size(self, step: Path, x: Path) -> Float[Array, ""]:
         """The root mean square of what `step` has beyond the rounding of x, in those units."""
         real = jnp.maximum(jnp.abs(step) - 2 * jnp.finfo(x.dtype).eps * jnp.abs(x), 0)
-        return jnp.sqrt(self.squares(real, x, self.free) / jnp.maximum(jnp.sum(self.free), 1))
+        rows = jnp.sum(self.free, dtype=x.dtype) / self.free[0].size
+        return jnp.sqrt(self.squares(real, x, self.free) / jnp.maximum(rows, 1))
 
 
 def _read(shared: Shared, data: Data, observed: Bool[Array, " T"]) -> Data:

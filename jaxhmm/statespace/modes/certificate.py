@@ -30,7 +30,6 @@ from jaxhmm.statespace.dynamics.prior import Prior
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.observations import AbstractObservation
 from jaxhmm.statespace.parameters import FOREVER
-from jaxhmm.statespace.windows.sweep import Totals
 
 
 class Evidence(NamedTuple):
@@ -41,6 +40,7 @@ class Evidence(NamedTuple):
     remainder: Float[Array, " d"]
     innovation_rounding: Float[Array, " d"]
     other_rounding: Float[Array, " d"]
+    path: Float[Array, " d"]
     missing: Float[Array, " N"]
 
 
@@ -48,7 +48,7 @@ def gather_evidence(window: Window, x: Path, args: None, index: Array) -> tuple[
     """One window's part. The window has an overlap of one row, and frozen neighbours."""
     # A seam leaves opposite gradients in two rows, which cancel in v if one window has both.
     core = window.free & (earlier(window.core) | (window.times == 0) & window.core)
-    parts = window.prior.gaussian_parts()
+    parts = window.prior.gaussian_parts
     assert parts is not None
     transition, noise, start = parts
 
@@ -77,31 +77,41 @@ def gather_evidence(window: Window, x: Path, args: None, index: Array) -> tuple[
         squares(v, core & ~inner),
         squares(terms, core & window.linked),
         squares(other),
+        squares(x),
         jnp.max(where_rows(core, missing.astype(x.dtype)), 0),
     )
 
 
 @jax.jit
-def error_bound(
-    prior: Prior, observation: AbstractObservation, evidence: Totals, longest: Array
-) -> Float[Array, ""]:
-    """The bound on the Euclidean distance, for sequences of at most `longest` steps."""
-    parts, sums = prior.gaussian_parts(), evidence.sum
+def error_bounds(
+    prior: Prior, observation: AbstractObservation, sums: Evidence, longest: Array
+) -> Float[Array, " 2"]:
+    """The bound on the Euclidean distance, for sequences of at most `longest` steps.
+
+    A second entry takes the computed gradient for the true one, as Newton's step does. It
+    proves nothing, but it is above that step, which it spares the search.
+    """
+    parts = prior.gaussian_parts
     assert parts is not None
     convexity = prior_convexity(prior, longest), observation.least_curvature(sums.missing == 0)
+    squares = sums[:-1]
     stiffness = apply(_size(parts[1].whitener), jnp.ones((1, prior.dim)))[0]
     eps = jnp.finfo(stiffness.dtype).eps
     if not (prior.separable and observation.separable):
-        convexity, sums = jax.tree.map(jnp.min, convexity), jax.tree.map(jnp.sum, sums)
+        convexity, squares = jax.tree.map(jnp.min, convexity), jax.tree.map(jnp.sum, squares)
         # Sums of d products round by more than single ones.
         stiffness, eps = jnp.max(stiffness), eps * max(prior.dim**0.5 / 2, 1)
     root = jnp.sqrt(convexity[0] + convexity[1])
-    gradient, whitened, remainder, innovations, other = map(jnp.sqrt, sums[:5])
+    gradient, whitened, remainder, innovations, other, path = map(jnp.sqrt, squares)
     computed = jnp.fmin(gradient / root, whitened + remainder / root)
-    bound = (computed + eps * (2 * innovations + 4 * other / root)) / root
+    rounding = eps * (2 * innovations + 4 * other / root)
     # λ and v are rounded too, relatively by about ε √κ.
-    bound *= 1.01 + 16 * eps * jnp.sqrt(stiffness) / root
-    return jnp.where(jnp.all(root > 0), jnp.sqrt(jnp.sum(bound**2)), jnp.inf)
+    margin = (1.01 + 16 * eps * jnp.sqrt(stiffness) / root) / root
+
+    def total(bounds: Array) -> Array:
+        return jnp.where(jnp.all(root > 0), jnp.sqrt(jnp.sum(bounds**2)), jnp.inf)
+
+    return jnp.stack([total(margin * (computed + rounding)), total(margin * computed + eps * path)])
 
 
 def prior_convexity(prior: Prior, longest: Array) -> Float[Array, " #d"]:
@@ -110,7 +120,7 @@ def prior_convexity(prior: Prior, longest: Array) -> Float[Array, " #d"]:
     A path is the convolution of its whitened noise with A^j Σ^½, plus the start's share. The lags
     from k to 2k - 1 have a norm of at most √(k ‖Σ_j A^j Σ A^jᵀ‖), and doubling k covers them all.
     """
-    parts = prior.gaussian_parts()
+    parts = prior.gaussian_parts
     assert parts is not None
     if prior.starts_flat:
         return jnp.zeros(1)

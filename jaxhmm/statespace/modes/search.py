@@ -1,25 +1,69 @@
 """The search for the MAP path: sweeps of a solver over the windows, each followed by a check."""
 
+import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import float_dtype, namespace
-from jaxhmm.core.iterate import Iterate, Limits, known, when
-from jaxhmm.statespace.algebra.matrices import Path, where_rows
-from jaxhmm.statespace.energy.hessian import solve_hessian
+from jaxhmm.core import devices
+from jaxhmm.core.arrays import float_dtype, is_traced, namespace
+from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.core.iterate import Iterate, Limits, Status, iterate, known
+from jaxhmm.core.progress import progress_bar
+from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.modes import certificate
+from jaxhmm.statespace.modes.error import measure_error
 from jaxhmm.statespace.observations import AbstractObservation
-from jaxhmm.statespace.solvers import AbstractSolver
-from jaxhmm.statespace.windows.decay import safe_overlap
+from jaxhmm.statespace.solvers import AbstractSolver, Newton
+from jaxhmm.statespace.solvers.opening import has_opening, open_window
+from jaxhmm.statespace.windows.decay import choose_overlap
 from jaxhmm.statespace.windows.driver import Driver
+from jaxhmm.statespace.windows.layout import Layout, plan
 
-# Newton's step is within a few percent of a small error, and windows may hide a tenth of it.
-_ESTIMATE_MARGIN = 1.25
+AUTOMATIC = Windows()
+# Long enough that swapping edges costs little beside the steps in between.
+_MARCHING_OVERLAP = 31
+
+
+class Strategy(NamedTuple):
+    """How the search will go.
+
+    Attributes:
+        opening: the overlap for `open_window`, if that is to make the first pass.
+        widen_after: the steps after which windows that are too narrow give way to the widest.
+    """
+
+    layout: Layout
+    opening: int | None
+    widen_after: int
+
+
+def choose_strategy(
+    problem: Problem,
+    solver: AbstractSolver,
+    tol: Any,
+    windows: Windows | None,
+    mesh: Mesh | None,
+    memory: float | None,
+    traced: bool,
+) -> Strategy:
+    @functools.cache
+    def overlap() -> int:
+        marching = solver.reach_one and (windows is None or windows.exchange)
+        return _MARCHING_OVERLAP if marching else choose_overlap(problem, 3 * tol)
+
+    ours = windows == AUTOMATIC
+    opens = ours and isinstance(solver, Newton) and has_opening(problem)
+    opens = opens and devices.on_cpu(devices.flatten_mesh(mesh))
+    layout = plan(problem, windows, overlap, mesh, memory, 1 + solver.extra_paths, traced, opens)
+    # Our windows widen at once, and the user's only in the end.
+    widen_after = 1 if ours else solver.default_max_steps // 10
+    return Strategy(layout, overlap() if opens else None, widen_after)
 
 
 class Found(NamedTuple):
@@ -37,19 +81,62 @@ class Search(NamedTuple):
     """
 
     driver: Driver
+    strategy: Strategy
     solver: AbstractSolver
     observation: AbstractObservation
     limits: Limits
 
-    def turn(self, loop: Iterate, wide: bool = False) -> Iterate:
+    def start(self, init: Any, out: np.ndarray | None) -> Iterate:
+        place, zero = self.driver.place, (self.driver.problem.dim,)
+        x = place(zero if init is None else init, out)
+        paths = (x, *(place(zero) for _ in range(self.solver.extra_paths)))
+        return Iterate.start(Found(paths, np.asarray(np.inf, float_dtype())))
+
+    def run(self, loop: Iterate, file: Checkpoint | None, progress: bool | None) -> Iterate:
+        """The search on known values, from Python: it shows its progress and saves it."""
+        driver, limits, once = self.driver, self.limits, not self.driver.layout.cut.frozen
+        loop = (file and file.load(loop)) or loop
+        total = limits.max_steps if driver.layout.resident else driver.problem.steps
+        with progress_bar(total, "MAP path", progress) as bar:
+
+            def show_rows(done: int) -> None:
+                bar.update(done - bar.n)
+
+            def turn(loop: Iterate) -> Iterate:
+                loop = self._turn(loop, wide=loop.steps >= self.strategy.widen_after)
+                bar.set_postfix(error=float(loop.error), refresh=False)
+                if driver.layout.resident:
+                    bar.update(int(loop.steps) - bar.n)
+                if file and not np.isnan(loop.error):
+                    file.save(loop, force=once or limits.status(loop) != Status.RUNNING)
+                return loop
+
+            driver.on_rows = show_rows
+            if once:
+                return loop if loop.steps else turn(loop)
+            return iterate(turn, loop, limits, compiled=False)
+
+    def run_traced(self, loop: Iterate) -> Iterate:
+        """The search in one program. Each width of window is compiled, so only ours widen."""
+        layout, opening, widen_after = self.strategy
+        if not layout.cut.frozen:
+            return self._turn(loop, wide=False)
+        widens = widen_after == 1 and (opening is not None or not layout.whole)
+        if widens and not self.solver.reach_one:
+            loop = self._turn(loop, wide=False)
+        return iterate(lambda loop: self._turn(loop, widens), loop, self.limits)
+
+    def _turn(self, loop: Iterate, wide: bool) -> Iterate:
         """Moves the path on, if `wide` in the widest windows, and measures its error."""
-        left = self.limits.max_steps - loop.steps
+        tol, left = self.limits.tol, self.limits.max_steps - loop.steps
         if self.solver.reach_one and self.driver.layout.cut.frozen:
             paths, steps = self._march(loop.state.paths, loop.steps, left)
+            wanted = (tol > 0) | (steps >= left)
         else:
-            paths, steps = self._solve_windows(loop.state.paths, left, wide)
-        bound, error = self._measure(paths[0], (self.limits.tol > 0) | (steps >= left))
-        return loop.after(Found(paths, bound), steps, error)
+            (paths, steps), wanted = self._solve_windows(loop.state.paths, left, wide), True
+        bound, error = measure_error(self.driver, self.observation, paths[0], tol, wanted)
+        # Read last, so that the check is sent off while the solver is still at work.
+        return loop.after(Found(paths, bound), known(steps), error)
 
     def _march(self, paths: tuple, done: Any, left: Any) -> tuple[tuple, Any]:
         """Steps in unison. An edge's error moves one row a step, so a halo lasts for its width."""
@@ -63,42 +150,19 @@ class Search(NamedTuple):
 
     def _solve_windows(self, paths: tuple, left: Any, wide: bool) -> tuple[tuple, Any]:
         """Solves each window on its own. With frozen edges, this is Schwarz's iteration."""
-        layout = self.driver.layout
-        limits = window_limits(self.limits.tol, left, 30 if self.driver.problem.separable else 5)
+        (layout, opening, _), driver, (x, *others) = self.strategy, self.driver, paths
+        tol, steps = self.limits.tol, 0
+        if opening is not None and not wide:
+            # From a stationary start, an open edge has the right law, and is the better guess.
+            cut = layout.cut._replace(frozen=not driver.problem.shared.prior.starts_stationary)
+            x, totals = driver.sweep(open_window, x, (window_limits(tol, left), opening), cut=cut)
+            steps, gave_up = known(totals.max)
+            if is_traced(gave_up) or not gave_up or steps >= left:
+                return (x, *others), steps
+        limits = window_limits(tol, left - steps, 30 if driver.problem.separable else 5)
         cut = layout.widest if wide else layout.cut
-        x, steps = self.driver.sweep(_solve_window, paths[0], (self.solver, limits), cut=cut)
-        return (x, *paths[1:]), known(steps.max)
-
-    def _estimate(self, x: Any, count: Any) -> Any:
-        """The size of Newton's step, from windows that are wide whatever the solver's are."""
-        layout, problem = self.driver.layout, self.driver.problem
-        cut, alone = layout.widest, layout.widest.length >= problem.steps
-        overlap = problem.steps if layout.whole else safe_overlap(problem)
-        forgets = overlap < min(2 * layout.cut.length, layout.span, problem.steps)
-        if forgets:
-            cut = layout.cut._replace(overlap=overlap, frozen=True)
-        _, totals = self.driver.sweep(_newton_squares, x, not (alone or forgets), cut=cut)
-        squares = known(totals.sum)
-        return _ESTIMATE_MARGIN * namespace(squares).sqrt(squares / count)
-
-    def _measure(self, x: Any, wanted: Any) -> tuple[Any, Any]:
-        """The proved bound, and the error in the units of the tolerance: proved, or estimated."""
-        driver, unknown = self.driver, np.asarray(np.inf, float_dtype())
-        problem, prior = driver.problem, driver.problem.shared.prior
-
-        def prove() -> Any:
-            cut = driver.layout.cut._replace(overlap=1, frozen=True)
-            _, evidence = driver.sweep(certificate.gather_evidence, x, cut=cut)
-            longest = np.asarray(problem.max_length, float_dtype())
-            return certificate.error_bound(prior, self.observation, evidence, longest)
-
-        bound, scale = known((when(problem.convex and wanted, prove, unknown), prior.least_scale))
-        xp = namespace(bound, scale, problem.lengths)
-        count = xp.asarray(problem.lengths).sum().astype(float_dtype())
-        proved = bound / (scale * xp.sqrt(count * problem.dim))
-        in_doubt = wanted & ~(proved <= self.limits.tol)
-        estimated = when(in_doubt, lambda: self._estimate(x, count), unknown)
-        return bound, xp.minimum(proved, estimated)
+        x, totals = driver.sweep(_solve_window, x, (self.solver, limits), cut=cut)
+        return (x, *others), totals.max if steps == 0 else steps + known(totals.max)
 
 
 def window_limits(tol: Any, max_steps: Any, margin: float = 30) -> Limits:
@@ -121,19 +185,3 @@ def _solve_window(window: Window, x: Path, args: tuple, index: Array) -> tuple[P
     solver, limits = args
     loop = solver.minimise(window, x, limits)
     return loop.state[0], loop.steps
-
-
-def _newton_squares(window: Window, x: Path, tied: bool, index: Array) -> tuple[None, Array]:
-    """The squares of Newton's step in the core. If `tied`, the edges may hold it back."""
-    step, exact = solve_hessian(window, x, window.gradient(x), 1e-3)
-    rounding, scale = jnp.finfo(x.dtype).eps * jnp.abs(x), window.prior.scale(x)
-    # No path is nearer than its own rounding.
-    error = jnp.abs(step) + rounding / 4
-    if tied:
-        # If the core follows a share q of its neighbours' error, the step shows only 1 - q of it.
-        _, pull = jax.jvp(lambda x: window.gradient(x), (x,), (where_rows(~window.free, scale),))
-        followed = jnp.abs(solve_hessian(window, x, pull, 1e-2).value) / scale
-        share = jnp.minimum(jnp.max(where_rows(window.core, followed)), 0.999)
-        error += jnp.maximum(jnp.abs(step) - 2 * rounding, 0) * share / (1 - share)
-    squares = window.squares(error, x, window.core)
-    return None, jnp.where(exact | jnp.isnan(squares), squares, jnp.inf)

@@ -16,7 +16,7 @@ from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.problem import Rows, Shared, count_states
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.estimate import default_start
+from jaxhmm.statespace.modes.path import default_start
 from jaxhmm.statespace.modes.search import window_limits
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
 from jaxhmm.statespace.solvers import Newton

@@ -1,6 +1,5 @@
 """Binary neurons of which two groups fire together."""
 
-import copy
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core import densities, devices, mapped
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, require, to_device
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
-from jaxhmm.statespace.observations.base import AbstractObservation, Data
+from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced
 from jaxhmm.statespace.observations.families import Bernoulli
 from jaxhmm.statespace.spiking.normaliser import SILENT, Fields, log_normaliser, sample_groups
 
@@ -75,9 +74,7 @@ class CoupledSpiking(AbstractObservation):
             raise ValueError(
                 f"The groups name column {max(self._grouped)}, but y has only {y.shape[1]} columns."
             )
-        family = copy.copy(self)
-        object.__setattr__(family, "_complete", y.dtype.kind != "f" or self._all_or_none(y))
-        return family
+        return replaced(self, _complete=y.dtype.kind != "f" or self._all_or_none(y))
 
     def split(self, steps: int, channels: int, inputs: int) -> tuple[Self, dict[str, AnyArray]]:
         if inputs > 1:

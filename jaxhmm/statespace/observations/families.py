@@ -11,7 +11,7 @@ from jaxhmm.core import densities
 from jaxhmm.core.arrays import einsum, finite_array, require
 from jaxhmm.core.parameters import Positive
 from jaxhmm.statespace.observations.base import Data
-from jaxhmm.statespace.observations.linked import AbstractLinked, Entries, read_predictor
+from jaxhmm.statespace.observations.linked import AbstractLinked, Entries
 from jaxhmm.statespace.parameters import Known
 
 _COUNT = "a count must be a whole number of at least 0, or NaN if missing"
@@ -25,16 +25,13 @@ class Normal(AbstractLinked):
     """
 
     _scale: Positive
-    offset: Array | None
-    loading: Array | None
-    weights: Array | None
     entrywise: ClassVar[tuple[str, ...]] = ("scale",)
 
     def __init__(
         self, scale: Any, offset: Any = None, loading: Any = None, weights: Any = None
     ) -> None:
         self._scale = Positive(scale, "scale")
-        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+        super().__init__(offset, loading, weights)
 
     @property
     def scale(self) -> Array:
@@ -73,12 +70,7 @@ class Poisson(AbstractLinked):
     -2.0
     """
 
-    offset: Array | None
-    loading: Array | None
-    weights: Array | None
-
-    def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
-        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+    gentle: ClassVar[bool] = True
 
     def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
         return densities.poisson_log(y, eta)
@@ -104,12 +96,7 @@ class Bernoulli(AbstractLinked):
     True
     """
 
-    offset: Array | None
-    loading: Array | None
-    weights: Array | None
-
-    def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
-        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+    gentle: ClassVar[bool] = True
 
     def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
         return densities.bernoulli_logit(y, eta)
@@ -136,10 +123,8 @@ class Binomial(AbstractLinked):
     """
 
     _trials: Known
-    offset: Array | None
-    loading: Array | None
-    weights: Array | None
     entrywise: ClassVar[tuple[str, ...]] = ("trials",)
+    gentle: ClassVar[bool] = True
 
     def __init__(
         self, trials: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
@@ -147,7 +132,7 @@ class Binomial(AbstractLinked):
         self._trials = Known(finite_array(trials, "trials"), "trials")
         whole = (self.trials >= 0) & (self.trials % 1 == 0)
         require(whole, self.trials, "trials", "it must be a whole number of at least 0")
-        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+        super().__init__(offset, loading, weights)
 
     @property
     def trials(self) -> np.ndarray:
@@ -178,16 +163,14 @@ class NegativeBinomial(AbstractLinked):
     """
 
     _shape: Positive
-    offset: Array | None
-    loading: Array | None
-    weights: Array | None
     entrywise: ClassVar[tuple[str, ...]] = ("shape",)
+    gentle: ClassVar[bool] = True
 
     def __init__(
         self, shape: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
     ) -> None:
         self._shape = Positive(shape, "shape")
-        self.offset, self.loading, self.weights = read_predictor(offset, loading, weights)
+        super().__init__(offset, loading, weights)
 
     @property
     def shape(self) -> Array:

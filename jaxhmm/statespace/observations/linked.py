@@ -3,14 +3,14 @@
 import abc
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, to_device
+from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace, to_device
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack
-from jaxhmm.statespace.observations.base import AbstractObservation, Data
+from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced
 
 Entries = Float[Array, "T N"]
 
@@ -18,27 +18,31 @@ Entries = Float[Array, "T N"]
 class AbstractLinked(AbstractObservation):
     """y_ti depends only on η_ti = offset_ti + (loading x_t)_i + (weights inputs_t)_i.
 
-    A family gives its log-density, which must be concave in η, and two derivatives in closed form.
-    These also receive the parameters named in `entrywise`, in that order.
+    A family gives its log-density, which must be concave in η, a bound on its curvature, and a
+    way to draw. These also receive the parameters named in `entrywise`, in that order.
 
     Attributes:
         offset: a scalar, (N,), or with time first (n, 1) or (n, N); for one channel also (n,).
             The other entrywise parameters take the same shapes. `None` fixes it at zero.
         loading: (N, d). Without it each channel has a state of its own.
         weights: (p,) or (N, p), the coefficients of the covariates given as `inputs=`.
+        gentle: a promise that the third derivative in η never exceeds the second in size, as under
+            the log and logit links. Newton's method then skips most of its line searches.
     """
 
-    offset: eqx.AbstractVar[Array | None]
-    loading: eqx.AbstractVar[Float[Array, "N d"] | None]
-    weights: eqx.AbstractVar[Array | None]
+    offset: Array | None
+    loading: Float[Array, "N d"] | None
+    weights: Array | None
     entrywise: ClassVar[tuple[str, ...]] = ()
+    gentle: ClassVar[bool] = False
+
+    def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
+        self.offset = _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)")
+        self.loading = _optional(loading, "loading", (2,), "(N, d)")
+        self.weights = _optional(weights, "weights", (1, 2), "(p,) or (N, p)")
 
     @abc.abstractmethod
     def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries: ...
-
-    @abc.abstractmethod
-    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
-        """The first and second derivatives in η of minus the log-density."""
 
     @abc.abstractmethod
     def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Float[Array, "#T #N"]:
@@ -46,6 +50,11 @@ class AbstractLinked(AbstractObservation):
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array: ...
+
+    def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        """The first and second derivatives in η of minus the log-density, by default automatic."""
+        slope = jax.grad(lambda eta: -jnp.sum(self.log_density(eta, y, *tables)))
+        return jax.jvp(slope, (eta,), (jnp.ones_like(eta),))
 
     @property
     def convex(self) -> bool:
@@ -59,9 +68,9 @@ class AbstractLinked(AbstractObservation):
         return channels if self.loading is None else self.loading.shape[1]
 
     def num_channels(self, dim: int | None, steps: int) -> int:
-        shapes = [table.shape for table in self.tables().values()]
+        shapes = [table.shape for table in self.tables.values()]
         widths = [shape[-1] for shape in shapes if shape not in ((), (steps,))]
-        return next(iter(self._rows()), dim or max(widths, default=1))
+        return next(iter(self._heights), dim or max(widths, default=1))
 
     def split(self, steps: int, channels: int, inputs: int) -> tuple[Self, dict[str, AnyArray]]:
         wanted = 0 if self.weights is None else self.weights.shape[-1]
@@ -70,18 +79,16 @@ class AbstractLinked(AbstractObservation):
                 f"inputs has {inputs} columns, but the observations have weights for {wanted}. "
                 "Pass covariates as inputs=, and their coefficients as weights=."
             )
-        if self._rows() - {channels}:
+        if wrong := self._heights - {channels}:
             raise ValueError(
-                f"y has {channels} columns, but the loading or the weights have "
-                f"{max(self._rows() - {channels})} rows: there must be one for each column."
+                f"y has {channels} columns, but the loading or the weights have {max(wrong)} rows: "
+                "there must be one for each column."
             )
-        tables = self.tables()
-        fields = [f"_{name}" for name in self.entrywise] + ["offset"] * ("offset" in tables)
-        rest = eqx.tree_at(
-            lambda family: [getattr(family, field) for field in fields], self, [None] * len(fields)
-        )
-        return rest, {name: _table(table, name, steps, channels) for name, table in tables.items()}
+        rest = replaced(self, offset=None, **{f"_{name}": None for name in self.entrywise})
+        tables = self.tables.items()
+        return rest, {name: _table(table, name, steps, channels) for name, table in tables}
 
+    @property
     def tables(self) -> dict[str, AnyArray]:
         """The entrywise parameters, as they were given."""
         values = {name: getattr(self, name) for name in ("offset", *self.entrywise)}
@@ -89,7 +96,7 @@ class AbstractLinked(AbstractObservation):
 
     def curvature_range(self, channels: int) -> tuple[AnyArray, AnyArray]:
         """For each channel, the least and the most second derivative in η, for any data."""
-        tables = [self.tables()[name] for name in self.entrywise]
+        tables = [self.tables[name] for name in self.entrywise]
         tables = [
             table.reshape(-1, 1) if channels == 1 else jnp.atleast_2d(table) for table in tables
         ]
@@ -109,8 +116,12 @@ class AbstractLinked(AbstractObservation):
         slope = _observed(data, self.derivatives(*self._arguments(x, data))[0])
         return slope if self.loading is None else einsum("ti,ij->tj", slope, self.loading)
 
+    def channel_curvature(self, x: Path, data: Data) -> Entries:
+        """The second derivative of the energy in each η."""
+        return _observed(data, self.derivatives(*self._arguments(x, data))[1])
+
     def curvature(self, x: Path, data: Data, dense: bool) -> Stack:
-        second = _observed(data, self.derivatives(*self._arguments(x, data))[1])
+        second = self.channel_curvature(x, data)
         if self.loading is None:
             return matrices.restack(second, dense)
         if not dense:
@@ -135,10 +146,13 @@ class AbstractLinked(AbstractObservation):
         return terms if size is None else einsum("ti,ij->tj", terms, size)
 
     def newton_is_safe(self, step: Path) -> Bool[Array, ""]:
-        # Under the log and logit links |ℓ'''| ≤ ℓ'', so the energy falls if no η moves by 1.79.
-        return jnp.asarray(self.quadratic or jnp.max(jnp.abs(self._load(step))) < 1.5)
+        if self.quadratic or not self.gentle:
+            return super().newton_is_safe(step)
+        # With |ℓ'''| ≤ ℓ'', the energy falls if no η moves by 1.79.
+        return jnp.max(jnp.abs(self._load(step))) < 1.5
 
-    def _rows(self) -> set[int]:
+    @property
+    def _heights(self) -> set[int]:
         parts = (self.loading, self.weights)
         return {len(part) for part in parts if part is not None and part.ndim == 2}
 
@@ -152,15 +166,6 @@ class AbstractLinked(AbstractObservation):
     def sample(self, key: PRNGKeyArray, x: Path, data: Data) -> Array:
         eta, _, *tables = self._arguments(x, data)
         return self.draw(key, eta, *(jnp.broadcast_to(table, eta.shape) for table in tables))
-
-
-def read_predictor(offset: Any, loading: Any, weights: Any) -> tuple[Any, Any, Any]:
-    """The three parts of a linear predictor, checked."""
-    return (
-        _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)"),
-        _optional(loading, "loading", (2,), "(N, d)"),
-        _optional(weights, "weights", (1, 2), "(p,) or (N, p)"),
-    )
 
 
 def _optional(value: Any, name: str, ranks: tuple[int, ...], shapes: str) -> Array | None:
@@ -178,7 +183,9 @@ def _observed(data: Data, values: Any) -> Entries:
 
 def _table(value: AnyArray, name: str, steps: int, channels: int) -> AnyArray:
     shape = (-1, 1) if channels == 1 and value.ndim < 2 else (1, -1)
-    table = value if value.ndim == 2 else value.reshape(shape)
+    table = value
+    if value.ndim != 2:
+        table = namespace(value).asarray(value).reshape(shape)
     if value.ndim > 2 or table.shape[0] not in (1, steps) or table.shape[1] not in (1, channels):
         raise ValueError(
             f"{name} has shape {value.shape}, but y has {steps} steps of {channels} columns. Give "

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from jaxhmm.core.arrays import to_device
 from jaxhmm.core.densities import HALF_LOG_2PI
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
-from jaxhmm.statespace.algebra.tridiagonal import factorise
-from jaxhmm.statespace.energy.window import Curvature, Window
+from jaxhmm.statespace.algebra.tridiagonal import Curvature, factorise
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC, Tuning
 from jaxhmm.statespace.sampling.metric import multiply, squares
 from jaxhmm.statespace.sampling.noise import Noise

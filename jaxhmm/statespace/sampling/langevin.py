@@ -12,8 +12,9 @@ from jaxtyping import Array, Float
 from jaxhmm.core.arrays import finite_array, float_dtype, is_traced, require, to_device
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
+from jaxhmm.statespace.algebra.tridiagonal import Curvature
 from jaxhmm.statespace.energy.problem import Problem
-from jaxhmm.statespace.energy.window import Curvature, Window
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.observations import Data
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
 from jaxhmm.statespace.sampling.blocks import Blocks

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, where_rows
-from jaxhmm.statespace.algebra.tridiagonal import factorise
-from jaxhmm.statespace.energy.window import Curvature, Window
+from jaxhmm.statespace.algebra.tridiagonal import Curvature, factorise
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.blocks import Blocks
 
 White = Float[Array, "L B d"]

@@ -18,7 +18,7 @@ from jaxhmm.core.iterate import known
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.estimate import map_path
+from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC

@@ -1,6 +1,7 @@
 """Newton's method, safeguarded by a line search."""
 
-from typing import ClassVar
+import abc
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,8 @@ _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST = 2.0**-100
 
 
-class Newton(AbstractSolver):
-    """x ← x - t ∇²U(x)⁻¹ ∇U(x), with t halved until the energy falls. It is the default solver.
-
-    The linear algebra follows the structure: tridiagonal elimination where the coordinates
-    separate, at O(n d) a step; block elimination for up to 32 states, at O(n d³); and otherwise
-    conjugate gradients with a tridiagonal preconditioner, in O(n d) memory.
-
-    >>> Newton()
-    Newton()
-    """
+class AbstractNewton(AbstractSolver):
+    """Newton's method, but for how it solves with the Hessian."""
 
     steps_per_check: ClassVar[int] = 1
     default_max_steps: ClassVar[int] = 1000
@@ -33,40 +26,71 @@ class Newton(AbstractSolver):
         """The path, the size of the last step, and the size that the next is expected to have."""
         return x, jnp.zeros((), x.dtype), jnp.zeros((), x.dtype)
 
+    @abc.abstractmethod
+    def direction(self, window: Window, state: State, gradient: Path) -> tuple[Path, Array | float]:
+        """H⁻¹ gradient, and the share of the error that it may leave if U is quadratic."""
+
     def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
         x, last, _ = state
         gradient = window.gradient(x)
-        step = solve_hessian(window, x, gradient, 1e-2).value
-        size, length = window.size(step, x), _line_search(window, x, gradient, step)
-        if not (window.convex and (window.separable or window.dense)):
-            shrinkage = 1
-        elif window.observation.quadratic:
-            # One step is exact but for rounding, which the caller's check will find.
-            shrinkage = 1e-6
-        else:
+        step, shrinkage = self.direction(window, state, gradient)
+        size, (length, moved, *_) = window.size(step, x), _line_search(window, x, gradient, step)
+        if not (window.convex and window.observation.quadratic):
             # Convergence is quadratic; the lower power leaves a margin.
-            shrinkage = jnp.where((length == 1) & (size < last), size / last, 1) ** 1.5
-        return x - length * step, size, size * shrinkage
+            ratio = jnp.where((length == 1) & (size < last), size / last, 1)
+            shrinkage = jnp.maximum(shrinkage, ratio**1.5)
+        return moved, size, size * shrinkage
 
     def error(self, window: Window, state: State) -> Float[Array, ""]:
         return state[2]
 
 
-def _line_search(window: Window, x: Path, gradient: Path, step: Path) -> Float[Array, ""]:
-    def slope(length: Array) -> Array:
-        return -jnp.sum(window.gradient(x - length * step) * step)
+class Newton(AbstractNewton):
+    """x ← x - t ∇²U(x)⁻¹ ∇U(x), with t halved until the energy falls. It is the default solver.
 
-    def halve(search: tuple[Array, Array]) -> tuple[Array, Array]:
-        length = search[0] / 2
+    The linear algebra follows the structure: tridiagonal elimination where the coordinates
+    separate, at O(n d) a step; block elimination for up to 32 states, at O(n d³); and otherwise
+    conjugate gradients with a tridiagonal preconditioner, in O(n d) memory. On the CPU, coupled
+    states first try conjugate gradients with the steady-state Kalman smoother, at O(n d²).
+
+    >>> Newton()
+    Newton()
+    """
+
+    def direction(self, window: Window, state: State, gradient: Path) -> tuple[Path, float]:
+        # Elimination is exact but for rounding, which the caller's check will find.
+        shrinkage = 1e-6 if window.convex and (window.separable or window.dense) else 1.0
+        return solve_hessian(window, state[0], gradient, 1e-2).value, shrinkage
+
+
+def _line_search(window: Window, x: Path, gradient: Path, step: Path) -> "_Trial":
+    wanted = -_SUFFICIENT_DECREASE * jnp.sum(gradient * step)
+
+    def attempt(trial: _Trial) -> _Trial:
+        length, moved, outer_slope, _ = trial
         if window.convex:
-            # The slope only rises, so this is above the change, and far cheaper than the energy.
-            change = length * (slope(length / 2) + slope(length)) / 2
+            # The slope only rises, so it bounds the change, and is far cheaper than the energy.
+            slope = -jnp.sum(window.gradient(moved) * step)
+            twice = (slope + outer_slope) / 2 <= wanted
         else:
-            change = energy_change(window, x, gradient, x - length * step)
-        wanted = -_SUFFICIENT_DECREASE * length * jnp.sum(gradient * step)
-        unmoved = jnp.all(x - length * step == x)
-        return length, (change <= wanted) | unmoved | (length < _SHORTEST)
+            slope, twice = energy_change(window, x, gradient, moved) / length, False
+        done = twice | (slope <= wanted) | jnp.all(moved == x) | (length < _SHORTEST)
+        length = jnp.where(twice, 2 * length, jnp.where(done, length, length / 2))
+        return _Trial(length, x - length * step, slope, done)
 
     safe = window.prior.gaussian & window.observation.newton_is_safe(step)
-    length, _ = jax.lax.while_loop(lambda search: ~search[1], halve, (x.dtype.type(2), safe))
-    return jnp.minimum(length, 1)
+    start = _Trial(x.dtype.type(1), x - step, x.dtype.type(jnp.inf), safe)
+    return jax.lax.while_loop(lambda trial: ~trial.done, attempt, start)
+
+
+class _Trial(NamedTuple):
+    """A step's length and its end, which XLA would otherwise fuse, unvectorised, into ∇U.
+
+    Attributes:
+        outer_slope: the slope at twice the length.
+    """
+
+    length: Array
+    moved: Path
+    outer_slope: Array
+    done: Array

@@ -168,7 +168,7 @@ def systems_of(model: StateSpaceModel, curvature: Any = None, complete: Any = No
         observation.num_channels(dynamics.state_dim, 0) if complete is None else len(complete)
     )
     prior = build_prior(dynamics, count_states(dynamics, observation, channels))
-    parts = prior.gaussian_parts()
+    parts = prior.gaussian_parts
     if parts is None or not observation.convex:
         raise ValueError("The theory needs linear normal dynamics and log-concave observations.")
     least, most = np.zeros(1), np.full(1, np.inf)

@@ -9,6 +9,7 @@ from jaxhmm.core import devices
 from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.steady import SteadyFactor
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type
 from jaxhmm.statespace.energy.window import Window
 
@@ -51,7 +52,7 @@ def typical_condition(problem: Problem) -> Float[Array, ""]:
 
 def _sample(problem: Problem) -> Rows:
     count = max(_SAMPLE_ENTRIES // max(problem.channels, problem.dim), 32)
-    count, stride = min(count, 1024), -(-problem.steps // min(count, 1024))
+    count, stride = min(count, 256), -(-problem.steps // min(count, 256))
 
     def thin(part: AnyArray) -> AnyArray:
         on_host = not is_traced(part) and not devices.spans_processes(part) and devices.on_cpu()
@@ -75,7 +76,7 @@ def _information(window: Window) -> Array:
 @jax.jit
 def _decay_rate(shared: Shared, rows: Rows, weight: float) -> Float[Array, ""]:
     window = Window.whole(shared, rows)
-    parts, information = window.prior.gaussian_parts(), weight * _information(window)
+    parts, information = window.prior.gaussian_parts, weight * _information(window)
     assert parts is not None
     transition, covariance = parts[0], parts[1].covariance
     if not window.dense:
@@ -84,19 +85,8 @@ def _decay_rate(shared: Shared, rows: Rows, weight: float) -> Float[Array, ""]:
         b = 1 + size**2 + matrices.diagonal(covariance) * information
         return jnp.max(2 * size / (b + jnp.sqrt(jnp.maximum(b**2 - 4 * size**2, 0))))
 
-    # Cyclic reduction: after k rounds the coupling spans 2^k steps, and has shrunk by r^(2^k).
-    coupling = matrices.full(matrices.product(parts[1].precision, transition))
-    pivot = matrices.full(parts[1].precision) + matrices.product(transition.T, coupling)
-
-    def halve(blocks: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        pivot, coupling = blocks
-        down, up = jnp.linalg.solve(pivot, coupling), jnp.linalg.solve(pivot, coupling.T)
-        pivot -= matrices.product(coupling, up) + matrices.product(coupling.T, down)
-        return (pivot, matrices.product(coupling, down)), jnp.linalg.norm(down)
-
-    _, reach = jax.lax.scan(halve, (pivot + information, coupling), length=20)
-    rounds = jnp.argmax(reach < 1e-3)
-    return jnp.where(reach[rounds] < 1e-3, reach[rounds] ** (0.5**rounds), 1)
+    rounds, size = SteadyFactor.of(information, transition, parts[1].precision).decay(1e-3)
+    return jnp.where(size < 1e-3, size ** (0.5**rounds), 1)
 
 
 @jax.jit

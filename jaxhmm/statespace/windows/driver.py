@@ -1,13 +1,9 @@
 """The one driver that runs any solver or sampler over windows, wherever the rows lie."""
 
-import collections
-import functools
-import itertools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
@@ -15,6 +11,7 @@ from jaxtyping import PyTree
 from jaxhmm.core import devices, mapped
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
 from jaxhmm.core.buckets import pad_rows
+from jaxhmm.core.threads import thread_map
 from jaxhmm.core.transforms import compiled
 from jaxhmm.statespace.energy.problem import Problem, stored_type
 from jaxhmm.statespace.windows.layout import Cut, Layout
@@ -89,7 +86,7 @@ class Driver:
             args: the same for all windows. Its arrays are traced, and its other leaves static.
             first, rounds: runs rounds `first`, `first + 1`, ..., swapping edges between them, in
                 one program if the rows are resident. `None` is one round. The totals are the last.
-            cut: other windows than the layout's. Their lanes must divide its span.
+            cut: other windows than the layout's. Unless widest, they must divide its span.
         """
         cut, shared = cut or self.layout.cut, self.problem.shared
         if self.layout.resident:
@@ -97,55 +94,50 @@ class Driver:
             arguments = (self.layout.mesh, shared, self.rows, state, args, *counts)
             new, totals = sweep_resident(advance, cut, *arguments)
             return state if new is None else new, totals
-        for index in range(int(first), int(first) + int(rounds or 1) - 1):
-            self._sweep_groups(advance, cut, state, args, index)
-        last = int(first) + int(rounds or 1) - 1
-        return state, self._sweep_groups(advance, cut, state, args, last)
+        indices = range(int(first), int(first) + int(rounds or 1))
+        return state, [self._sweep_groups(advance, cut, state, args, i) for i in indices][-1]
 
     def _sweep_groups(
         self, advance: Advance, cut: Cut, state: Any, args: Any, index: int
     ) -> Totals:
         """Threads send the groups to the devices, or on the CPU to its cores."""
-        span, steps, targets = (
-            self.layout.span,
-            self.problem.steps,
-            devices.workers(self.layout.mesh),
-        )
-        precise, pending, reports = float_dtype() == np.float64, collections.deque(), []
-        arrays, static = eqx.partition((self.problem.shared, args), eqx.is_array)
+        span, steps = max(self.layout.span, cut.length), self.problem.steps
+        starts, targets = range(0, steps, span), devices.workers(self.layout.mesh)
 
-        def read(start: int, part: np.ndarray) -> np.ndarray:
-            return mapped.read_rows(
-                part, start - cut.halo, start + span + cut.halo, stored_type(part)
+        def read(tree: PyTree, start: int) -> PyTree:
+            ends = (start - cut.halo, start + span + cut.halo)
+            return jax.tree.map(lambda part: mapped.read_rows(part, *ends, stored_type(part)), tree)
+
+        def read_ahead() -> Iterator[tuple[int, PyTree]]:
+            """A span is handed out, to be overwritten, only once the next has read its edge."""
+            values = read(state, 0)
+            for start in starts:
+                following = read(state, start + span) if start + span < steps else None
+                yield start, values
+                values = following
+
+        groups, lock = read_ahead(), threading.Lock()
+
+        def work(_: int) -> tuple[int, Totals]:
+            with lock:
+                start, values = next(groups)
+            rows, device = read(self.rows, start), targets[start // span % len(targets)]
+            rows = rows if device is None else jax.device_put(rows, device)
+            place = (_index(index), _index(start), cut.halo)
+            values, totals = jax.device_get(
+                _sweep_group(advance, cut, self.problem.shared, rows, values, args, *place)
             )
-
-        def work(rows: Any, values: Any, start: int, device: Any) -> tuple[Any, Totals]:
-            with jax.enable_x64(precise):  # JAX's settings belong to a thread.
-                shared, args = eqx.combine(arrays, static)
-                rows = rows if device is None else jax.device_put(rows, device)
-                place = {"index": _index(index), "start": _index(start), "lead": cut.halo}
-                return jax.device_get(
-                    _sweep_group(advance, cut, shared, rows, values, args, **place)
-                )
-
-        def finish() -> None:
-            start, future = pending.popleft()
-            values, totals = future.result()
-            reports.append(totals)
             for target, part in zip(jax.tree.leaves(state), jax.tree.leaves(values), strict=False):
                 target[start : start + span] = part[: steps - start]
                 mapped.release(target)
-            self.on_rows(min(start + span, steps))
+            return start, totals
 
-        with ThreadPoolExecutor(len(targets)) as pool:
-            for start, device in zip(range(0, steps, span), itertools.cycle(targets)):
-                rows, values = jax.tree.map(functools.partial(read, start), (self.rows, state))
-                pending.append((start, pool.submit(work, rows, values, start, device)))
-                # A span is overwritten only once the next has read its edge.
-                if len(pending) > len(targets):
-                    finish()
-            while pending:
-                finish()
+        by_start = {}
+        for start, totals in thread_map(work, starts, len(targets)):
+            by_start[start] = totals
+            self.on_rows(min(len(by_start) * span, steps))
+        # In the order of time, so that the rounding of the sums does not depend on the threads.
+        reports = [by_start[start] for start in starts]
         added = jax.tree.map(lambda *parts: np.sum(parts, 0), *(part.sum for part in reports))
         largest = jax.tree.map(lambda *parts: np.max(parts, 0), *(part.max for part in reports))
         return Totals(added, largest)

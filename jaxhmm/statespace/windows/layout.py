@@ -1,5 +1,6 @@
 """How time is divided: among devices, into groups that fit in memory, and into windows."""
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from jaxhmm.statespace.observations.base import DENSE_LIMIT
 _CACHE = 2**16
 # The entries of a group that is worth a call from Python.
 _GROUP = 2**19
+# The entries of a window that runs singly.
+_SINGLE = 2**18
 # How many such arrays a solver or a sampler has alive at once.
 _LIVE_ARRAYS = 12
 _HOST_BUDGET = 2**28
@@ -54,20 +57,15 @@ class Layout(NamedTuple):
         resident: whether all rows stay on the devices. Otherwise they stay on the host, in
             memory or in files, and visit a device one span at a time.
         whole: whether one window holds everything.
+        widest: windows as near to the unwindowed problem as the memory and the mesh allow.
     """
 
     cut: Cut
+    widest: Cut
     span: int
     mesh: Mesh | None
     resident: bool
     whole: bool
-
-    @property
-    def widest(self) -> Cut:
-        """One window for each span: as near to the unwindowed problem as memory allows."""
-        alone = self.resident and devices.count_devices(self.mesh) == 1
-        overlap = min(max(self.cut.overlap, self.span // 4), self.span - 1)
-        return Cut(self.span, 0 if alone else overlap)
 
 
 def plan(
@@ -78,7 +76,7 @@ def plan(
     memory: float | None = None,
     copies: int = 1,
     traced: bool = False,
-    forgets_within: Callable[[int], bool] | None = None,
+    singly: bool = False,
 ) -> Layout:
     """Chooses what `windows` leaves open.
 
@@ -87,56 +85,53 @@ def plan(
         memory: the budget in bytes for what is on one device at a time.
         copies: the size of the algorithm's state, in paths.
         traced: whether anything besides the problem is traced.
-        forgets_within: whether no window need ever be wider than so many rows. If so, the CPU's
-            cores each take small groups, since XLA runs a recursion on one core only.
+        singly: whether the algorithm fills the CPU's vector units from one long window. Each
+            core then takes its own windows, since XLA runs a loop on one core only.
     """
     mesh, steps, costs = devices.flatten_mesh(mesh), problem.steps, _Costs.of(problem, copies)
     count, on_cpu = devices.count_devices(mesh), devices.on_cpu(mesh)
     _check_request(windows, memory, count)
     least_lanes = (_VECTOR_LANES if costs.blocks else 1) if on_cpu else _ACCELERATOR_LANES
+    traced = traced or is_traced(problem)
+    threads = len(devices.workers(None)) if singly and count == 1 and not traced else 1
     short = count == 1 and steps <= _SHORT and steps * max(costs.width, costs.blocks) <= _CACHE
     length, overlap = steps, 0
     if windows is not None and not (short and windows.length is None and windows.overlap is None):
         overlap = wanted_overlap if windows.overlap is None else windows.overlap
         overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
-        length = windows.length or _core_length(
-            steps, overlap, count, least_lanes, costs.width * least_lanes
-        )
+        if singly:
+            length = _single_length(steps, overlap, count * threads, costs, memory)
+        else:
+            length = windows.length or _core_length(steps, overlap, count, least_lanes, costs.width)
     if length >= steps and count == 1:
         _require_room(costs, steps)
-        return Layout(Cut(bucket(steps), 0), bucket(steps), mesh, resident=True, whole=True)
+        cut = Cut(bucket(steps), 0)
+        return Layout(cut, cut, cut.length, mesh, resident=True, whole=True)
 
     cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
     rows = length + 2 * cut.halo
     _require_room(costs, rows)
     budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
-    lanes = max(int(budget / (rows * costs.working)), 1)
+    lanes = 1 if singly else max(int(budget / (rows * costs.working)), 1)
     lanes = min(lanes, max(_CACHE // (rows * costs.width), least_lanes)) if on_cpu else lanes
     needed = _round_up(-(-steps // (length * count)))
-    resident = traced or is_traced(problem) or (mesh is not None and mesh.is_multi_process)
-    if not resident:
+    load = steps * max(costs.stored / budget, 2 * costs.working / devices.device_memory())
+    fits = load <= count or traced or (mesh is not None and mesh.is_multi_process)
+    if not fits:
         # Several groups are in flight, and the widest cut works on a whole one.
-        group = max(int(budget / (2 * costs.stored + costs.working) / length), 1)
-        resident = (
-            steps * max(costs.stored / budget, 2 * costs.working / devices.device_memory()) <= count
-        )
-        small = lanes * -(-_GROUP // (lanes * length * costs.width))
-        if (
-            on_cpu
-            and count == 1
-            and needed > 1.5 * small
-            and forgets_within
-            and forgets_within(length)
-        ):
-            # Each call pays anew for its scratch memory, so a long series takes several batches.
-            resident, group = False, min(group, max(small, lanes * min(needed // (16 * lanes), 4)))
-        needed = needed if resident else min(needed, group)
+        needed = min(needed, max(int(budget / (2 * costs.stored + costs.working) / length), 1))
     # A neighbour's span must hold the whole halo.
-    needed = max(needed, -(-max(cut.halo, 2) // length))
+    least = -(-max(cut.halo, 2) // length)
+    needed = max(needed, least)
     batches = -(-needed // lanes)
     if not (on_cpu and costs.blocks and 2 * needed > lanes):
         lanes = -(-needed // batches)
-    return Layout(cut._replace(lanes=lanes), batches * lanes * length, mesh, resident, whole=False)
+    span = batches * lanes * length
+    widest = Cut(span, 0 if fits and count == 1 else min(max(overlap, span // 4), span - 1))
+    if threads > 1:
+        # Each call pays anew for its scratch memory, so on a long series it takes several windows.
+        span = length * max(min(steps // (16 * length), 4, needed), least)
+    return Layout(cut._replace(lanes=lanes), widest, span, mesh, fits and threads == 1, whole=False)
 
 
 class _Costs(NamedTuple):
@@ -168,11 +163,22 @@ def _check_request(windows: Windows | None, memory: float | None, count: int) ->
 
 def _core_length(steps: int, overlap: int, count: int, lanes: int, width: int) -> int:
     """Long enough that the overlaps add little work, if that fills `lanes` and suits the cache."""
-    length = max(min(16 * overlap, _round_up(_GROUP // width + 1)), 6 * overlap, 256 // lanes)
+    cached = _round_up(_GROUP // (width * lanes) + 1)
+    length = max(min(16 * overlap, cached), 6 * overlap, 256 // lanes)
     batches = max(round(steps / (count * lanes * length)), 1)
     length = min(length, _round_up(-(-steps // (count * lanes * batches))))
     length = max(length, 2 * overlap, 32) if lanes > 1 else length
     return steps if count == 1 and steps <= 2 * length else length
+
+
+def _single_length(
+    steps: int, overlap: int, workers: int, costs: _Costs, memory: float | None
+) -> int:
+    """Long enough that the overlaps add little work, with the same share for each worker."""
+    entries = min(_SINGLE, (memory or math.inf) * costs.width / (4 * costs.working))
+    longest = max(int(entries) // costs.width, 8 * overlap, 32)
+    shares = workers * -(-steps // (workers * longest))
+    return max(_round_up(-(-steps // shares)), 2 * overlap, min(_CACHE // costs.width, longest))
 
 
 def _round_up(count: int) -> int:

@@ -102,6 +102,8 @@ def sweep_span(
             # Lanes follow time, so that each step of a recursion in time is one wide operation.
             at = at[:, None] + cut.length * jnp.arange(cut.lanes, dtype=jnp.int32)[None]
         take = functools.partial(jnp.take, indices=at + lead, axis=0, mode="clip")
+        if cut.lanes == 1 and (lead == cut.halo or span == stride):
+            take = functools.partial(_slice, start=offset, size=len(at), margin=cut.halo - lead)
         part, values = jax.tree.map(take, (rows, state))
         inside = (at + lead >= 0) & (at + lead < size)
         part = part._replace(position=jnp.where(inside, part.position, 0))
@@ -133,6 +135,12 @@ def sweep_span(
     # Padding comes last, and its batches are skipped.
     real = jnp.sum(rows.position[lead : lead + span] > 0, dtype=jnp.int32)
     return jax.lax.fori_loop(jnp.int32(0), -(-real // stride), include, (values, _zeros(totals)))
+
+
+def _slice(values: Array, start: Array, size: int, margin: int) -> Array:
+    """Rows of `values` between margins of zeros. For narrow rows, a gather is far slower."""
+    padded = jnp.pad(values, [(margin, margin)] + [(0, 0)] * (values.ndim - 1))
+    return padded if len(padded) == size else jax.lax.dynamic_slice_in_dim(padded, start, size)
 
 
 def _with_halos(values: PyTree, halo: int) -> PyTree:

@@ -14,23 +14,17 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.iterate import Iterate, Limits, Status, iterate
-from jaxhmm.core.progress import progress_bar
+from jaxhmm.core.iterate import Iterate, Limits, Status
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Problem, check_entries, read_problem
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.search import Found, Search
+from jaxhmm.statespace.modes.search import AUTOMATIC, Search, choose_strategy
 from jaxhmm.statespace.solvers import AbstractSolver, Newton, Optimiser
-from jaxhmm.statespace.windows.decay import choose_overlap, safe_overlap
 from jaxhmm.statespace.windows.driver import Driver, require_room_on_host
-from jaxhmm.statespace.windows.layout import plan
 
 _PATIENCE = 6
-# Long enough that swapping edges costs little beside the steps in between.
-_MARCHING_OVERLAP = 31
-_AUTOMATIC = Windows()
 
 
 class MapPath(eqx.Module):
@@ -42,7 +36,7 @@ class MapPath(eqx.Module):
         error_bound: a proved bound on the Euclidean distance to the exact MAP path, over all steps
             and trials, in the state's units. It is infinite where none is proved.
         error: the root-mean-square error in the units of `tol`: the proved one if that meets the
-            tolerance, and otherwise an estimate from Newton's step.
+            tolerance, and otherwise an estimate that does not allow for the worst rounding.
         steps: the solver's steps, in the window that took most.
     """
 
@@ -81,7 +75,7 @@ def map_path(
     *,
     solver: AbstractSolver | optax.GradientTransformation | None = None,
     max_steps: int | None = None,
-    windows: Windows | None = _AUTOMATIC,
+    windows: Windows | None = AUTOMATIC,
     inputs: Any = None,
     init: Any = None,
     mesh: Mesh | None = None,
@@ -117,40 +111,26 @@ def map_path(
     given, method = read_problem(model.dynamics, model.observation, y, inputs), _read_solver(solver)
     limits = _read_limits(tol, method.default_max_steps if max_steps is None else max_steps)
     init = default_start(given) if init is None else given.read_path(init, "init")
-    observation = model.observation.for_data(given.rows.data.y)
-    problem, observation, method, init = _constant((given, observation, method, init))
-    traced = is_traced(problem, method, init, limits)
-
-    def overlap() -> int:
-        marching = method.reach_one and (windows is None or windows.exchange)
-        return _MARCHING_OVERLAP if marching else choose_overlap(problem, 3 * tol)
-
-    def forgets_within(rows: int) -> bool:
-        return not method.reach_one and safe_overlap(problem) < rows
-
-    copies = 1 + method.extra_paths
-    layout = plan(problem, windows, overlap, mesh, memory, copies, traced, forgets_within)
-    _check_files(given, out, checkpoint, traced or is_traced(given), mesh)
+    parts = (given, model.observation.for_data(given.rows.data.y), method, init)
+    followed = is_traced(parts)
+    problem, observation, method, init = _constant(parts) if followed else parts
+    traced = is_traced(limits) or (followed and is_traced(problem, method, init))
+    strategy = choose_strategy(problem, method, tol, windows, mesh, memory, traced)
+    _check_files(given, out, checkpoint, traced or followed, mesh)
     check_entries(given)  # Last, so that a refusal need not wait for a pass over the data.
+    layout = strategy.layout
     run = (model, problem.rows, type(method), method, init, tol, layout.cut, layout.span)
     file = None if checkpoint is None else Checkpoint(checkpoint, run)
     if file:
         file.found()  # Another run's file is refused before `out` is touched.
-    driver, zero = Driver(problem, layout), (problem.dim,)
-    x = driver.place(zero if init is None else init, out)
-    paths = (x, *(driver.place(zero) for _ in range(method.extra_paths)))
-    # Windows that are too narrow for the model widen: ours at once, and the user's in the end.
-    widen_after = 1 if windows == _AUTOMATIC else method.default_max_steps // 10
-    search = Search(driver, method.prepare(problem), observation, limits)
-    loop = Iterate.start(Found(paths, np.asarray(np.inf, float_dtype())))
-    if traced:
-        loop = _run_traced(search, loop, widen=widen_after == 1 and not layout.whole)
-    else:
-        loop = _run(search, loop, widen_after, file, progress)
+    driver = Driver(problem, layout)
+    search = Search(driver, strategy, method.prepare(problem), observation, limits)
+    loop = search.start(init, out)
+    loop = search.run_traced(loop) if traced else search.run(loop, file, progress)
 
     path, status = driver.collect(loop.state.paths[0], out), limits.status(loop)
-    if is_traced(given):
-        path = differentiable(given, path)
+    if followed and is_traced(given):
+        path = _differentiable(given, path)
     if not traced:
         _report(Status(int(status)), loop, tol)
     converged = status == Status.CONVERGED.value
@@ -158,45 +138,11 @@ def map_path(
     return MapPath(given.as_given(path), *summary)
 
 
-def differentiable(problem: Problem, mode: Any) -> Array:
+def _differentiable(problem: Problem, mode: Any) -> Array:
     """The MAP path `mode`, as a function of the problem's parameters and data."""
     size = bucket(problem.steps)
     window = Window.whole(problem.shared, problem.padded(size))
     return trim_rows(with_derivatives(window, pad_rows(mode, size, float_dtype())), problem.steps)
-
-
-def _run(
-    search: Search, loop: Iterate, widen_after: int, file: Any, progress: bool | None
-) -> Iterate:
-    """The search on known values, from Python: it shows its progress and saves it."""
-    driver, once = search.driver, not search.driver.layout.cut.frozen
-    loop = (file and file.load(loop)) or loop
-    total = search.limits.max_steps if driver.layout.resident else driver.problem.steps
-    with progress_bar(total, "MAP path", progress) as bar:
-
-        def show_rows(done: int) -> None:
-            bar.update(done - bar.n)
-
-        def turn(loop: Iterate) -> Iterate:
-            loop = search.turn(loop, wide=loop.steps >= widen_after)
-            bar.set_postfix(error=float(loop.error), refresh=False)
-            if driver.layout.resident:
-                bar.update(int(loop.steps) - bar.n)
-            if file and not np.isnan(loop.error):
-                file.save(loop, force=once or search.limits.status(loop) != Status.RUNNING)
-            return loop
-
-        driver.on_rows = show_rows
-        if once:
-            return loop if loop.steps else turn(loop)
-        return iterate(turn, loop, search.limits, compiled=False)
-
-
-def _run_traced(search: Search, loop: Iterate, widen: bool) -> Iterate:
-    once = not search.driver.layout.cut.frozen
-    if once or (widen and not search.solver.reach_one):
-        loop = search.turn(loop)
-    return loop if once else iterate(lambda loop: search.turn(loop, widen), loop, search.limits)
 
 
 def _report(status: Status, loop: Iterate, tol: float) -> None:

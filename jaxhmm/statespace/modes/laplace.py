@@ -17,7 +17,7 @@ from jaxhmm.statespace.algebra.tridiagonal import factorise
 from jaxhmm.statespace.energy.problem import Rows, Shared
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel, sum_by_sequence
-from jaxhmm.statespace.modes.estimate import map_path
+from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
 
 

@@ -1,0 +1,102 @@
+"""The first pass of Newton's method over a long window, in forms that fill the vector units.
+
+Elimination runs along time, one small row after another. Separate coordinates avoid that by
+folding time into more columns, and coupled ones by assuming that the curvature never changes.
+Neither need succeed: the search measures the error, and goes on by exact elimination.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxhmm.core.arrays import AnyArray
+from jaxhmm.core.iterate import Iterate, Limits
+from jaxhmm.statespace.algebra.matrices import Path, earlier, later
+from jaxhmm.statespace.energy.hessian import solve_steadily
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.observations import AbstractLinked, Data
+from jaxhmm.statespace.solvers.base import State
+from jaxhmm.statespace.solvers.newton import AbstractNewton, Newton
+
+# Up to so many steps, elimination is quick, and a second method would only add compilation.
+_FEW_SEPARATE, _FEW_COUPLED = 2048, 256
+# Beyond so many states, the few d × d factorisations of a step outweigh the rows of a window.
+_MOST_COUPLED = 128
+# Enough that a turn of a loop over the rows costs little beside its arithmetic.
+_COLUMNS = 256
+
+
+def has_opening(problem: Problem) -> bool:
+    if not (problem.convex and isinstance(problem.shared.observation, AbstractLinked)):
+        return False
+    if problem.separable:
+        return problem.steps > _FEW_SEPARATE
+    return problem.steps > _FEW_COUPLED and problem.dim <= _MOST_COUPLED
+
+
+def open_window(
+    window: Window, x: Path, args: tuple[Limits, int], index: Array
+) -> tuple[Path, tuple[Array, Array]]:
+    """The path, the steps taken, and 1 if it gave up. An edge is forgotten in `overlap` rows."""
+    limits, overlap = args
+    folds = min(_COLUMNS // x.shape[1], len(x) // (4 * overlap + 4))
+    if folds >= 4 and window.prior.separable and window.observation.separable:
+        x, loop = _solve_folded(window, x, limits, folds, overlap + 1)
+    else:
+        solver = Newton() if window.separable else SteadyNewton(limits.tol)
+        loop = solver.minimise(window, x, limits)
+        x = loop.state[0]
+    return x, (loop.steps, jnp.isnan(loop.error).astype(jnp.int32))
+
+
+class SteadyNewton(AbstractNewton):
+    """Newton's steps by `solve_steadily`, each only as accurate as it can use."""
+
+    tol: Float[Array, ""]
+
+    def direction(self, window: Window, state: State, gradient: Path) -> tuple[Path, Array]:
+        x, last, expected = state
+        expected = jnp.where(last > 0, expected, 1)
+        # A step's own error is about its square, unless the energy is quadratic.
+        useful = 10 * jnp.finfo(x.dtype).eps if window.observation.quadratic else expected / 4
+        accuracy = jnp.minimum(jnp.maximum(self.tol / (4 * expected), useful), 0.1)
+        step, exact = solve_steadily(window, x, gradient, accuracy)
+        # Where the curvature varies too much, the path stays, and an unknown error ends the pass.
+        return jnp.where(exact, step, 0), jnp.where(exact, accuracy, jnp.nan)
+
+
+def _solve_folded(
+    window: Window, x: Path, limits: Limits, folds: int, halo: int
+) -> tuple[Path, Iterate]:
+    """Solves stretches of time side by side, as further coordinates with masks of their own.
+
+    `vmap` would do the same, but transposes the stretches at every step.
+    """
+    (total, dim), observation = x.shape, window.observation
+    assert isinstance(observation, AbstractLinked)
+    length = -(-total // folds) | 1  # Even strides make a transpose slow.
+
+    def fold(values: AnyArray) -> Array:
+        values = jnp.reshape(values, (len(values), -1))
+        if len(values) == 1:
+            return values if values.size == 1 else jnp.tile(values, folds)
+        cores = jnp.pad(values, ((0, folds * length - total), (0, 0))).reshape(folds, length, -1)
+        rows = jnp.concatenate([earlier(cores[:, -halo:]), cores, later(cores[:, :halo])], 1)
+        rows = jnp.broadcast_to(rows.swapaxes(0, 1), (length + 2 * halo, folds, dim))
+        return rows.reshape(-1, folds * dim)
+
+    y, inputs, tables = window.data
+    if inputs is not None:
+        tables = tables | {"offset": observation.predictor(jnp.zeros_like(x), window.data)}
+    free = fold(window.free).at[0].set(False).at[-1].set(False)
+    data = Data(jnp.where(free, fold(y), jnp.nan), None, jax.tree.map(fold, tables))
+    prior, laws = jax.tree.map(
+        lambda part: jnp.tile(part, folds), (window.prior, [law for _, law in window.starts])
+    )
+    starts = tuple(zip((fold(mask) for mask, _ in window.starts), laws, strict=True))
+    linked = fold(window.linked).at[0].set(False)
+    folded = Window(prior, observation, data, fold(window.times), linked, starts, free, free)
+    loop = Newton().minimise(folded, fold(x), limits)
+    cores = loop.state[0][halo:-halo].reshape(length, folds, dim)
+    return cores.swapaxes(0, 1).reshape(-1, dim)[:total], loop
