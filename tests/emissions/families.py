@@ -62,26 +62,25 @@ def reference(e, y, inputs):
         terms = reference(e.components, y, inputs).reshape(len(y), e.num_states, -1)
         return special.logsumexp(terms, -1, b=np.asarray(e.weights, float))
     if isinstance(e, em.MultivariateNormal | em.Regression):
-        return np.array(
-            [[_vector(e, k, *row) for k in states] for row in zip(y, inputs, strict=True)]
-        )
+        return np.stack([_vectors(e, k, y, inputs) for k in states], 1)
     with np.errstate(all="ignore"):
         terms = np.stack([_entries(e, k, np.nan_to_num(y, nan=1)) for k in states], 1)
     return np.where(np.isnan(y)[:, None], 0, terms).sum(-1)
 
 
-def _vector(e, k, y, inputs):
-    seen, size = ~np.isnan(y), len(y)
+def _vectors(e, k, y, inputs):
+    size, totals = y.shape[1], np.zeros(len(y))
     covariance = np.asarray(e.covariance, float).reshape(-1, size, size)[0 if e.tied else k]
     if isinstance(e, em.Regression):
-        mean = np.asarray(e.intercept)[k] + np.asarray(e.coefficients)[k] @ inputs
+        mean = np.asarray(e.intercept)[k] + inputs @ np.asarray(e.coefficients, float)[k].T
     else:
         mean = np.asarray(e.mean)[k]
-    if not seen.any():
-        return 0
-    return stats.multivariate_normal.logpdf(
-        y[seen], np.ravel(mean)[seen], covariance[seen][:, seen]
-    )
+    gaps = y - np.reshape(mean, (-1, size))
+    for seen in filter(np.any, np.unique(~np.isnan(y), axis=0)):
+        rows = np.all(np.isnan(y) != seen, 1)
+        law = stats.multivariate_normal(cov=covariance[seen][:, seen])
+        totals[rows] = law.logpdf(gaps[rows][:, seen])
+    return totals
 
 
 def _entries(e, k, y):
