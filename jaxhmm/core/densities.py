@@ -8,6 +8,7 @@ No function checks or masks its data. Counts are constants: they have no derivat
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,18 @@ def von_mises(y: ArrayLike, mean: ArrayLike, concentration: ArrayLike) -> Float[
     return -0.5 * concentration * chord - normaliser
 
 
-def is_count(y: Array) -> Bool[Array, "..."]:
+def student_t(
+    y: ArrayLike, location: ArrayLike, scale: ArrayLike, df: ArrayLike
+) -> Float[Array, "..."]:
+    """The log-density of location + scale · t, for Student's t with `df` degrees of freedom."""
+    y, location, scale, df = _align(y, location, scale, df)
+    # log Γ((df + 1) / 2) - log Γ(df / 2) - log √(df / 2), with nothing large to cancel.
+    ratio = peak(df / 2) - peak((df + 1) / 2) + (df - 1) / 2 * jnp.log1p(1 / df) - 0.5
+    constant = ratio - HALF_LOG_2PI - jnp.log(scale)
+    return constant - (df + 1) / 2 * jnp.log1p(((y - location) * (1 / scale)) ** 2 * (1 / df))
+
+
+def is_count(y: Any) -> Bool[Array, "..."]:
     """Whether each entry is one of 0, 1, 2, ... It serves NumPy arrays too."""
     return (y >= 0) & (y < math.inf) & (y == y.round())
 
@@ -101,6 +113,27 @@ def peak(x: Array) -> Float[Array, "..."]:
     rising = math.prod((low + j) / (low + _LARGE) for j in range(1, _LARGE))
     shift = low * jnp.log(low / (low + _LARGE)) + jnp.log(rising) + _LARGE
     return _stirling(z) + jnp.where(x < _LARGE, shift, 0)
+
+
+def digamma_gap(x: Array) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """log x - ψ(x) and its derivative, to full relative precision even where x is large."""
+    small = x < _LARGE
+    low, inverse = jnp.where(small, x, 1), 1 / jnp.where(small, x + _LARGE, x)
+    first = [(2 * j + 1) * c for j, c in enumerate(_STIRLING)]
+    second = [(2 * j + 2) * c for j, c in enumerate(first)]
+    value = inverse * (0.5 + inverse * _polynomial(first, inverse**2))
+    slope = -(inverse**2) * (0.5 + inverse * _polynomial(second, inverse**2))
+    # ψ(x) = ψ(x + 8) - Σ 1 / (x + j). The sum is P' / P for one product P, so it divides once.
+    product, once, twice = low, 1, 0
+    for j in range(1, _LARGE):
+        product, once, twice = (
+            product * (low + j),
+            once * (low + j) + product,
+            twice * (low + j) + 2 * once,
+        )
+    total = once / product
+    value += jnp.where(small, jnp.log(low * inverse) + total, 0)
+    return value, slope + jnp.where(small, 1 / low - inverse + twice / product - total**2, 0)
 
 
 def _peak_at_count(y: Array) -> Array:

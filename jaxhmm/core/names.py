@@ -18,6 +18,12 @@ def covers(names: Iterable[str], name: str) -> bool:
     return any(f"{name}.".startswith(f"{other}.") for other in names)
 
 
+def holding(names: Iterable[str], old: PyTree, new: PyTree) -> PyTree:
+    """`new`, but with the leaves of `old` that `names` covers."""
+    pairs = zip(leaf_names(old), jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+    return jax.tree.structure(old).unflatten(a if covers(names, n) else b for n, a, b in pairs)
+
+
 def within(names: Iterable[str], part: str) -> frozenset[str]:
     """The names inside `part`, as that part sees them."""
     return frozenset(n.removeprefix(f"{part}.") for n in names if n.startswith(f"{part}."))

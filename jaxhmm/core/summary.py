@@ -39,8 +39,8 @@ def describe(part: Any, errors: Any = None) -> str:
 def _entry(name: str | None, value: Any, errors: Any) -> str:
     label = "" if name is None else f"{name}: "
     if isinstance(value, eqx.Module):
-        items = arguments(value).items()
-        lines = [_entry(n, v, getattr(errors, n, None)) for n, v in items if v is not None]
+        given = {n: v for n, v in arguments(value).items() if v is not None and v is not False}
+        lines = [_entry(n, v, getattr(errors, n, None)) for n, v in given.items()]
         return "\n".join([label + type(value).__name__, *(textwrap.indent(x, "  ") for x in lines)])
     if isinstance(value, tuple | list) and any(isinstance(v, eqx.Module) for v in value):
         pairs = zip(value, errors or [None] * len(value), strict=True)
@@ -53,9 +53,13 @@ def _entry(name: str | None, value: Any, errors: Any) -> str:
 def _table(values: np.ndarray, errors: Any) -> str:
     if values.size == 0:
         return f"empty, of shape {values.shape}"
-    width = values.shape[-1] if values.ndim else 1
     shown = np.s_[:_MOST_ROWS, :_MOST_COLUMNS]
     errors = np.zeros(values.shape) if errors is None else np.asarray(errors)
+    if values.ndim == 1 and _MOST_COLUMNS < len(values) <= _MOST_COLUMNS * _MOST_ROWS:
+        # A vector goes on over several lines.
+        parts = (np.s_[i : i + _MOST_COLUMNS] for i in range(0, len(values), _MOST_COLUMNS))
+        return "\n".join(_table(values[part], errors[part]) for part in parts)
+    width = values.shape[-1] if values.ndim else 1
     numbers = values.reshape(-1, width)[shown], errors.reshape(-1, width)[shown]
     cells = np.vectorize(_cell, otypes=[object])(*numbers)
     widths = [max(map(len, column)) for column in cells.T]

@@ -10,8 +10,10 @@ from jaxhmm.emissions.multivariate import MultivariateNormal
 from jaxhmm.emissions.negative_binomial import NegativeBinomial
 from jaxhmm.emissions.normal import Normal
 from jaxhmm.emissions.poisson import Poisson
+from jaxhmm.emissions.poisson_regression import PoissonRegression
 from jaxhmm.emissions.product import Product
 from jaxhmm.emissions.regression import Regression, lagged
+from jaxhmm.emissions.student import StudentT
 from jaxhmm.emissions.von_mises import VonMises
 
 __all__ = [
@@ -26,8 +28,10 @@ __all__ = [
     "NegativeBinomial",
     "Normal",
     "Poisson",
+    "PoissonRegression",
     "Product",
     "Regression",
+    "StudentT",
     "VonMises",
     "lagged",
 ]

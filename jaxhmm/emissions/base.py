@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.sequences import Sequences, require_entries
 from jaxhmm.core.summary import describe
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import numerical
 
 # Time comes last in a block of data, so that XLA vectorises over it.
@@ -21,6 +24,8 @@ Inputs = Float[Array, "F T"] | None
 Weights = Float[Array, "K T"]
 PerColumn = Float[Array, "K D T"]
 Frozen = frozenset[str]
+# The steps that `why_impossible` scores at once.
+_SEARCHED = 4096
 
 
 class Imaginary(NamedTuple):
@@ -71,6 +76,27 @@ class AbstractEmission(eqx.Module):
     def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
         """For each demand on the data, the entries that meet it and the demand in words."""
         return [(np.isfinite(y), "it must be finite; mark a missing entry with NaN")]
+
+    def why_impossible(self, data: Sequences, inputs: Sequences | None = None) -> str:
+        """Names the first step of `data` that no state can emit, or is empty if there is none."""
+        for start in range(0, len(data.values), _SEARCHED):
+            rows = slice(start, start + _SEARCHED)
+            y = np.asarray(data.values[rows])
+            x = None if inputs is None else np.asarray(inputs.values[rows])
+            found = np.flatnonzero(self._impossible(y, x))
+            if len(found):
+                # That step again and again, with one column seen at a time.
+                step, row = np.ravel(y[found[0]]), found[0]
+                alone = np.where(np.eye(len(step), dtype=bool), step, np.nan)
+                guilty = self._impossible(alone, None if x is None else x[[row] * len(step)])
+                column = np.argmax(guilty)
+                value = f"{step[column]:.10g}" if guilty.any() else str(step.tolist())
+                where = f" in column {column}" if guilty.any() and len(step) > 1 else ""
+                return (
+                    f"{data.place(start + int(row), 'y')}{where} is {value}, which no state can "
+                    "emit. If training never showed it, fit with prior= to keep the score finite."
+                )
+        return ""
 
     def sample(
         self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Float[Array, "T F"] | None = None
@@ -147,8 +173,20 @@ class AbstractEmission(eqx.Module):
     def __repr__(self) -> str:
         return describe(self)
 
+    def _impossible(self, y: np.ndarray, inputs: np.ndarray | None) -> Bool[np.ndarray, " N"]:
+        def block(rows: np.ndarray) -> Any:
+            return pad_rows(rows.reshape(len(rows), -1), bucket(len(rows)), float_dtype()).T
+
+        scores = _log_density(self, block(y), None if inputs is None else block(inputs))
+        return np.all(np.asarray(scores) == -np.inf, 0)[: len(y)]
+
     def _lacks(self, method: str, purpose: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} needs a `{method}` for {purpose}.")
+
+
+@compiled
+def _log_density(emission: AbstractEmission, y: Block, inputs: Inputs) -> Float[Array, "K T"]:
+    return emission.log_density(y, inputs)
 
 
 def make_template(
@@ -163,7 +201,10 @@ def make_template(
         return family
     build = getattr(family, "template", None if isinstance(family, type) else family)
     if not callable(build):
-        raise ValueError(f"family is {family!r}, but it must be one like emissions.Normal.")
+        raise ValueError(
+            f"family is {family!r}, but it must be one like emissions.Normal, or a list with one "
+            "for each column."
+        )
     return build(y, num_states, inputs)  # pyright: ignore[reportReturnType]
 
 

@@ -14,6 +14,8 @@ from jaxhmm.emissions.base import AbstractEmission, Block, Inputs, PerColumn, We
 
 # Products this short, and sums twice as long, are written out so that they fuse into one loop.
 _UNROLLED = 8
+# A state with no more weight than this keeps its parameters.
+NO_WEIGHT = 1e-20
 
 
 class AbstractEntrywise(AbstractEmission):
@@ -75,11 +77,23 @@ class AbstractEntrywise(AbstractEmission):
         return tuple(total.reshape(-1, *self.event_shape) for total in sums)
 
 
-def sum_columns(terms: PerColumn) -> Float[Array, "K T"]:
-    """The sum over columns."""
-    if terms.shape[1] > 2 * _UNROLLED:
-        return terms.sum(1)
-    return sum((terms[:, d] for d in range(1, terms.shape[1])), terms[:, 0])
+def sum_columns(terms: Float[Array, "K D T"], axis: int = 1) -> Float[Array, "K T"]:
+    """The sum over columns, which are the given `axis`."""
+    size = terms.shape[axis]
+    if size > 2 * _UNROLLED:
+        return terms.sum(axis)
+    first, *rest = (jax.lax.index_in_dim(terms, d, axis, keepdims=False) for d in range(size))
+    return sum(rest, first)
+
+
+def count_seen(seen: Bool[Array, "D T"]) -> Float[Array, "1 T"]:
+    """The entries that are seen at each step. XLA's `any` over columns is several times slower."""
+    return multiply(jnp.ones((1, 1, len(seen))), seen[None].astype(float))[0]
+
+
+def over_time(weights: Weights) -> Float[Array, " K"]:
+    """Each state's total, as a product, which XLA vectorises."""
+    return einsum("kt,t->k", weights, jnp.ones_like(weights[0]))
 
 
 def multiply(matrices: Float[Array, "K D E"], x: Float[Array, "#K E T"]) -> PerColumn:
@@ -92,6 +106,11 @@ def multiply(matrices: Float[Array, "K D E"], x: Float[Array, "#K E T"]) -> PerC
     return einsum("kde,ket->kdt", matrices, x)
 
 
+def under_ones(x: Float[Array, "F T"]) -> Float[Array, "F+1 T"]:
+    """`x` below a row of ones, so that a product with it has a constant term."""
+    return jnp.pad(x, ((1, 0), (0, 0)), constant_values=1)
+
+
 def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array, "K D"]:
     """The sum over time, with each state's weights."""
     if len(terms) == 1:
@@ -101,7 +120,7 @@ def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array
 
 def ratio(total: Array | float, weight: Array, otherwise: Any) -> Array:
     """total / weight, or `otherwise` where there is no weight to speak of."""
-    some = weight > 1e-20
+    some = weight > NO_WEIGHT
     return jnp.where(some, total / jnp.where(some, weight, 1), otherwise)
 
 

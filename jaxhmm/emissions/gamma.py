@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
-from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
+from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
 from jaxhmm.emissions.parameters import Chance
 
 # The likelihood is unbounded, so a state's spread stays above 1e-4 of its mean.
@@ -94,7 +94,8 @@ class Gamma(AbstractEntrywise):
         return *self.totals(weights, seen, y / mean, misfit), *zeros
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
-        mean, shape = self._estimates(statistics, frozen)
+        mean, gap = self._estimates(statistics, frozen)
+        shape = jnp.where(statistics[0] > NO_WEIGHT, _shape_for(gap), self.shape)
         new = replace(self, _mean=Positive(mean, "mean"), _shape=Positive(shape, "shape"))
         if self._zero_probability is None:
             return new
@@ -102,8 +103,8 @@ class Gamma(AbstractEntrywise):
         return replace(new, _zero_probability=chance)
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
-        shape = self._estimates(statistics, frozenset())[1]
-        return jnp.any(self.columns(shape) > _LARGEST_SHAPE / 2, (1, 2))
+        low = self._estimates(statistics, frozenset())[1] < 1 / _LARGEST_SHAPE
+        return jnp.any(self.columns(low & (statistics[0] > NO_WEIGHT)), (1, 2))
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         y = sample.y.copy()
@@ -124,18 +125,20 @@ class Gamma(AbstractEntrywise):
         return jnp.zeros_like(self.mean) if self.zero_probability is None else self.zero_probability
 
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, Array]:
+        """The mean, and log(mean) less the mean of log y."""
         weight, total, misfit, _ = statistics
         growth = jnp.ones_like(total) if "mean" in frozen else ratio(total, weight, 1)
         misfit = ratio(misfit, weight, 1)
         gap = misfit - densities.deviance(jnp.ones_like(growth), growth, jnp.log(growth))
         rounding = 16 * jnp.finfo(gap.dtype).eps * misfit
-        gap = jnp.maximum(gap, jnp.maximum(rounding, 0.5 / _LARGEST_SHAPE))
+        return self.mean * growth, jnp.maximum(gap, jnp.maximum(rounding, 0.5 / _LARGEST_SHAPE))
 
-        # log a - ψ(a) = gap, whose left side is nearly linear in 1 / a.
-        def refine(_: Any, inverse: Array) -> Array:
-            slope = jax.grad(lambda a: jnp.sum(densities.peak(a) + jnp.log(a)))
-            value, rate = jax.jvp(lambda x: slope(1 / x), (inverse,), (jnp.ones_like(inverse),))
-            return inverse - (value - gap) / rate
 
-        inverse = jax.lax.fori_loop(0, 5, refine, gap)
-        return self.mean * growth, jnp.where(weight > 1e-20, 1 / inverse, self.shape)
+def _shape_for(gap: Array) -> Array:
+    """Solves log a - ψ(a) = gap by Newton's method in 1 / a, where that is nearly linear."""
+
+    def refine(_: Any, shape: Array) -> Array:
+        value, slope = densities.digamma_gap(shape)
+        return shape / (1 + (value - gap) / (shape * slope))
+
+    return jax.lax.fori_loop(0, 5, refine, 1 / gap)

@@ -10,7 +10,15 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.arrays import einsum
 from jaxhmm.core.densities import HALF_LOG_2PI
 from jaxhmm.emissions.base import Block, PerColumn, Weights
-from jaxhmm.emissions.entrywise import multiply, ratio, sum_columns, weighted_sum
+from jaxhmm.emissions.entrywise import (
+    count_seen,
+    multiply,
+    over_time,
+    ratio,
+    sum_columns,
+    under_ones,
+    weighted_sum,
+)
 
 Matrices = Float[Array, "K D D"]
 # A state's scale stays above this share of the data's, since the likelihood is unbounded.
@@ -22,19 +30,21 @@ _WORKSPACE = 2**18
 def log_density(y: Block, mean: PerColumn, cholesky: Matrices) -> Float[Array, "K T"]:
     """log N(y_t; mean, LLᵀ) of the entries that are not NaN."""
     seen, y = _observed(y)
+    identity = jnp.broadcast_to(jnp.eye(len(y), dtype=y.dtype), cholesky.shape)
+    inverse = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
+    scales = jnp.diagonal(cholesky, axis1=1, axis2=2)
+    constant = jnp.sum(jnp.log(scales) + HALF_LOG_2PI, 1, keepdims=True)
 
     def whole() -> Array:
-        identity = jnp.broadcast_to(jnp.eye(len(y), dtype=y.dtype), cholesky.shape)
-        inverse = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
-        scales = jnp.diagonal(cholesky, axis1=1, axis2=2)
         if mean.shape[2] == 1 and len(y) > 4:
-            # One product whitens the data for every state.
+            # One product whitens the data for every state, with a row of ones for the means.
             centre = common_centre(mean, scales[..., None])
-            white = multiply(inverse, y[None] - centre) - multiply(inverse, mean - centre)
+            affine = jnp.concatenate([-einsum("kde,ket->kdt", inverse, mean - centre), inverse], 2)
+            white = einsum("dke,et->dkt", affine.swapaxes(0, 1), under_ones(y - centre[0]))
+            squares = sum_columns(white * white, axis=0)
         else:
-            white = multiply(inverse, y[None] - mean)
-        constant = jnp.sum(jnp.log(scales) + HALF_LOG_2PI, 1, keepdims=True)
-        return jnp.where(seen[:1], -0.5 * sum_columns(white * white) - constant, 0)
+            squares = sum_columns(multiply(inverse, y[None] - mean) ** 2)
+        return jnp.where(seen[:1], -0.5 * squares - constant, 0)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def partial() -> Array:
@@ -49,7 +59,7 @@ def sums(
 ) -> tuple[Float[Array, " K"], Float[Array, "K E"], Float[Array, "K E E"]]:
     """The weighted powers 0, 1 and 2 of y - mean, stacked on `beside`, given the seen entries."""
     seen, y = _observed(y)
-    weights = jnp.where(seen.any(0)[None], weights, 0)
+    weights = jnp.where(count_seen(seen) > 0, weights, 0)
 
     def powers(gap: PerColumn) -> tuple[Array, Array]:
         both = gap if beside is None else jnp.concatenate([gap, beside], 1)
@@ -60,8 +70,9 @@ def sums(
             return powers(y[None] - mean)
         # With one factor shared, this is one product. The other keeps it from cancelling much.
         centre = common_centre(mean, jnp.diagonal(cholesky, axis1=1, axis2=2)[..., None])
-        shared = jnp.pad(y - centre[0], ((1, 0), (0, 0)), constant_values=1)
-        both = einsum("kdt,et->kde", weights[:, None] * (y[None] - mean), shared)
+        weighted = (weights[:, None] * (y[None] - mean)).reshape(-1, y.shape[1])
+        both = einsum("ft,et->fe", weighted, under_ones(y - centre[0]))
+        both = both.reshape(len(weights), len(y), -1)
         second = both[..., 1:] - both[..., :1] * (mean - centre).mT
         return both[..., 0], (second + second.mT) / 2
 
@@ -70,7 +81,7 @@ def sums(
         first, second = powers(gap)
         return first, second.at[:, : len(y), : len(y)].add(rest)
 
-    return weights.sum(1), *_by_pattern(seen, whole, partial)
+    return over_time(weights), *_by_pattern(seen, whole, partial)
 
 
 def common_centre(mean: Float[Array, "K D 1"], scale: Array) -> Float[Array, "1 D 1"]:
@@ -116,7 +127,10 @@ def _observed(y: Block) -> tuple[Bool[Array, "D T"], Block]:
 
 def _by_pattern(seen: Bool[Array, "D T"], whole: Callable, partial: Callable) -> Any:
     """`whole()` if each step is wholly seen or wholly missing, and otherwise `partial()`."""
-    return whole() if len(seen) == 1 else jax.lax.cond(jnp.all(seen == seen[:1]), whole, partial)
+    if len(seen) == 1:
+        return whole()
+    count = count_seen(seen)[0]
+    return jax.lax.cond(einsum("t,t->", count, len(seen) - count) > 0, partial, whole)
 
 
 def _condition(

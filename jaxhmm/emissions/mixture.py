@@ -21,7 +21,7 @@ from jaxhmm.emissions.base import (
     make_template,
     replace,
 )
-from jaxhmm.emissions.entrywise import sum_columns
+from jaxhmm.emissions.entrywise import NO_WEIGHT, count_seen, over_time, sum_columns
 from jaxhmm.emissions.normal import Normal
 from jaxhmm.emissions.parameters import select_rows
 
@@ -92,10 +92,11 @@ class Mixture(AbstractEmission):
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> PyTree:
         shares = self._shares(y, inputs)[1]
         total = sum_columns(shares)
-        seen = (total > 0) & ~jnp.all(jnp.isnan(y), 0, keepdims=True)
-        shares = jnp.where(seen[:, None], shares * (weights / total)[:, None], 0)
-        flat = shares.reshape(-1, y.shape[1])
-        return shares.sum(-1), self.components.statistics(y, flat, inputs)
+        seen = (total > 0) & (count_seen(~jnp.isnan(y)) > 0)
+        flat = (shares * jnp.where(seen, weights / total, 0)[:, None]).reshape(-1, y.shape[1])
+        return over_time(flat).reshape(self._weights.shape), self.components.statistics(
+            y, flat, inputs
+        )
 
     def m_step(self, statistics: PyTree, frozen: Frozen = frozenset()) -> Self:
         components = self.components.m_step(statistics[1], within(frozen, "components"))
@@ -116,7 +117,7 @@ class Mixture(AbstractEmission):
         direction = jax.random.normal(first, (len(y), 1), y.dtype)
         order = jnp.argsort(jnp.nansum(direction * y / jnp.where(spread > 0, spread, 1), 0))
         rank = jnp.cumsum(weights[:, order], 1)[:, jnp.argsort(order)]
-        rank = size * rank / jnp.maximum(weights.sum(1, keepdims=True), 1e-20)
+        rank = size * rank / jnp.maximum(weights.sum(1, keepdims=True), NO_WEIGHT)
         nearness = jax.nn.softmax(
             -4 * jnp.abs(rank[:, None] - np.arange(size)[None, :, None] - 0.5), 1
         )

@@ -21,7 +21,7 @@ from jaxhmm.emissions.base import (
     Weights,
     replace,
 )
-from jaxhmm.emissions.entrywise import pooled, ratio
+from jaxhmm.emissions.entrywise import NO_WEIGHT, pooled, ratio
 
 
 class AbstractGaussian(AbstractEmission):
@@ -71,7 +71,7 @@ class AbstractGaussian(AbstractEmission):
         self, weight: Array, mean: Array, square: Array, explained: Array
     ) -> tuple[Covariance, Bool[Array, " K"]]:
         """The M-step's covariance, square - explained, and the states that it floors."""
-        some = weight > 1e-20
+        some = weight > NO_WEIGHT
         old = einsum("kde,kfe->kdf", self._cholesky, self._cholesky)
         covariance = jnp.where(some[:, None, None], square - explained, old)
         square, explained = (jnp.diagonal(x, axis1=1, axis2=2) for x in (square, explained))

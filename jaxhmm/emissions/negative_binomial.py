@@ -68,13 +68,14 @@ class NegativeBinomial(AbstractCounts):
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
         seen, y = self.observed(y)
-        mean, log_shape = self.columns(self.mean), self.columns(self._shape.raw)
-
-        def slope(function: Any) -> Any:
-            return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
-
-        score = slope(lambda x: densities.negative_binomial(y, mean, jnp.exp(x)))
-        return self.totals(weights, seen, y, score(log_shape), slope(score)(log_shape))
+        mean, shape = self.columns(self.mean), self.columns(self.shape)
+        # The derivatives in log shape, as differences of terms that all vanish as it grows.
+        before, after = densities.digamma_gap(shape), densities.digamma_gap(y + shape)
+        growth = (y + shape) / (mean + shape)
+        misfit = densities.deviance(jnp.ones_like(shape), growth, jnp.log(growth))
+        slope = shape * (before[0] - after[0] - misfit)
+        curvature = slope + shape**2 * (before[1] - after[1] + (growth - 1) ** 2 / (y + shape))
+        return self.totals(weights, seen, y, slope, curvature)
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         # The mean has a closed form whatever the shape, which takes a Newton step in its log.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxhmm.core.arrays import einsum
 from jaxhmm.core.names import covers, leaf_names
@@ -48,17 +48,21 @@ def derivatives(
 
 
 def newton_step(emission: Emission, statistics: Derivatives, frozen: frozenset[str]) -> Emission:
-    """An ascent step that is Newton's near a maximum, and means the same in any units."""
+    """`emission` after `newton_change`."""
     arrays, rest = eqx.partition(emission, eqx.is_inexact_array)
     flat, unravel = ravel_pytree(arrays)
-    gradient, hessian, squares = statistics
     sizes = [leaf.size for leaf in jax.tree.leaves(arrays)]
     free = np.repeat([not covers(frozen, name) for name in leaf_names(arrays)], sizes)
+    return eqx.combine(unravel(flat + newton_change(statistics, free)), rest)
+
+
+def newton_change(statistics: Derivatives, free: Bool[ArrayLike, " P"]) -> Float[Array, " P"]:
+    """An ascent step that is Newton's near a maximum, and means the same in any units."""
+    gradient, hessian, squares = statistics
     size = jnp.maximum(squares, jnp.abs(jnp.diagonal(hessian)))
-    unit = jnp.where(free & (size > 0), jax.lax.rsqrt(size), 0)
+    unit = jnp.where((size > 0) & free, jax.lax.rsqrt(size), 0)
     values, vectors = jnp.linalg.eigh(-hessian * jnp.outer(unit, unit))
     slope = einsum("pq,p->q", vectors, unit * gradient)
     # Far from a maximum the curvature may vanish or change sign, and the scores limit the step.
     floor = jnp.clip(jnp.abs(slope) / 10, 1e-4, 0.25)
-    step = unit * einsum("pq,q->p", vectors, slope / jnp.maximum(jnp.abs(values), floor))
-    return eqx.combine(unravel(flat + step), rest)
+    return unit * einsum("pq,q->p", vectors, slope / jnp.maximum(jnp.abs(values), floor))

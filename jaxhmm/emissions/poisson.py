@@ -14,12 +14,14 @@ from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, W
 from jaxhmm.emissions.entrywise import (
     AbstractEntrywise,
     multiply,
+    over_time,
     per_state,
     pooled,
     ratio,
 )
 from jaxhmm.emissions.parameters import NonNegative
 
+COUNT = "a whole number of at least 0"
 # Stands for log 0 in a product, where 0 times -inf would be NaN.
 _LOG_ZERO = -1e30
 
@@ -29,7 +31,7 @@ class AbstractCounts(AbstractEntrywise):
 
     @property
     def support(self) -> str:
-        return "a whole number of at least 0"
+        return COUNT
 
     def supports(self, y: Any) -> Bool[Array, "..."]:
         return densities.is_count(y)
@@ -68,32 +70,27 @@ class Poisson(AbstractCounts):
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         # While the counts are small nothing cancels, and the textbook formula is one product.
         largest = 64 if y.dtype == jnp.float32 else 4096
+        seen = ~jnp.isnan(y)
+        counts = jnp.where(seen, y, 0)
+        table = jnp.asarray(special.gammaln(np.arange(largest + 1) + 1), y.dtype)
+        factorials = table.at[counts.astype(jnp.int32)].get(mode="clip")
+        factorials = jnp.where(self.supports(counts) & (counts <= largest), factorials, jnp.nan)
+        factorials = multiply(jnp.ones((1, 1, len(y))), factorials[None])[0]
 
         def textbook() -> Array:
-            seen, rate = ~jnp.isnan(y), self.columns(self.rate)[..., 0]
-            counts = jnp.where(seen, y, 0)
-            table = jnp.asarray(special.gammaln(np.arange(largest + 1) + 1), y.dtype)
-            factorials = table.at[counts.astype(jnp.int32)].get(mode="clip")
-            factorials = jnp.where(self.supports(counts), factorials, jnp.nan)
-            logs = jnp.maximum(safe_log(rate), _LOG_ZERO)
-            parts = (
-                (logs, counts),
-                (-rate, seen.astype(y.dtype)),
-                (-jnp.ones_like(rate[:1]), factorials),
-            )
-            first, *rest = (multiply(a[:, None], x[None])[:, 0] for a, x in parts)
-            return jnp.where(first < _LOG_ZERO / 2, -jnp.inf, first) + rest[0] + rest[1]
+            rate = self.columns(self.rate).mT
+            first = multiply(jnp.maximum(safe_log(rate), _LOG_ZERO), counts[None])[:, 0]
+            rest = multiply(rate, seen[None].astype(y.dtype))[:, 0] + factorials
+            return jnp.where(first < _LOG_ZERO / 2, -jnp.inf, first) - rest
 
         careful = jax.checkpoint(lambda: AbstractCounts.log_density(self, y))  # pyright: ignore
-        return jax.lax.cond(jnp.any(y > largest), careful, textbook)
+        return jax.lax.cond(jnp.isnan(over_time(factorials)[0]), careful, textbook)
 
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         return draw_poisson(key, self.rate[states])
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        rate, y = self.columns(self.rate), y[None]
-        below = jnp.where(y == 0, 0, jax.scipy.special.gammaincc(y, rate))
-        return below, jax.scipy.special.gammaincc(y + 1, rate)
+        return poisson_cdf(y[None], self.columns(self.rate))
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         return self.columns(self.rate), self.columns(self.rate)
@@ -117,6 +114,12 @@ class Poisson(AbstractCounts):
         """Where sums start from: near the rates if all are large, and otherwise exactly 0."""
         least = jnp.min(self.columns(self.rate), (0, 2))
         return jnp.where(least > 1e3, least, 0)
+
+
+def poisson_cdf(y: Array, rate: Array) -> tuple[Array, Array]:
+    """P(Y < y) and P(Y ≤ y)."""
+    below = jnp.where(y == 0, 0, jax.scipy.special.gammaincc(y, rate))
+    return below, jax.scipy.special.gammaincc(y + 1, rate)
 
 
 def draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:

@@ -16,8 +16,6 @@ from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
 from jaxhmm.emissions.multivariate import AbstractGaussian
 from jaxhmm.emissions.parameters import Anchor
 
-_NO_INPUTS = "Regression needs inputs=, of shape (steps, features); see also emissions.lagged."
-
 
 class Regression(AbstractGaussian):
     """y_t ~ N(intercept[k] + coefficients[k] @ inputs_t, covariance[k]), at O(KD(D + F)) a step.
@@ -40,13 +38,8 @@ class Regression(AbstractGaussian):
 
     def __init__(self, intercept: Any, coefficients: Any, covariance: Any) -> None:
         self._intercept = to_device(per_state(intercept, "intercept"))
-        self.coefficients = to_device(finite_array(coefficients, "coefficients"))
         shape, covariance = self._intercept.shape, finite_array(covariance, "covariance")
-        if self.coefficients.shape[:-1] != shape:
-            raise ValueError(
-                f"coefficients must have the shape of intercept, {shape}, and then an axis of "
-                f"features, but has shape {self.coefficients.shape}."
-            )
+        self.coefficients = read_coefficients(coefficients, shape)
         if covariance.shape not in (shape + shape[1:], shape[1:] * 2):
             raise ValueError(
                 f"covariance must have shape {shape + shape[1:]}, or {shape[1:] * 2} if tied, but "
@@ -123,8 +116,7 @@ class Regression(AbstractGaussian):
 
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
-        if inputs is None:
-            raise ValueError(_NO_INPUTS)
+        inputs = require_inputs(inputs)
         mean, scale = pooled(y, num_states)
         covariance = scale**2 if y.ndim == 1 else scale[:, None] ** 2 * np.eye(y.shape[1])
         origin = pooled(inputs.reshape(len(inputs), -1), num_states)[0]
@@ -137,14 +129,7 @@ class Regression(AbstractGaussian):
         return self.coefficients.reshape(self.num_states, -1, self.coefficients.shape[-1])
 
     def _centred(self, inputs: Inputs) -> Float[Array, "K F T"]:
-        if inputs is None:
-            raise ValueError(_NO_INPUTS)
-        if len(inputs) != self.coefficients.shape[-1]:
-            raise ValueError(
-                f"inputs has {len(inputs)} columns, but there are coefficients for "
-                f"{self.coefficients.shape[-1]}."
-            )
-        return inputs[None] - self._origin.value[..., None]
+        return require_inputs(inputs, self.coefficients)[None] - self._origin.value[..., None]
 
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Self, Array]:
         """Regresses the old residuals on the inputs, so that each step refines the last."""
@@ -171,6 +156,31 @@ class Regression(AbstractGaussian):
             _covariance=covariance,
             _origin=Anchor(self._origin.value + first[:, d:]),
         ), low
+
+
+def read_coefficients(coefficients: Any, shape: tuple[int, ...]) -> Float[Array, "K *event F"]:
+    """A regression's coefficients, checked against the `shape` of its intercept."""
+    coefficients = finite_array(coefficients, "coefficients")
+    if coefficients.shape[:-1] != shape:
+        raise ValueError(
+            f"coefficients must have the shape of intercept, {shape}, and then an axis of "
+            f"features, but has shape {coefficients.shape}."
+        )
+    return to_device(coefficients)
+
+
+def require_inputs(inputs: Any, coefficients: Array | None = None) -> Any:
+    """`inputs`, which must be given, with a row for each of any `coefficients`."""
+    if inputs is None:
+        raise ValueError(
+            "A regression needs inputs=, of shape (steps, features); see also emissions.lagged."
+        )
+    if coefficients is not None and len(inputs) != coefficients.shape[-1]:
+        raise ValueError(
+            f"inputs has {len(inputs)} columns, but there are coefficients for "
+            f"{coefficients.shape[-1]}."
+        )
+    return inputs
 
 
 def lagged(y: Any, order: int = 1) -> tuple[Any, Any]:

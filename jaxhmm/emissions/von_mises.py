@@ -13,7 +13,7 @@ from jaxhmm.core import densities
 from jaxhmm.core.arrays import to_device
 from jaxhmm.core.parameters import Positive
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
-from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, ratio
+from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, ratio
 
 # The likelihood is unbounded, so a state's spread stays above 1e-4 radians.
 _LARGEST = 1e8
@@ -106,13 +106,15 @@ class VonMises(AbstractEntrywise):
         return self.totals(weights, seen, dy * cos - dx * sin, (dx * dx + dy * dy) / 2)
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
-        turn, kappa = self._estimates(statistics, frozen)
+        turn, length, slack = self._estimates(statistics, frozen)
+        kappa = _concentration_for(length, slack)
+        kappa = jnp.where(statistics[0] > NO_WEIGHT, kappa, self.concentration)
         kappa = Positive(kappa, "concentration")
         return replace(self, _mean=self._mean + turn, _concentration=kappa)
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
-        kappa = self._estimates(statistics, frozenset())[1]
-        return jnp.any(self.columns(kappa) > _LARGEST / 2, (1, 2))
+        low = self._estimates(statistics, frozenset())[2] < 1 / _LARGEST
+        return jnp.any(self.columns(low & (statistics[0] > NO_WEIGHT)), (1, 2))
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         return np.hstack([np.cos(y), np.sin(y)])
@@ -124,15 +126,15 @@ class VonMises(AbstractEntrywise):
     def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
         return cls(np.zeros((num_states, *y.shape[1:])), 1.0)
 
-    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, Array]:
+    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
+        """The turn of the mean, the length of the mean vector, and 1 less that length."""
         weight, across, short = statistics
         across, short = ratio(across, weight, 0) * ("mean" not in frozen), ratio(short, weight, 0)
         length = 1 - short if "mean" in frozen else jnp.hypot(across, 1 - short)
         slack = short if "mean" in frozen else (short * (2 - short) - across**2) / (1 + length)
         rounding = 16 * jnp.finfo(slack.dtype).eps * short
         slack = jnp.maximum(slack, jnp.maximum(rounding, 0.5 / _LARGEST))
-        kappa = _concentration_for(jnp.maximum(length, 1e-8), slack)
-        return jnp.arctan2(across, 1 - short), jnp.where(weight > 1e-20, kappa, self.concentration)
+        return jnp.arctan2(across, 1 - short), jnp.maximum(length, 1e-8), slack
 
 
 def _wrap(angle: Array) -> Array:

@@ -122,34 +122,24 @@ class Task:
     ) -> Fit:
         if observed == 0:
             raise ValueError("Every entry of y is missing, so there is nothing to fit.")
-        return Fit(
-            hmm,
-            float(log_likelihood),
-            bool(converged),
-            history,
-            int(observed),
-            self.frozen,
-            functools.partial(uncertainty.differenced, _Score(self)),
-            (*notes, *_unseen(self.start, hmm)),
-            collapsed,
-            self.units,
-            tie_start if self.stationary else None,
+        tie = tie_start if self.stationary else None
+        errors = functools.partial(
+            uncertainty.standard_errors, hmm, self.frozen, self.units, self._information, tie
         )
+        summary = float(log_likelihood), bool(converged), history, int(observed), self.frozen
+        return Fit(hmm, *summary, errors, (*notes, *_unseen(self.start, hmm)), collapsed)
 
+    def _information(self, coordinates: freedom.Coordinates) -> uncertainty.Information:
+        with jax.enable_x64(True):
+            steps = self.whole("Standard errors")
 
-class _Score:
-    """The gradient of the log posterior, in the precision of the caller."""
+        def score(hmm: HMM) -> PyTree:
+            tied = _tie_start(hmm) if self.stationary else hmm
+            slope = value_and_gradient(tied.scores, steps, (), self.schedule, self.mesh)[1][0]
+            plain = self.prior is None and not self.stationary
+            return slope if plain else _pull_back(hmm, slope, self.prior, self.stationary)
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
-
-    def __call__(self, hmm: HMM) -> HMM:
-        task = self.task
-        tied = _tie_start(hmm) if task.stationary else hmm
-        slope = value_and_gradient(
-            tied.scores, task.whole("Standard errors"), (), task.schedule, task.mesh
-        )[1][0]
-        return _pull_back(hmm, slope, task.prior, task.stationary)
+        return uncertainty.differenced(score, coordinates, alone=self.mesh is not None)
 
 
 _tie_start = compiled(tie_start)

@@ -15,8 +15,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, UInt32
 
-from jaxhmm.core.arrays import float_dtype, to_device
-from jaxhmm.core.names import leaf_names
+from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.marginal import Trials
 from jaxhmm.fitting.runs import Run
@@ -29,12 +28,11 @@ from jaxhmm.statespace.sampling.noise import Noise
 Point = Float[Any, " P"]
 
 # Steps come in legs, whose means are nearly independent.
-_LEG = 25
+LEG = 25
 # The legs that tune the sampler, that measure the gradient, and that make up the first round.
 _TUNING_LEGS, _SCORE_LEGS, _FIRST_ROUND = 4, 12, 20
 # A round that gains less than this, beyond the noise in that figure, has found the maximum.
 _SETTLED = 0.25
-_DIFFERENCE, _CURVATURE_LEGS = 8, 80
 
 
 class Walker(NamedTuple):
@@ -82,17 +80,17 @@ def climb(walk: Walk, mode: Path, pace: float, max_steps: int, run: Run) -> Clim
     origin = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(walk.free)), float_dtype())
     sampler = _sampler(walk, origin, mode)
     walker = Walker(mode, *_begin(walk, sampler, mode, origin))
-    walker, before = _score(walk, _tune(walk, walker, 0, _TUNING_LEGS), origin)
+    walker, before = scores(walk, _tune(walk, walker, 0, _TUNING_LEGS), origin)
     gains, variance, done, legs, settled = [], 0.0, 0, _FIRST_ROUND, False
     while not settled and done < max_steps:
-        start, legs = np.asarray(walker.point), min(legs, -(-(max_steps - done) // _LEG))
+        start, legs = np.asarray(walker.point), min(legs, -(-(max_steps - done) // LEG))
         # A sampler that is still adapting is biased, so those steps are left out of the average.
         walker, points = _tune(walk, walker, pace, legs // 4), []
         for leg in range(legs // 4, legs):
             walker, point, _ = _leg(walk, walker, *_floats(pace, np.inf))
             points.append(np.asarray(point))
-            run.reach(min(done + (leg + 1) * _LEG, max_steps), None)
-        walker, after = _score(walk, walker, np.mean(points, 0))
+            run.reach(min(done + (leg + 1) * LEG, max_steps), None)
+        walker, after = scores(walk, walker, np.mean(points, 0))
         # The trapezium rule, on gradients that are independent of the move.
         slopes = (before + after) @ (walker.point - start) / 2
         gain, noise = slopes.mean(), slopes.std(ddof=1) / np.sqrt(len(slopes))
@@ -104,7 +102,7 @@ def climb(walk: Walk, mode: Path, pace: float, max_steps: int, run: Run) -> Clim
         gains.append(gain)
         settled = len(gains) > 1 and legs >= _FIRST_ROUND and abs(gain) < _SETTLED + 2 * noise
         pace *= 0.5 if gain < len(origin) else 0.8
-        variance, done, legs, before = variance + noise**2, done + legs * _LEG, 2 * legs, after
+        variance, done, legs, before = variance + noise**2, done + legs * LEG, 2 * legs, after
         if not settled:
             walker = _widened(walk, walker)
     return Climb(walker, np.array(gains), variance**0.5, bool(settled))
@@ -119,41 +117,23 @@ def finish(walk: Walk, walker: Walker) -> tuple[StateSpaceModel, Float[Array, ""
     return model, log_evidence(window, walker.sampler, walker.x, walker.tuning, noise)
 
 
-def curvature(walk: Walk, walker: Walker, model: StateSpaceModel, direction: PyTree) -> PyTree:
-    """The exact log-likelihood's Hessian at the walker's model times `direction`, to about 5%.
-
-    It is a difference of two gradients, whose chains share their noise so that most of it cancels.
-    """
-    walk, (units, unravel) = walk._replace(log_prior=None), ravel_pytree(walk.units)
-    named = dict(zip(leaf_names(direction), jax.tree.leaves(direction), strict=True))
-    along = np.concatenate([np.ravel(named[name]) for name in leaf_names(walk.free)]) / np.asarray(
-        units
-    )
-    # A few times the spread of the parameter given the path: about its standard error.
-    spread = np.std(_score(walk, walker, walker.point)[1] @ along) * _LEG**0.5
-    step = min(_DIFFERENCE / spread, 0.2 / np.linalg.norm(along))
-    points = (np.asarray(walker.point + sign * step * along, float_dtype()) for sign in (1, -1))
-    above, below = (_score(walk, walker, point, _CURVATURE_LEGS)[1].mean(0) for point in points)
-    return unravel(to_device((above - below) / (2 * step) / units))
-
-
 def _tune(walk: Walk, walker: Walker, pace: float, legs: int) -> Walker:
     for leg in range(legs):
-        walker, *_ = _leg(walk, walker, *_floats(pace, leg * _LEG))
+        walker, *_ = _leg(walk, walker, *_floats(pace, leg * LEG))
         demand = float(_demand(walk, walker)) / len(walk.data.y.values)
         walker = walker._replace(sampler=walker.sampler.retuned(demand))
     return walker
 
 
-def _score(
+def scores(
     walk: Walk, walker: Walker, point: Point, legs: int = _SCORE_LEGS
 ) -> tuple[Walker, Float[np.ndarray, "legs P"]]:
     """Moves to `point`, and estimates the gradient there once for each leg but the first."""
-    walker, scores = walker._replace(point=point), []
+    walker, found = walker._replace(point=point), []
     for _ in range(legs + 1):
         walker, _, score = _leg(walk, walker, *_floats(0, np.inf))
-        scores.append(score)
-    return walker._replace(point=point), np.array(jax.device_get(scores[1:]), float)
+        found.append(score)
+    return walker._replace(point=point), np.array(jax.device_get(found[1:]), float)
 
 
 def _sampler(walk: Walk, point: Point, x: Path) -> BlockHMC:
@@ -216,5 +196,5 @@ def _leg(walk: Walk, walker: Walker, pace: Array, age: Array) -> tuple[Walker, P
         point += pace * ravel_pytree(change)[0]
         return Walker(x, tuning, sampler, iteration + 1, point, memory), (point, score)
 
-    walker, (points, scores) = jax.lax.scan(step, walker, age + jnp.arange(_LEG, dtype=age.dtype))
-    return walker, points.mean(0), scores.mean(0)
+    walker, (points, slopes) = jax.lax.scan(step, walker, age + jnp.arange(LEG, dtype=age.dtype))
+    return walker, points.mean(0), slopes.mean(0)

@@ -1,16 +1,67 @@
 """Which of a model's numbers a fit may move, and how far a natural step in each goes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, PyTree
+from jaxtyping import Bool, Float, PyTree
 
 from jaxhmm.core.names import covers, leaf_names
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Probabilities
 from jaxhmm.emissions.parameters import Anchor
+
+
+class Coordinates(NamedTuple):
+    """A model's P degrees of freedom, in natural steps from where it stands, on the host.
+
+    They are the `free` ones among the N entries of the leaves that a fit moves, end to end.
+    """
+
+    model: Any
+    names: list[str]
+    free: Bool[np.ndarray, " N"]
+    units: Float[np.ndarray, " N"]
+    logarithmic: Bool[np.ndarray, " P"]
+
+    @classmethod
+    def of(cls, model: PyTree, frozen: frozenset[str], units: PyTree) -> Self:
+        moving = _parameters(split(model, frozen)[0])
+        names, free = [name for name, _ in moving], flatten(free_entries(model, frozen)) > 0
+        logs = flatten([np.full(x.shape, isinstance(x, AbstractParameter)) for _, x in moving]) > 0
+        return cls(jax.device_get(model), names, free, _named(units, names), logs[free])
+
+    @property
+    def size(self) -> int:
+        return len(self.logarithmic)
+
+    def changes(self, steps: Float[np.ndarray, "*batch P"]) -> PyTree:
+        """`steps` as changes in every float leaf of the model, in float64."""
+        batch, start = steps.shape[:-1], 0
+        flat = np.zeros((*batch, len(self.free)))
+        flat[..., self.free] = steps * self.units[self.free]
+        arrays = eqx.filter(self.model, eqx.is_inexact_array)
+        leaves, structure = jax.tree.flatten(arrays)
+        return structure.unflatten(
+            flat[..., start : (start := start + leaf.size)].reshape(batch + leaf.shape)
+            if name in self.names
+            else np.zeros(batch + leaf.shape)
+            for name, leaf in zip(leaf_names(arrays), leaves, strict=True)
+        )
+
+    def moved(self, steps: Float[np.ndarray, " P"]) -> Any:
+        """The model after `steps`, in float64."""
+        return eqx.apply_updates(self.model, self.changes(steps))
+
+    def slope(self, gradient: PyTree) -> Float[np.ndarray, " P"]:
+        """A gradient by the model's leaves, as one by the coordinates."""
+        return (_named(gradient, self.names) * self.units)[self.free]
+
+
+def flatten(leaves: list) -> Float[np.ndarray, " N"]:
+    """Arrays end to end, in float64."""
+    return np.concatenate([np.zeros(0), *(np.asarray(leaf).ravel() for leaf in leaves)])
 
 
 def read_frozen(model: PyTree, frozen: str | Iterable[str] | None) -> frozenset[str]:
@@ -65,6 +116,11 @@ def units(model: PyTree, inputs: np.ndarray | None = None) -> PyTree:
         return jax.tree.unflatten(structure, sizes)
 
     return jax.tree.map(measure, model, is_leaf=has_units)
+
+
+def _named(tree: PyTree, names: list[str]) -> Float[np.ndarray, " N"]:
+    leaves = dict(zip(leaf_names(tree), jax.tree.leaves(tree), strict=True))
+    return flatten([leaves[name] for name in names])
 
 
 def _parameters(model: PyTree) -> list[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """A state-space model's data as a fit holds it, and Laplace's marginal likelihood."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -80,9 +81,11 @@ def laplace_objective(model: StateSpaceModel, data: Trials, start: Path) -> tupl
     return value, mode
 
 
-def laplace_score(data: Trials, mode: Path, model: StateSpaceModel) -> PyTree:
-    """The gradient of `laplace_objective`, in whichever precision is set."""
-    return _score(model, data, to_device(mode))
+def laplace_score(
+    data: Trials, mode: Path, log_prior: Callable | None, model: StateSpaceModel
+) -> PyTree:
+    """The gradient of `laplace_objective` and the prior, in whichever precision is set."""
+    return _score(model, data, to_device(mode), log_prior)
 
 
 def units(data: Trials, model: StateSpaceModel) -> PyTree:
@@ -107,8 +110,11 @@ def units(data: Trials, model: StateSpaceModel) -> PyTree:
 
 
 @compiled
-def _score(model: StateSpaceModel, data: Trials, mode: Path) -> PyTree:
-    return eqx.filter_grad(lambda model: laplace_objective(model, data, mode)[0])(model)
+def _score(model: StateSpaceModel, data: Trials, mode: Path, log_prior: Callable | None) -> PyTree:
+    def value(model: StateSpaceModel) -> Array:
+        return laplace_objective(model, data, mode)[0] + (log_prior(model) if log_prior else 0)
+
+    return eqx.filter_grad(value)(model)
 
 
 def _spread(values: Float[np.ndarray, "T N"]) -> Float[np.ndarray, " N"]:

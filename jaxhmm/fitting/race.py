@@ -1,14 +1,9 @@
 """Successive halving: each start takes some steps of EM, the weaker half is dropped, and so on."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
-import jax
-import numpy as np
-
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.threads import count_cores
-from jaxhmm.fitting.runs import History, Run, block_size
+from jaxhmm.core.names import holding
+from jaxhmm.fitting.runs import History, Run, block_size, side_by_side
 from jaxhmm.hmm.baum_welch import Climb, begin, raised
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
@@ -16,7 +11,8 @@ from jaxhmm.hmm.model import HMM
 # A state with fewer expected visits or departures than this has none.
 NEVER = 1e-3
 _FINALISTS = 2
-_BRIEF, _MOST_THREADS = 2**11, 8
+# Steps of less work than this gain nothing from threads.
+_BRIEF = 2**11
 
 
 class Runner(NamedTuple):
@@ -67,34 +63,29 @@ def race(
     rounds = [*zip(sizes, [*goals, max_steps], strict=True), (1, max_steps)]
 
     identity = starts, final.data, final.rules.prior, final.rules.stationary, tol
+    identity += (sorted(final.rules.frozen),)
     with Run("Fitting", len(rounds), progress, checkpoint, identity) as run:
         runners, first_round = run.resume(([enter(hmm) for hmm in [*starts, starts[0]]], 0))
         for index, (size, goal) in list(enumerate(rounds))[int(first_round) :]:
             climber = final if index == len(sizes) else heats
             while any(runner.unfinished(goal) for runner in runners[:size]):
-                runners[:size] = _side_by_side(runners[:size], climber, goal)
+                runners[:size] = _advanced(runners[:size], climber, goal)
                 run.reach(index, (runners, index))
             runners[:size] = sorted(runners[:size], key=Runner.standing, reverse=True)
             if index == len(sizes) - 1:
                 # EM is slow to bring back a start or a move that it gave up too early.
                 revived = raised(final.rules.model(runners[0].climb.best), 0.1, 1e-5)
+                revived = holding(final.rules.frozen, starts[0], revived)
                 runners = [enter(revived), *runners[:-1]]
     revival, winner = runners[:2]
     # A revival that gains nothing worth having leaves the winner its history.
     return winner if heats is final and winner.standing(1e-3) > revival.standing() else revival
 
 
-def _side_by_side(runners: list[Runner], climber: Climber, goal: int) -> list[Runner]:
+def _advanced(runners: list[Runner], climber: Climber, goal: int) -> list[Runner]:
     """A block of steps for each runner that needs one, on every core."""
-    # JAX keeps this setting for each thread.
-    wide = float_dtype() == np.float64
 
     def advance(runner: Runner) -> Runner:
-        with jax.enable_x64(wide):
-            return runner.advanced(climber, goal) if runner.unfinished(goal) else runner
+        return runner.advanced(climber, goal) if runner.unfinished(goal) else runner
 
-    # The devices of a mesh must meet their programs in one order, and brief ones gain nothing.
-    if climber.mesh is not None or climber.work < _BRIEF:
-        return list(map(advance, runners))
-    with ThreadPoolExecutor(min(count_cores(), _MOST_THREADS)) as pool:
-        return list(pool.map(advance, runners))
+    return side_by_side(advance, runners, climber.mesh is not None or climber.work < _BRIEF)

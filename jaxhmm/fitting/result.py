@@ -9,10 +9,10 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
 from jaxhmm.core.summary import describe
-from jaxhmm.fitting import freedom, uncertainty
+from jaxhmm.fitting import freedom
 
 # Printing a fit works out its standard errors only below this many parameters times steps.
 _QUICK_WORK, _QUICK_PARAMETERS = 5 * 10**6, 150
@@ -38,15 +38,13 @@ class Fit:
     converged: bool
     history: Float[np.ndarray, " steps+1"]
     num_observations: int
-    frozen: frozenset[str] = frozenset()
-    curvature: uncertainty.Curvature | None = None
+    frozen: frozenset[str]
+    # Works out the standard errors.
+    _errors: Callable[[], SimpleNamespace]
     notes: tuple[str, ...] = ()
     collapsed: bool = False
-    # Maps from a model to the natural size of a step in each leaf, and to its tied parameters.
-    units: Callable[[Any], PyTree] = freedom.units
-    constraint: Callable[[Any], Any] | None = None
     # Whether standard errors take too long to be worked out just for printing.
-    costly_errors: bool = False
+    _costly_errors: bool = False
 
     @property
     def num_parameters(self) -> int:
@@ -67,8 +65,9 @@ class Fit:
     def standard_errors(self) -> SimpleNamespace:
         """Standard errors in natural units, read like the model: `.emission.mean`, for one.
 
-        They come from the observed information, at two gradients for each parameter. A fixed
-        parameter has 0. NaN marks an estimate on a boundary, or one that the data leaves open.
+        They come from the observed information, at two gradients for each parameter, or two short
+        chains after a fit by samples. A fixed parameter has 0. NaN marks an estimate on a boundary,
+        or one that the data leaves open.
         """
         return self._standard_errors
 
@@ -81,8 +80,8 @@ class Fit:
     def __repr__(self) -> str:
         size = self.num_parameters
         quick = size <= _QUICK_PARAMETERS and size * self.num_observations <= _QUICK_WORK
-        quick = quick and not self.costly_errors
-        ready = "_standard_errors" in vars(self) or (quick and self.converged and self.curvature)
+        quick = quick and not self._costly_errors
+        ready = "_standard_errors" in vars(self) or (quick and self.converged)
         table = describe(self.model, self._standard_errors if ready else None)
         lines = [
             f"Fit of {size} parameters to {self.num_observations:,} observations, "
@@ -92,17 +91,13 @@ class Fit:
         ]
         if " *" in table:
             lines.append("* on a boundary, or not determined by the data")
-        if not ready and self.converged and self.curvature:
+        if not ready and self.converged:
             lines.append("Call standard_errors() to add them to this table.")
         return "\n".join([*lines, *self._cautions])
 
     @cached_property
     def _standard_errors(self) -> SimpleNamespace:
-        if self.curvature is None:
-            raise ValueError("This kind of fit gives no standard errors.")
-        return uncertainty.standard_errors(
-            self.model, self.frozen, self.curvature, self.units(self.model), self.constraint
-        )
+        return self._errors()
 
     @property
     def _cautions(self) -> tuple[str, ...]:

@@ -12,6 +12,8 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core.devices import spans_processes
+from jaxhmm.core.names import within
+from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences, read_sequences
 from jaxhmm.emissions import AbstractEmission, Product
 from jaxhmm.emissions.base import make_template, replace
@@ -19,7 +21,7 @@ from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.em import climber_for, conclude
 from jaxhmm.fitting.race import race
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import check_limits, check_whole
+from jaxhmm.fitting.runs import check_limits, check_whole, meanwhile
 from jaxhmm.hmm.baum_welch import Climb, begin
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
@@ -43,6 +45,7 @@ def fit(
     inputs: Any = None,
     transition_inputs: bool | Sequence[int] | None = None,
     labels: Any = None,
+    frozen: Any = None,
     stationary: bool = False,
     prior: Prior | float | None = None,
     num_starts: int | None = None,
@@ -56,18 +59,20 @@ def fit(
     """Fits an HMM to `y`, with no starting values needed.
 
     Starts at several scales of persistence run accelerated EM side by side, and the weaker half is
-    dropped in each round. The states come back in the order of their means, or that of `labels`.
-    It costs a few hundred steps of Baum-Welch, most of them on a sample if the data is long.
+    dropped in each round. The states come back in the order of their means, unless `labels`,
+    `frozen` or an `HMM` numbers them. It costs a few hundred steps of Baum-Welch, most of them on a
+    sample if the data is long.
 
     Args:
         y: the data. It and the arguments not listed here are as for `fit_em`.
         family: a class such as `emissions.Poisson`; one with options, such as
             `emissions.Binomial.family(trials=10)`; a list with a family for each column; or an
-            emission, which serves as a pattern.
+            emission or a whole `HMM` as a pattern, whose zeros stay zero.
         num_states: K.
         key: the source of the starts.
         transition_inputs: whether `inputs` drive the transition, or which of their columns do. By
             default they do unless the emission reads them.
+        frozen: names of parameters that keep the pattern's values.
         num_starts: by default, more for small data and for many states.
         max_steps: the most steps of any one start.
 
@@ -87,7 +92,8 @@ def fit(
         None if inputs is None else read_sequences(inputs, "inputs")[0],
     )
     template = _template(y, inputs, family, num_states, transition_inputs)
-    task = Task.read(template, y, inputs, labels, None, prior, stationary, schedule, mesh)
+    task = Task.read(template, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
+    _check_frozen(task.frozen, family)
     heats = task if task.steps <= 2 * _PIECES * _PIECE else _on_pieces(task)
     rows = {name: take(part.values, np.arange(heats.steps)) for name, part in heats.data.items()}
     try:
@@ -97,22 +103,41 @@ def fit(
         check_data(template, task.data)
         raise
 
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    found = starts(task.start, rows, heats.data["y"].max_length, rng)
-    field = list(itertools.islice(found, num_starts or _default_starts(heats.steps, num_states)))
-    origin = distant_origin(template, rows.get("inputs"))
+    # Moving the origin of the covariates would change the meaning of a given transition.
+    given = isinstance(family, HMM) or within(task.frozen, "transition")
+    origin = None if given else distant_origin(template, rows.get("inputs"))
     final = climber_for(_measured_from(origin, task))
     first = final if heats is task else climber_for(_measured_from(origin, heats))
+    # A climb of no steps compiles EM while the starts compile their own program.
+    ready = meanwhile(lambda: first.mesh is None and first.advance(begin(task.start, 0), 0))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    found = starts(task.start, rows, np.asarray(heats.data["y"].lengths), task.frozen, rng)
+    field = list(itertools.islice(found, num_starts or _default_starts(heats.steps, num_states)))
+    field = [task.start, *field[:-1]] if isinstance(family, HMM) else field
+    ready.result()
     climb, history = race(field, first, final, max_steps, tol, progress, checkpoint)
     if not climb.failed and origin is not None:
         hmm, final = shifted(final.rules.model(climb.best), origin), climber_for(task)
         climb = _restated(climb, hmm, final, 1e-4)
         if climb is None:
             raise ValueError("inputs lies too far from 0 for its spread. Subtract its mean.")
-    if not climb.failed and labels is None:
+    if not climb.failed and labels is None and not frozen and not isinstance(family, HMM):
         # A user's family may not reorder as the default assumes, and then keeps its order.
         climb = _restated(climb, in_order(final.rules.model(climb.best)), final, 1e-5) or climb
     return conclude(task, final, climb, history.values).report(limit=tol > 0)
+
+
+def _check_frozen(frozen: frozenset[str], family: Any) -> None:
+    """Refuses to hold an emission's parameter at a value that nobody chose."""
+    listed = isinstance(family, list | tuple)
+    for index, part in enumerate(family if listed else [family]):
+        name = f"emission.parts.{index}" if listed else "emission"
+        pattern = part[0] if isinstance(part, tuple) else part
+        if within(frozen, name) and not isinstance(pattern, AbstractEmission | HMM):
+            raise ValueError(
+                f"frozen holds a parameter of {name}, but family gives no value for it. Pass an "
+                "emission in place of its class, such as emissions.Normal([0, 0], 1.0)."
+            )
 
 
 def _restated(climb: Climb, hmm: HMM, climber: Climber, tolerance: float) -> Climb | None:
@@ -150,6 +175,18 @@ def _template(y: Sequences, inputs: Sequences | None, family: Any, size: int, dr
             f"y has steps of shape {y.values.shape[1:]}, but a step must be a number or a vector. "
             "An array is one sequence, with time first; pass many as a list, or as Sequences."
         )
+    if isinstance(family, HMM):
+        if (
+            not isinstance(family.scores.transition, Probabilities | Logistic)
+            or driving is not None
+        ):
+            raise ValueError(
+                "An HMM as family brings its own transition, which must be one matrix or Logistic. "
+                "Leave out transition_inputs, or use fit_em."
+            )
+        if family.num_states != size:
+            raise ValueError(f"num_states is {size}, but family has {family.num_states} states.")
+        return family
     values, covariates = _on_host(y), None if inputs is None else _on_host(inputs)
     family = Product.family(*family) if isinstance(family, list | tuple) else family
     emission = make_template(family, values, size, covariates)

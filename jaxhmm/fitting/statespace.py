@@ -14,7 +14,7 @@ from jaxhmm.core import devices
 from jaxhmm.core.arrays import float_dtype, to_device
 from jaxhmm.core.buckets import pad_rows
 from jaxhmm.core.names import leaf_names
-from jaxhmm.fitting import fisher, freedom, marginal, uncertainty
+from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
 from jaxhmm.fitting.ascent import Ascent, ascend
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import Run, check_limits
@@ -28,8 +28,6 @@ _METHODS = ("auto", "laplace", "sampling")
 _MATERIAL_GAIN = 0.5
 # A fit that is allowed fewer steps than this is not worth checking.
 _FEWEST_STEPS = 100
-# Beyond this many parameters, noise swamps a sampled Hessian, and Laplace's stands in for it.
-_MOST_SAMPLED_ERRORS = 12
 # For line searches, which noisy gradients defeat. `_pace` sets its learning rate.
 _ADAM = optax.adam(1.0, b2=0.99)
 # Differentiating through a step keeps about this many arrays like the Hessian's blocks.
@@ -95,14 +93,14 @@ def fit_state_space(
             )
         if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
             found = _corrected(walk, climb, found)
-            if len(climb.walker.point) <= _MOST_SAMPLED_ERRORS:
-                sampled = functools.partial(fisher.curvature, walk, climb.walker)
+            sampled = functools.partial(response.information, walk, climb.walker)
 
-    score = functools.partial(marginal.laplace_score, data, found.carry)
-    curvature = functools.partial(uncertainty.differenced, score) if tractable else None
+    score = functools.partial(marginal.laplace_score, data, found.carry, prior)
+    measure = sampled or functools.partial(uncertainty.differenced, score, alone=mesh is not None)
+    errors = functools.partial(uncertainty.standard_errors, found.model, frozen, units, measure)
     observed = int(np.sum(~np.isnan(data.y.values).all(1)))
     summary = (found.model, found.log_likelihood, found.converged, found.history, observed, frozen)
-    fit = Fit(*summary, sampled or curvature, units=units, costly_errors=sampled is not None)
+    fit = Fit(*summary, errors, _costly_errors=sampled is not None)
     return fit.report(limit=tol > 0)
 
 

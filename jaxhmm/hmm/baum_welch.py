@@ -15,10 +15,10 @@ from jaxhmm.core.arrays import float_dtype, namespace
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.names import leaf_names, within
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.emissions import numerical
 from jaxhmm.emissions.base import replace
+from jaxhmm.hmm.covariates import move_statistics, move_step
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.priors import ImaginaryData, move_statistics
+from jaxhmm.hmm.priors import ImaginaryData
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.expectations import Counts, counting
 from jaxhmm.trellis.seams import Yield
@@ -189,7 +189,7 @@ def _m_step(hmm: HMM, counts: Counts, rules: Rules) -> HMM:
     own, covariates = counts.statistics
     moves: Any = hmm._transition
     if covariates is not None:
-        moves = numerical.newton_step(moves, covariates, within(rules.frozen, "transition"))
+        moves = move_step(moves, covariates, within(rules.frozen, "transition"))
     elif counts.pairs is not None:
         pairs = (
             _tied_counts(moves, counts.first, counts.pairs) if rules.stationary else counts.pairs

@@ -15,8 +15,8 @@ from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.devices import spans_processes
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.emissions import numerical
 from jaxhmm.emissions.base import Imaginary
+from jaxhmm.hmm.covariates import move_statistics
 from jaxhmm.hmm.model import HMM
 from jaxhmm.trellis.expectations import Counts
 
@@ -92,13 +92,6 @@ def read_prior(prior: Any, hmm: HMM, data: dict[str, Sequences]) -> ImaginaryDat
     seen = seen._replace(weights=prior.emission * seen.weights)
     concrete = ImaginaryData(prior.initial, prior.transition, seen, inputs)  # pyright: ignore
     return jax.tree.map(lambda x: np.asarray(x, float_dtype()), concrete)
-
-
-def move_statistics(scores: Any, inputs: Array | None, pairs: Float[Array, "K K T"]) -> Any:
-    """What the numerical M-step needs of a transition that depends on covariates."""
-    if scores.transition is None:
-        return None
-    return numerical.derivatives(scores.transition, lambda m: m.log_matrices(inputs), pairs)
 
 
 def take(values: Any, rows: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket
+from jaxhmm.core.names import holding, within
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import replace
@@ -30,7 +31,11 @@ _M_STEPS = 4
 
 
 def starts(
-    hmm: HMM, data: dict[str, np.ndarray], longest: int, rng: np.random.Generator
+    hmm: HMM,
+    data: dict[str, np.ndarray],
+    lengths: Int[np.ndarray, " B"],
+    frozen: frozenset[str],
+    rng: np.random.Generator,
 ) -> Iterator[HMM]:
     """Models like `hmm` without end, from the rows of "y", "inputs" and "labels"."""
     template, size, steps = hmm.emission, hmm.num_states, len(data["y"])
@@ -41,7 +46,10 @@ def starts(
     labels = (
         np.nan_to_num(data["labels"][rows, 0], nan=-1) if "labels" in data else -np.ones(len(rows))
     )
-    width = bucket(len(rows))
+    width, ends = bucket(len(rows)), np.cumsum(lengths)
+    sequence = np.searchsorted(ends, rows, side="right")
+    lateness = (rows - ends[sequence]) / lengths[sequence]
+    ordered = not baseline(hmm).support.all() and "labels" not in data
 
     def block(values: np.ndarray, fill: float = 0) -> np.ndarray:
         padded = np.full((values.shape[1], width), fill, float_dtype())
@@ -50,7 +58,7 @@ def starts(
 
     y = block(data["y"][rows], np.nan)
     inputs = block(data["inputs"][rows]) if "inputs" in data else None
-    for index, span in enumerate(_spans(min(longest, steps // (2 * size)))):
+    for index, span in enumerate(_spans(min(int(lengths.max()), steps // (2 * size)))):
         low = np.clip(rows - span // 2, 0, steps - span)
         points = (sums[low + span] - sums[low]) / span
         # States that differ only in their spread show in the squares.
@@ -58,13 +66,18 @@ def starts(
         nearest = _cluster(
             points, labels.astype(int), size, rng, careful=index < 2 or index % 3 == 0
         )
+        if ordered and index % 4 < 2:
+            # Zeros make the states' numbers matter, and they usually follow time.
+            when = np.bincount(nearest, lateness, size) / np.bincount(nearest, None, size).clip(1)
+            nearest = np.argsort(np.argsort(when))[nearest]
         # A little of everything in every state, so that nothing starts out impossible.
         weights = np.eye(size)[nearest] + 0.2 / len(rows)
         key = rng.integers(2**32, size=2, dtype=np.uint32)
         stay = 1 - 1 / (2 * span) if span > 1 else (0.0, 0.8)[index % 4 // 2]
-        emission = _estimate(template, key, y, block(weights), inputs)
+        emission = _estimate(template, key, y, block(weights), inputs, within(frozen, "emission"))
         logits = np.log(stay * np.eye(size) + (1 - stay) / size)
-        yield eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
+        start = eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
+        yield holding(frozen, hmm, start)
 
 
 def in_order(hmm: HMM) -> HMM:
@@ -72,7 +85,7 @@ def in_order(hmm: HMM) -> HMM:
     order = np.lexsort(hmm.emission.sort_keys().T[::-1])
     both, moves = np.ix_(order, order), hmm._transition
     if isinstance(moves, Logistic):
-        slopes = np.asarray(moves.coefficients)[both]
+        slopes = np.asarray(_coefficients(moves))[both]
         moves = Logistic(np.full((len(order),) * 2, 1 / len(order)), slopes, moves.columns)
     new = replace(hmm, _transition=moves, emission=hmm.emission.reorder(order))
     logits = np.asarray(hmm._initial.raw)[order], np.asarray(baseline(hmm).raw)[both]
@@ -91,7 +104,7 @@ def shifted(hmm: Any, origin: Float[np.ndarray, " F"]) -> HMM:
     """A model of the covariates, given `hmm`, a model of their distances from `origin`."""
     moves = hmm._transition
     origin = origin if moves.columns is None else origin[list(moves.columns)]
-    logits = np.asarray(baseline(hmm).raw) - np.asarray(moves.coefficients) @ origin
+    logits = np.asarray(baseline(hmm).raw) - np.asarray(_coefficients(moves)) @ origin
     return eqx.tree_at(lambda m: baseline(m).raw, hmm, logits)
 
 
@@ -163,8 +176,13 @@ def _distances(centres: np.ndarray, points: np.ndarray) -> Float[np.ndarray, "K 
 
 
 @compiled
+def _coefficients(moves: Logistic) -> Float[jax.Array, "K K F"]:
+    return moves.coefficients
+
+
+@compiled
 def _estimate(
-    emission: AbstractEmission, key: Any, y: Any, weights: Any, inputs: Any
+    emission: AbstractEmission, key: Any, y: Any, weights: Any, inputs: Any, frozen: frozenset[str]
 ) -> AbstractEmission:
     """The emission that fits weighted data. M-steps are repeated, since some only refine."""
     arrays, rest = eqx.partition(emission, eqx.is_array)
@@ -172,6 +190,7 @@ def _estimate(
 
     def refine(_: Any, arrays: AbstractEmission) -> AbstractEmission:
         emission = eqx.combine(arrays, rest)
-        return eqx.filter(emission.m_step(emission.seeded(key, y, weights, inputs)), eqx.is_array)
+        new = emission.m_step(emission.seeded(key, y, weights, inputs), frozen)
+        return eqx.filter(holding(frozen, emission, new), eqx.is_array)
 
     return jax.lax.fori_loop(0, _M_STEPS, refine, arrays)

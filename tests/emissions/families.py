@@ -49,6 +49,8 @@ FAMILIES = {
     "vector_regression": lambda: em.Regression(MEANS, COVARIANCES[::-1], COVARIANCES),
     "mixture": lambda: em.Mixture([[0.3, 0.7], [0.5, 0.5]], em.Normal([-4, 0, 4, 9], 1.0)),
     "product": lambda: em.Product([em.Normal([0, 3], 1.0), em.Bernoulli([0.2, 0.8])]),
+    "student": lambda: em.StudentT(MEANS, [[1, 2], [0.5, 1]], [[6, 9], [8, 5]]),
+    "poisson_regression": lambda: em.PoissonRegression([0, 2], [[0.5, -0.3], [0, 0.4]]),
     "own": lambda: Logistic([0, 5], [1, 0.5]),
 }
 
@@ -63,6 +65,9 @@ def reference(e, y, inputs):
         return special.logsumexp(terms, -1, b=np.asarray(e.weights, float))
     if isinstance(e, em.MultivariateNormal | em.Regression):
         return np.stack([_vectors(e, k, y, inputs) for k in states], 1)
+    if isinstance(e, em.PoissonRegression):
+        rates = np.exp(inputs @ np.asarray(e.coefficients, float).T + np.asarray(e.intercept))
+        return np.where(np.isnan(y), 0, stats.poisson.logpmf(np.nan_to_num(y), rates))
     with np.errstate(all="ignore"):
         terms = np.stack([_entries(e, k, np.nan_to_num(y, nan=1)) for k in states], 1)
     return np.where(np.isnan(y)[:, None], 0, terms).sum(-1)
@@ -103,6 +108,8 @@ def _entries(e, k, y):
             amount = stats.gamma.logpdf(y, get("shape"), 0, get("mean") / get("shape"))
             zero = get("zero_probability")
             return np.where(y == 0, np.log(zero), np.log1p(-zero) + amount)
+        case em.StudentT():
+            return stats.t.logpdf(y, get("df"), get("location"), get("scale"))
         case em.VonMises():
             return stats.vonmises.logpdf(y, get("concentration"), get("mean"))
     return stats.logistic.logpdf(y, get("location"), get("scale"))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from jaxhmm import Sequences, emissions
 from jaxhmm.core import densities
 
 Y = np.array([0, 1, 2, 7, 8, 9, 30, 1000, 1100, 2**23, 2**23 + 3000.0])[:, None]
@@ -69,3 +70,17 @@ def test_derivatives_match_differences(density, float64):
 
 def test_a_rate_of_zero_allows_only_zero():
     assert jax.jit(densities.poisson)(Y[:2, 0], 0.0).tolist() == [0, -np.inf]
+
+
+def test_digamma_gap(precision):
+    x = np.geomspace(1e-3, 1e3, 40)
+    expected = np.log(x) - special.digamma(x), 1 / x - special.polygamma(1, x)
+    found = jax.jit(densities.digamma_gap)(x)
+    np.testing.assert_allclose(found, expected, 3e-4 if precision == "float32" else 1e-10)
+
+
+def test_an_entry_that_no_state_can_emit_is_named():
+    emission = emissions.Bernoulli([[0.5, 0.0], [0.9, 0.0]])
+    y = Sequences([[[1, 0], [0, 0]], [[np.nan, 0], [1, 1]]])
+    assert emission.why_impossible(y).startswith("y[1][1] in column 1 is 1, which no state can")
+    assert emission.why_impossible(y.with_values(0 * y.values)) == ""

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy import optimize, special
 
 import jaxhmm as jh
 from jaxhmm import emissions
@@ -88,6 +89,44 @@ def test_the_offset_of_a_covariate_does_not_matter(three_levels, key):
     assert far.log_likelihood == pytest.approx(float(far.model.log_likelihood(y, inputs=u + 1000)))
 
 
+def test_frozen_parameters_keep_their_values_and_their_states(three_levels, key):
+    states, y = three_levels
+    pattern = emissions.Normal([20.0, 0.0, 10.0], 5.0)
+    fit = jh.fit(y, pattern, 3, key, frozen=["emission.mean", "initial"])
+    assert fit.model.emission.mean.tolist() == [20, 0, 10] and fit.num_parameters == 9
+    np.testing.assert_allclose(fit.model.initial, 1 / 3, 1e-6)
+    expected = [np.sqrt(np.mean((y[states == k] - 10 * k) ** 2)) for k in (2, 0, 1)]
+    np.testing.assert_allclose(fit.model.emission.scale, expected, 1e-4)
+
+
+def test_a_pattern_keeps_its_zeros(three_levels, key):
+    y = three_levels[1][np.r_[0:20, 60:80, 100:120]].repeat(2)
+    moves = [[0.5, 0.5, 0], [0, 0.5, 0.5], [0, 0, 1]]
+    fit = jh.fit(y, jh.HMM([1, 0, 0], moves, emissions.Normal(np.zeros(3), 1.0)), 3, key)
+    np.testing.assert_allclose(fit.model.emission.mean, y.reshape(3, -1).mean(1), atol=1e-4)
+    expected = np.array([[39, 1, 0], [0, 39, 1], [0, 0, 40]]) / 40
+    np.testing.assert_allclose(fit.model.transition, expected, 1e-4)
+
+
+def test_covariates_of_known_moves_give_logistic_regressions(three_levels, key):
+    rng = np.random.default_rng(0)
+    u, states = rng.normal(size=120), np.zeros(120, int)
+    for t in range(1, 120):
+        # State 1 is left exactly when u > 0, so the coefficient of that move is infinite.
+        after = [rng.random() < special.expit(u[t]), 2 if u[t] > 0 else 1, 2 * (rng.random() < 0.5)]
+        states[t] = after[states[t - 1]]
+    y = 10.0 * states + three_levels[1] - 10 * three_levels[0]
+    fit = jh.fit(y, emissions.Normal, 3, key, inputs=u, num_starts=4)
+    x, left = np.c_[np.ones(119), u[1:]][states[:-1] == 0], states[1:][states[:-1] == 0]
+    best = optimize.root(lambda b: x.T @ (left - special.expit(x @ b)), [0, 0]).x
+    chance = special.expit(x @ best)
+    error = np.linalg.inv(x.T * chance * (1 - chance) @ x)[1, 1] ** 0.5
+    errors = fit.standard_errors().transition.coefficients[..., 0]
+    assert fit.model.transition.coefficients[0, 1, 0] == pytest.approx(best[1], abs=5e-3)
+    assert errors[0, 1] == pytest.approx(error, 5e-3)
+    assert np.isnan(errors[[0, 1, 1, 2], [2, 0, 2, 1]]).all() and not np.diagonal(errors).any()
+
+
 def test_lags_respect_ends_and_gaps():
     y, past = emissions.lagged([[1.0, 2, 3, np.nan, 5, 6, 7], [8.0, 9, 10]], order=2)
     np.testing.assert_array_equal(y[0], [np.nan, np.nan, 3, np.nan, np.nan, np.nan, 7])
@@ -114,6 +153,7 @@ def test_mixtures_separate_their_components(key):
         ({"family": emissions.Binomial}, "trials"),
         ({"family": emissions.Regression}, "inputs="),
         ({"family": [emissions.Normal] * 2}, "1 columns, but the families cover 2"),
+        ({"frozen": "emission.rate"}, "gives no value"),
         ({"key": 0}, "key is 0"),
         ({"inputs": [1, 2, 3, 4], "stationary": True}, "same at every step"),
     ],

@@ -30,14 +30,20 @@ def test_sparse_counts_reach_the_exact_maximum(quadrature):
 
 
 def test_unit_27(data_folder):
-    y = pd.read_csv(data_folder / "linear_track_posterior_computed.csv").count_27
-    assert abs(jh.fit_gradient(START, y, method="laplace").model.dynamics.transition - 0.82) < 0.01
-    fit = jh.fit_gradient(START, y)
-    assert abs(fit.model.dynamics.transition - 0.93) < 0.02
-    assert abs(fit.log_likelihood + 2878.5) < 2
+    # Backwards it is just as likely, so the two columns have one maximum, and twice the value.
+    counts = pd.read_csv(data_folder / "linear_track_posterior_computed.csv").count_27.to_numpy()
+    y = np.stack([counts, counts[::-1]], 1)
+    start = jh.StateSpaceModel(
+        dynamics.LinearGaussian([0.5, 0.5], 0.5), observations.Poisson([-2.0, -2.0])
+    )
+    biased, fit = jh.fit_gradient(start, y, method="laplace"), jh.fit_gradient(start, y)
+    np.testing.assert_allclose(biased.model.dynamics.transition, 0.82, atol=0.01)
+    np.testing.assert_allclose(fit.model.dynamics.transition, 0.93, atol=0.02)
+    assert abs(fit.log_likelihood + 2 * 2878.5) < 3
     # From second differences of the log-likelihood by quadrature.
     errors = fit.standard_errors()
-    np.testing.assert_allclose(parameters(errors), [0.249, 0.0088, 0.134], rtol=0.2)
+    found = np.r_[errors.observation.offset, errors.dynamics.transition, errors.dynamics.covariance]
+    np.testing.assert_allclose(found, [0.239, 0.239, 0.00826, 0.00826, 0.0958], rtol=0.15)
 
 
 def test_polio_keeps_the_published_estimates(data_folder, polio_inputs):

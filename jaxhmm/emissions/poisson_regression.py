@@ -1,0 +1,111 @@
+"""Counts whose log rates are linear in inputs."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.arrays import einsum, to_device
+from jaxhmm.emissions import numerical
+from jaxhmm.emissions.base import (
+    AbstractEmission,
+    Block,
+    Frozen,
+    Inputs,
+    PerColumn,
+    Weights,
+    replace,
+)
+from jaxhmm.emissions.entrywise import multiply, per_state, pooled, sum_columns, under_ones
+from jaxhmm.emissions.poisson import COUNT, draw_poisson, poisson_cdf
+from jaxhmm.emissions.regression import read_coefficients, require_inputs
+
+
+class PoissonRegression(AbstractEmission):
+    """y_t ~ Poisson(exp(intercept[k] + coefficients[k] @ inputs_t)), at O(KDF) a step.
+
+    Args:
+        intercept: shape (K,) or (K, D), for independent columns.
+        coefficients: shape (K, F) or (K, D, F).
+
+    >>> PoissonRegression([0.0, 2.0], [[0.5], [-0.5]]).num_states
+    2
+    """
+
+    intercept: Float[Array, "K *event"]
+    coefficients: Float[Array, "K *event F"]
+
+    def __init__(self, intercept: Any, coefficients: Any) -> None:
+        self.intercept = to_device(per_state(intercept, "intercept"))
+        self.coefficients = read_coefficients(coefficients, self.intercept.shape)
+
+    @property
+    def num_states(self) -> int:
+        return self.intercept.shape[0]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.intercept.shape[1:]
+
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        seen, y = ~jnp.isnan(y[None]), jnp.nan_to_num(y[None], posinf=-1)
+        # Where y is missing the inputs may be anything, even enough to overflow.
+        terms = densities.poisson_log(y, jnp.where(seen, self._log_rates(inputs), 0))
+        return sum_columns(jnp.where(seen, terms, 0) + jnp.where(densities.is_count(y), 0, jnp.nan))
+
+    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+        valid: Any = densities.is_count(y.astype(np.float64))
+        return [(valid, f"it must be {COUNT}; mark a missing entry with NaN")]
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        rates = self.moments(None if inputs is None else inputs.T)[0]
+        counts = draw_poisson(key, rates[states, :, jnp.arange(len(states))])
+        return counts.reshape(len(states), *self.event_shape)
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        return poisson_cdf(y[None], self.moments(inputs)[0])
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        return (jnp.exp(self._log_rates(inputs)),) * 2
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        """The derivatives that `numerical.newton_change` takes, for each state and column."""
+        x, weights = under_ones(require_inputs(inputs, self.coefficients)), weights[:, None]
+        counted = ~jnp.isnan(y[None]) & (weights > 0)
+        rates = jnp.where(counted, self.moments(inputs)[0], 0)
+        gaps = jnp.where(counted, y[None] - rates, 0)
+        return (
+            einsum("kdt,ft->kdf", weights * gaps, x),
+            -einsum("kdt,fgt->kdfg", weights * rates, x[:, None] * x[None]),
+            einsum("kdt,ft->kdf", weights * gaps * gaps, x * x),
+        )
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        names = ["intercept"] + ["coefficients"] * self.coefficients.shape[-1]
+        free = np.array([name not in frozen for name in names])
+        change = jax.vmap(jax.vmap(lambda one: numerical.newton_change(one, free)))(statistics)
+        change = change.reshape(*self.intercept.shape, -1)
+        intercept, coefficients = (
+            self.intercept + change[..., 0],
+            self.coefficients + change[..., 1:],
+        )
+        return replace(self, intercept=intercept, coefficients=coefficients)
+
+    def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
+        return np.sqrt(y)
+
+    def units(self, spread: Float[np.ndarray, " F"]) -> dict[str, Any]:
+        return {"coefficients": 1 / spread}
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+        intercept = np.log(np.maximum(pooled(y, num_states)[0], 1e-3))
+        return cls(intercept, np.zeros((*intercept.shape, require_inputs(inputs)[0].size)))
+
+    def _log_rates(self, inputs: Inputs) -> PerColumn:
+        slopes = self.coefficients.reshape(self.num_states, -1, self.coefficients.shape[-1])
+        effects = multiply(slopes, require_inputs(inputs, self.coefficients)[None])
+        return self.intercept.reshape(self.num_states, -1, 1) + effects

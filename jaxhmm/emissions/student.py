@@ -1,0 +1,111 @@
+"""Heavy tails, as in the returns of a market."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxhmm.core import densities
+from jaxhmm.core.arrays import to_device
+from jaxhmm.core.parameters import Positive
+from jaxhmm.emissions import gaussian
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
+
+# Below 1 the likelihood of any data is soon unbounded. At the other end the law is normal.
+_LEAST_DF, _MOST_DF = 1.0, 1e4
+
+
+class StudentT(AbstractEntrywise):
+    """y = location[k] + scale[k] · t, for Student's t with df[k]. The cost is O(KD) a step.
+
+    Args:
+        location: shape (K,) or (K, D), for independent columns.
+        scale: like `location`, or one number. The variance is scale² · df / (df - 2).
+        df: the degrees of freedom, likewise. The law tends to the normal one as they grow.
+
+    >>> StudentT([0.0, 0.0], [1.0, 3.0], df=4.0).num_states
+    2
+    """
+
+    location: Float[Array, "K *event"]
+    _scale: Positive
+    _df: Positive
+
+    def __init__(self, location: Any, scale: Any, df: Any) -> None:
+        self.location = to_device(per_state(location, "location"))
+        self._scale = Positive(per_state(scale, "scale", self.location.shape), "scale")
+        self._df = Positive(per_state(df, "df", self.location.shape), "df")
+
+    @property
+    def scale(self) -> Float[Array, "K *event"]:
+        return self._scale.value
+
+    @property
+    def df(self) -> Float[Array, "K *event"]:
+        return self._df.value
+
+    def log_prob(self, y: Array) -> Array:
+        return densities.student_t(y, self.location, self.scale, self.df)
+
+    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+        df = self.df[states]
+        return self.location[states] + self.scale[states] * jax.random.t(key, df, df.shape)
+
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        z, df = self._standardised(y[None]), self.columns(self.df)
+        # Each form loses its digits where its argument nears 1.
+        near = z * z < 1
+        halves = jnp.where(near, 0.5, df / 2), jnp.where(near, df / 2, 0.5)
+        mass = jax.scipy.special.betainc(*halves, jnp.where(near, z * z, df) / (df + z * z))
+        tail = jnp.where(near, 1 - mass, mass) / 2
+        return (jnp.where(z < 0, tail, 1 - tail),) * 2
+
+    def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        variance = jnp.where(self.df > 2, self.scale**2 * self.df / (self.df - 2), jnp.inf)
+        return self.columns(self.location), self.columns(variance)
+
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+        seen, y = self.observed(y)
+        z, df = self._standardised(y), self.columns(self.df)
+        # An entry is normal with a hidden precision, and this is its expectation.
+        precision = (df + 1) / (df + z * z)
+        before, after = densities.digamma_gap(df / 2), densities.digamma_gap((df + 1) / 2)
+        misfit = densities.deviance(jnp.ones_like(df), precision, jnp.log(precision))
+        # The derivatives in log df.
+        slope = df / 2 * (before[0] - after[0] - misfit)
+        bend = (before[1] - after[1]) / 2 + (precision - 1) ** 2 / (df + 1)
+        terms = precision, precision * z, precision * z * z, slope, slope + df**2 / 2 * bend
+        return self.totals(weights, seen, *terms)
+
+    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+        location, scale, floor = self._estimates(statistics, frozen)
+        slope, curvature = statistics[4:]
+        df = self.df * jnp.exp(ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0))
+        df = jnp.clip(df, jnp.minimum(self.df, _LEAST_DF), jnp.maximum(self.df, _MOST_DF))
+        scale = Positive(jnp.maximum(scale, floor), "scale")
+        return replace(self, location=location, _scale=scale, _df=Positive(df, "df"))
+
+    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+        _, scale, floor = self._estimates(statistics, frozenset())
+        return jnp.any(self.columns((scale < 2 * floor) & (statistics[0] > NO_WEIGHT)), (1, 2))
+
+    def units(self, spread: Any) -> dict[str, Any]:
+        return {"location": self.scale}
+
+    @classmethod
+    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+        return cls(*pooled(y, num_states), df=8.0)
+
+    def _standardised(self, y: Array) -> PerColumn:
+        return (y - self.columns(self.location)) / self.columns(self.scale)
+
+    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
+        weight, precision, first, second = statistics[:4]
+        shift = ratio(first, precision, 0) * ("location" not in frozen)
+        # Dividing by the precisions has the same fixed point as by the weights, and is faster.
+        variance = self.scale**2 * gaussian.less(ratio(second, precision, 1), shift**2)
+        location = self.location + shift * self.scale
+        return location, jnp.sqrt(variance), gaussian.scale_floor(weight, location, variance)[None]
