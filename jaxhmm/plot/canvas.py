@@ -1,11 +1,12 @@
 """What the figures share: axes, colours, legends, and the reduction of long series."""
 
+import datetime
 from collections.abc import Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from matplotlib import patches, pyplot, ticker
+from matplotlib import dates, patches, pyplot, ticker
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_rgba_array
@@ -55,7 +56,11 @@ def time_axes(ax: Axes | None, time: Any, length: int) -> tuple[Axes, np.ndarray
     ax = ax or new_axes(8, 2.8)
     ax.set_xmargin(0.005)
     if time is not None:
-        return ax, np.asarray(time)
+        time = np.asarray(time)
+        if time.dtype.kind == "M" or isinstance(time[0], datetime.date):
+            ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        return ax, time
     ax.set_xlabel("step")
     ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.xaxis.set_major_formatter("{x:,.0f}")

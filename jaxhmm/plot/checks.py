@@ -52,6 +52,11 @@ def residuals(values: Any, *, ax: Axes | None = None) -> Axes:
     ax.fill_between(quantiles, *band, color=GREY, alpha=0.25, linewidth=0)
     ax.plot(quantiles, quantiles, color=GREY, linewidth=1)
     ax.plot(quantiles, ordered[ranks], ".", color=COLOURS[0], markersize=4)
+    for end, marker, height in ((-np.inf, "v", 0.02), (np.inf, "^", 0.98)):
+        # Data that the model rules out has no place on the axis, and is marked at its edge.
+        if len(places := quantiles[ordered[ranks] == end]):
+            edge = {"transform": ax.get_xaxis_transform(), "color": COLOURS[5]}
+            ax.plot(places, np.full(len(places), height), marker, **edge)
     ax.set(xlabel="normal quantile", ylabel="pseudo-residual")
     return ax
 

@@ -98,4 +98,7 @@ def path(
         ax.plot(*outline(time, truth), color="#333333", linewidth=0.6, label="truth")
     ax.plot(*outline(time, mean), color=colour, linewidth=1.3, label=label, gid="path")
     ax.set_ylabel("state")
-    return side_legend(ax)
+    # Left to itself, matplotlib would drop a label that begins with an underscore.
+    entries = ax.get_legend_handles_labels()[0]
+    entries += [line for line in ax.lines if line.get_gid() == "path" and line not in entries]
+    return side_legend(ax, entries, [entry.get_label() for entry in entries])

@@ -33,6 +33,20 @@ def test_names_stay_text(ax):
     assert [text.get_text() for text in ax.get_legend().get_texts()] == names
 
 
+def test_a_label_with_an_underscore_is_kept(ax):
+    plot.path([0, 1], label="_mine", ax=ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_mine"]
+
+
+def test_a_sticky_state_does_not_look_absorbing(ax):
+    plot.transitions([[0.9996, 0.0004], [0, 1]], ax=ax)
+    assert {text.get_text() for text in ax.texts} == {"0", "1", ">0.999", "0.0004", "1.000"}
+
+
+def test_an_infinite_residual_is_shown(ax):
+    assert plot.residuals([0.0, 1.0, np.inf], ax=ax).lines[-1].get_marker() == "^"
+
+
 def test_a_crowded_diagram_becomes_a_heat_map(ax):
     assert not plot.transitions(np.eye(6)[[1, 2, 3, 4, 5, 0]], ax=ax).images
     assert plot.transitions(np.full((6, 6), 1 / 6), ax=ax).images
