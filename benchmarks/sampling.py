@@ -9,6 +9,7 @@ import resource
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -25,6 +26,8 @@ GROUP, KEY = "Sampling", jax.random.key(0)
 # The offset, coefficient and stationary scale of two units of the linear-track recording.
 UNITS = {27: (-5.3, 0.93, 3.1), 15: (-1.05, 0.93, 0.6)}
 SPIKES = (-2.0, 0.95, 1.0)
+# The runs of ULA are short, since only their steps are timed.
+warnings.filterwarnings("ignore", "In sample_paths.*(step_size.*did not mix|too few)")
 
 
 def run(peers):

@@ -62,6 +62,7 @@ def test_a_level_that_moves_as_one_is_not_pinned():
     assert samples.acceptance > 0.99
 
 
+@pytest.mark.filterwarnings("ignore:.*did not mix")
 def test_windows_and_devices_change_nothing(float64):
     y = np.random.default_rng(0).poisson(1, (301, 2))
     options = {"sampler": jh.BlockHMC(block_length=16), "num_steps": 40}

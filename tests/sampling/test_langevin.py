@@ -5,6 +5,9 @@ import pytest
 import jaxhmm as jh
 from jaxhmm import dynamics, observations
 
+# Most runs here are short, and are wanted for their iterates.
+pytestmark = pytest.mark.filterwarnings("ignore:.*did not mix")
+
 KEY = jax.random.key(0)
 STEPS, COPIES = 120, 64
 # Its errors decay by this factor a step.
@@ -51,7 +54,9 @@ def test_effective_size_of_a_known_autoregression():
     options = {"init": START, "windows": None, "num_chains": 2}
     samples = jh.sample_paths(model, Y, KEY, 2500, sampler=jh.ULA(0.2), **options)
     np.testing.assert_allclose(np.median(samples.effective_size), 5000 * 0.4 / 1.6, rtol=0.05)
-    slow = jh.sample_paths(model, Y, KEY, 400, sampler=jh.ULA(1e-3), keep=jh.Draws(), **options)
+    with pytest.warns(RuntimeWarning, match="400 draws with step_size=0.001 did not mix") as caught:
+        slow = jh.sample_paths(model, Y, KEY, 400, sampler=jh.ULA(1e-3), keep=jh.Draws(), **options)
+    assert caught[0].filename == __file__
     assert np.median(slow.effective_size) < 10
     assert not slow.converged
     halves = slow.draws.reshape(4, 200, STEPS, COPIES).astype(float)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 SETUP = """
 import jax, numpy as np, jaxhmm as jh
@@ -33,6 +34,7 @@ np.savez(f"{{folder}}/{{rank}}", mean=samples.mean.addressable_shards[0].data, d
 """
 
 
+@pytest.mark.filterwarnings("ignore:.*did not mix")
 def test_two_processes_agree_with_one(tmp_path):
     y = np.random.default_rng(0).random((200, 2)) < 0.3
     with socket.socket() as probe:

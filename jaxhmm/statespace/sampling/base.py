@@ -19,7 +19,11 @@ Survey = Callable[[Callable[[Window, Path, Any], PyTree], Any], PyTree]
 
 
 class AbstractSampler(eqx.Module):
-    """A Markov kernel on paths. Its state is a path, and a pytree of arrays with time first."""
+    """A Markov kernel on paths. Its state is a path, and a pytree of arrays with time first.
+
+    A new sampler gives `adjusted`, `reach` and `step`. It draws only from the `noise` that it is
+    handed, and moves only the rows in `window.free`. Windows, devices and moments then follow.
+    """
 
     # Whether a Metropolis test makes the posterior its exact stationary law.
     adjusted: eqx.AbstractClassVar[bool]
@@ -27,24 +31,24 @@ class AbstractSampler(eqx.Module):
     copies: ClassVar[int] = 1
 
     @property
-    @abc.abstractmethod
     def needs_mode(self) -> bool:
-        """Whether `prepared` or `init` reads the MAP path."""
+        """Whether `prepared` or `init` reads the MAP path, which must then be found."""
+        return True
 
     @property
     @abc.abstractmethod
     def reach(self) -> int:
-        """How many rows on each side one step of a prepared sampler reads."""
-
-    @abc.abstractmethod
-    def prepared(self, problem: Problem, survey: Survey) -> Self:
-        """The sampler with every setting chosen that the user left open."""
+        """How many rows on each side one step reads, once prepared. A gradient reads one."""
 
     @abc.abstractmethod
     def step(
         self, window: Window, x: Path, tuning: PyTree, noise: Noise, rate: Float[Array, ""]
     ) -> tuple[Path, PyTree, Float[Array, "T #d"] | None]:
         """The next path, the tuning adapted at `rate`, and each row's chance of acceptance."""
+
+    def prepared(self, problem: Problem, survey: Survey) -> Self:
+        """The sampler with every setting chosen that the user left open."""
+        return self
 
     def init(self, window: Window, mode: Path) -> PyTree:
         """The tuning that each row starts with."""

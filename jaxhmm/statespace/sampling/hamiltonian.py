@@ -1,7 +1,6 @@
 """Hamiltonian Monte Carlo on blocks of time: the default sampler."""
 
 import math
-import numbers
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -16,13 +15,15 @@ from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
 from jaxhmm.statespace.sampling.blocks import Blocks
+from jaxhmm.statespace.sampling.draws import require_count
 from jaxhmm.statespace.sampling.metric import Metric, correlation_length, multiply
 from jaxhmm.statespace.sampling.noise import Noise
 
 # The length of a trajectory. On a normal law π/2 gives an independent draw; a little more makes up
 # for rejections and frozen rows, without slowing the second moments.
 _ANGLE = 1.9
-_ACCEPTANCE = 0.85
+# High, since a leapfrog step costs little beside the factorisation and the Metropolis test.
+_ACCEPTANCE = 0.92
 _FIRST_LEAPFROGS, _MOST_LEAPFROGS = 4, 64
 # A block's length in correlation lengths, and in rows where those cannot be measured.
 _BLOCK_SPAN, _TRACED_BLOCK = 4, 128
@@ -67,16 +68,10 @@ class BlockHMC(AbstractSampler):
     def __init__(self, block_length: int | None = None, num_leapfrogs: int | None = None) -> None:
         settings = (("block_length", block_length, 2), ("num_leapfrogs", num_leapfrogs, 1))
         for name, value, least in settings:
-            if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
-                raise ValueError(
-                    f"{name} is {value!r}, but it must be a whole number from {least} up, or None."
-                )
+            if value is not None:
+                require_count(value, name, least)
         self.block_length, self.num_leapfrogs, self._uncut = block_length, num_leapfrogs, False
         self._leapfrogs = np.asarray(num_leapfrogs or _FIRST_LEAPFROGS, np.int32)
-
-    @property
-    def needs_mode(self) -> bool:
-        return True
 
     @property
     def reach(self) -> int:
@@ -89,9 +84,7 @@ class BlockHMC(AbstractSampler):
             rows = _TRACED_BLOCK if is_traced(memory) else _BLOCK_SPAN * float(memory)
             length = 1 << math.ceil(math.log2(min(max(rows, 16), 8 * problem.max_length)))
         # Where the whole path moves as one, a single frozen row would pin it.
-        uncut = (
-            2 * length >= problem.steps and self.block_length is None
-        ) or length > problem.steps
+        uncut = length > problem.steps or (not self.block_length and 2 * length >= problem.steps)
         whole = 1 << (problem.steps - 1).bit_length()
         return self.replace(block_length=whole if uncut else length, _uncut=uncut)
 
@@ -136,8 +129,9 @@ class BlockHMC(AbstractSampler):
         step = jnp.exp(blocks.total(where_rows(window.free, tuning.log_step)) / sizes)
         # While it adapts, a block tries its own step, even if the others need more leapfrogs.
         most = jnp.asarray(self._leapfrogs, x.dtype)
-        counts = jnp.where(adapting, jnp.minimum(jnp.ceil(_ANGLE / step - 0.01), most), most)
-        step = jnp.minimum(step, _ANGLE / counts) * (0.75 + block_noise.uniform(columns, 1) / 2)
+        counts = jnp.where(adapting, jnp.clip(jnp.round(_ANGLE / step), 1, most), most)
+        step = jnp.where(adapting, step, jnp.minimum(step, _ANGLE / most))
+        step *= 0.75 + block_noise.uniform(columns, 1) / 2
 
         reference = window.curvature(x)._replace(**tuning.curvature)
         pull = tuning.slope + multiply(reference, x - tuning.anchor)
@@ -184,10 +178,9 @@ def _trajectory(
 
     z, last = jax.lax.fori_loop(0, steps.most, leapfrog, (start, first))
     # As a product, since XLA's own sum over a leading axis is ten times slower on the CPU.
-    gain = ((last - first) * (last + first)).reshape(len(z), -1)
-    return x + metric.colour(z - start), einsum("l,lk->k", jnp.ones(len(z)), gain).reshape(
-        z.shape[1:]
-    ) / 2
+    terms = ((last - first) * (last + first) / 2).reshape(len(z), -1)
+    gain = einsum("l,lk->k", jnp.ones(len(z)), terms).reshape(z.shape[1:])
+    return x + metric.colour(z - start), gain
 
 
 def _measure(window: Window, x: Path, log_step: Float[Array, "T #d"]) -> Tuning:

@@ -14,7 +14,6 @@ from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.blocks import Blocks
 
 White = Float[Array, "L B d"]
-_MOST_TERMS = 12
 
 
 class Metric(NamedTuple):
@@ -88,8 +87,6 @@ def correlation_length(window: Window, curvature: Curvature) -> Float[Array, ""]
 
 def _contract(first: Array, second: Array, axis: int) -> Array:
     """The sum of products along `axis`. Written out, a short sum is several times faster."""
-    if first.shape[axis] > _MOST_TERMS:
-        return jnp.sum(first * second, axis)
     part = functools.partial(jax.lax.index_in_dim, axis=axis, keepdims=False)
     terms = [part(first, k) * part(second, k) for k in range(first.shape[axis])]
     return sum(terms[1:], terms[0])
@@ -111,9 +108,12 @@ def _recur(gain: Array, drive: Array, reverse: bool = False) -> Array:
 def _cholesky(stack: Float[Array, "L d d B"]) -> Float[Array, "L d d B"]:
     """Lower factors, and zeros for zeros. LAPACK would take the matrices one at a time."""
 
-    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+    def eliminate(state: tuple[Array, Array], k: Array) -> tuple[tuple, Array]:
+        # A column is taken out a turn late, or XLA would repeat its root for each of d² entries.
+        rest = state[0] - state[1][:, :, None] * state[1][:, None]
         pivot = rest[:, k, k]
-        column = rest[:, k] * jnp.where(pivot > 0, jax.lax.rsqrt(pivot), 0)[:, None]
-        return rest - column[:, :, None] * column[:, None], column
+        column = rest[:, k] / jnp.where(pivot > 0, jnp.sqrt(pivot), jnp.inf)[:, None]
+        return (rest, column), column
 
-    return jnp.moveaxis(jax.lax.scan(eliminate, stack, jnp.arange(stack.shape[1]))[1], 0, 2)
+    start = stack, jnp.zeros_like(stack[:, 0])
+    return jnp.moveaxis(jax.lax.scan(eliminate, start, jnp.arange(stack.shape[1]))[1], 0, 2)

@@ -23,7 +23,14 @@ from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
 from jaxhmm.statespace.sampling.run import Progress, Run, lay_out, prepare, schedule
-from jaxhmm.statespace.sampling.samples import FEWEST_DRAWS, Samples, Tally, health, summarise
+from jaxhmm.statespace.sampling.samples import (
+    FEWEST_DRAWS,
+    Samples,
+    Tally,
+    health,
+    report,
+    summarise,
+)
 from jaxhmm.statespace.sampling.start import blank_chain, start
 from jaxhmm.statespace.sampling.store import Store
 from jaxhmm.statespace.windows.driver import Driver
@@ -124,7 +131,7 @@ def sample_paths(
     state = Progress(np.int32(0 if earlier is None else times.first), sampler, chains, draws)
     state = run.finish_traced(state) if traced else run.finish(state, file, progress)
     samples = _conclude(driver, store, state, after, strains, keep)
-    samples.report()
+    report(samples)
     return samples
 
 

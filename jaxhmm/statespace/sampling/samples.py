@@ -75,6 +75,8 @@ class Samples(eqx.Module):
         step = getattr(self.sampler, "step_size", None)
         tuned = "the tuned step size"
         name = tuned if step is None else f"step_size={np.min(np.asarray(step)):.3g}"
+        if self.status == Health.UNMIXED and self.tally.draws < FEWEST_DRAWS:
+            return f"{self.tally.draws} draws did not mix, or are too few to show it. Run longer"
         return {
             Health.MIXED: "the chains mixed",
             Health.UNMIXED: (
@@ -91,17 +93,15 @@ class Samples(eqx.Module):
             ),
         }[Health(int(self.status))]
 
-    def report(self) -> None:
-        """Raises or warns if the moments cannot be used."""
-        if is_traced(self.status):
-            return
-        message = f"In sample_paths, {self.reason}."
-        if self.status == Health.DIVERGED:
-            raise ValueError(message)
-        # Short and unadjusted runs are often wanted for their iterates alone.
-        trusted = self.sampler.adjusted and self.tally.draws >= 10 * FEWEST_DRAWS
-        if self.status == Health.FROZEN or (self.status == Health.UNMIXED and trusted):
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+def report(samples: Samples) -> None:
+    """Raises or warns, at the user's call, if the moments cannot be used."""
+    if is_traced(samples.status) or int(samples.status) == Health.MIXED:
+        return
+    message = f"In sample_paths, {samples.reason}."
+    if int(samples.status) == Health.DIVERGED:
+        raise ValueError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def strain(window: Window, x: Path, stiffness: Array) -> Float[Array, ""]:
@@ -133,7 +133,7 @@ def summarise(window: Window, state: tuple, tally: Tally, index: Array) -> tuple
     stiffness, zeros = window.stiffness(mean), jnp.zeros_like(std)
     # A posterior variance is at least the reciprocal of the curvature.
     least = jnp.where(count >= FEWEST_DRAWS, jnp.minimum(1e-6 * count, 1e-2) / stiffness, 0)
-    report = {
+    totals = {
         "frozen": largest([chain.squares < count * least for chain in own]),
         "r_hat": average(r_hat),
         "worst_r_hat": largest([r_hat]),
@@ -142,11 +142,11 @@ def summarise(window: Window, state: tuple, tally: Tally, index: Array) -> tuple
     if chains[0].acceptance is None:
         # Without a Metropolis test, nothing else shows that a step is unstable.
         paths = jnp.stack([mean + std, *(chain.x for chain in chains)])
-        report["strain"] = jax.lax.map(lambda x: strain(window, x, stiffness), paths).max()
-        report["acceptance"] = average(zeros + 1)
+        totals["strain"] = jax.lax.map(lambda x: strain(window, x, stiffness), paths).max()
+        totals["acceptance"] = average(zeros + 1)
     else:
-        report["acceptance"] = sum(average(c.acceptance) for c in chains) / (len(chains) * count)
-    return (results, None), jax.tree.map(lambda part: part.astype(std.dtype), report)
+        totals["acceptance"] = sum(average(c.acceptance) for c in chains) / (len(chains) * count)
+    return (results, None), jax.tree.map(lambda part: part.astype(std.dtype), totals)
 
 
 def health(totals: Any, rows: Any, first_strain: Any) -> Int[Any, ""]:
