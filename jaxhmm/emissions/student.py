@@ -61,7 +61,10 @@ class StudentT(AbstractEntrywise):
         halves = jnp.where(near, 0.5, df / 2), jnp.where(near, df / 2, 0.5)
         mass = jax.scipy.special.betainc(*halves, jnp.where(near, z * z, df) / (df + z * z))
         tail = jnp.where(near, 1 - mass, mass) / 2
-        return (jnp.where(z < 0, tail, 1 - tail),) * 2
+        # The beta function loses its digits at a large df too, where the law is nearly normal.
+        normal = jax.scipy.special.ndtr(z * (1 - 0.25 / df) / jnp.sqrt(1 + z * z / (2 * df)))
+        close = df**3 * jnp.finfo(df.dtype).eps > 1
+        return (jnp.where(close, normal, jnp.where(z < 0, tail, 1 - tail)),) * 2
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         variance = jnp.where(self.df > 2, self.scale**2 * self.df / (self.df - 2), jnp.inf)

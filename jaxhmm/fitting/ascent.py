@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting import freedom
-from jaxhmm.fitting.runs import BLOCK, History, Run, block_size, check_limits
+from jaxhmm.fitting.runs import BLOCK, History, Run, block_size
 
 Objective = Callable[[Any, PyTree, PyTree], tuple[Float[Array, ""], PyTree]]
 """(model, data, carry) -> (log-likelihood, carry). The carry is a warm start for the next call."""
@@ -88,9 +88,6 @@ def ascend(
     With a key to `shuffle` by, the leaves of `data` are stacks of minibatches, and a step is one
     pass over them. If the start has no finite value, it is returned with that value.
     """
-    check_limits(max_steps, tol)
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
     real: Any = float_dtype().type
     zero, no = cast(Array, np.int32(0)), cast(Array, np.False_)
     free, fixed = freedom.split(model, frozen)

@@ -165,11 +165,15 @@ def _unseen(start: HMM, fitted: HMM) -> list[str]:
         logs = [part.raw if isinstance(part, bounded) else np.zeros(1) for part in parts]
         return [(np.max(x, 0) < -FAR / 2) | (np.min(x, 0) > FAR / 2) for x in map(np.asarray, logs)]
 
-    both = zip(leaf_names(fitted.emission), impossible(start), impossible(fitted), strict=True)
-    return [
-        f"The data never shows an outcome that emission.{name} allowed"
-        + (f", at index {np.flatnonzero(new & ~old).tolist()} of its last axis" if new.ndim else "")
-        + ". New data that does will have log-likelihood -inf; pass prior= to keep it finite."
-        for name, old, new in both
-        if np.any(new & ~old)
-    ]
+    notes = []
+    for name, old, new in zip(
+        leaf_names(fitted.emission), impossible(start), impossible(fitted), strict=True
+    ):
+        if np.any(new & ~old):
+            place = f", at index {np.flatnonzero(new & ~old).tolist()} of its last axis"
+            notes.append(
+                f"The data never shows an outcome that emission.{name} allowed{place * new.ndim}. "
+                "New data that does will have log-likelihood -inf; pass prior= to keep it finite. "
+                "Symbols are numbered from 0, as by jaxhmm.Labels."
+            )
+    return notes

@@ -18,7 +18,7 @@ from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.ascent import ascend
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import check_whole
+from jaxhmm.fitting.runs import check_limits, check_whole
 from jaxhmm.fitting.statespace import fit_state_space
 from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
@@ -77,6 +77,9 @@ def fit_gradient(
     >>> round(float(fit_gradient(start, [2, 4, 3]).model.emission.rate[0]), 2)
     3.0
     """
+    check_limits(max_steps, tol)
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
     if isinstance(model, StateSpaceModel):
         if stationary or not (labels is None and batch_size is None and schedule is None):
             raise ValueError("labels, stationary, batch_size and schedule are for an HMM only.")

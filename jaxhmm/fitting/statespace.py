@@ -17,7 +17,7 @@ from jaxhmm.core.names import leaf_names
 from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
 from jaxhmm.fitting.ascent import Ascent, ascend
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run, check_limits
+from jaxhmm.fitting.runs import Run
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
@@ -54,8 +54,7 @@ def fit_state_space(
     problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
     frozen |= _undetermined(model, problem, frozen)
     tractable = problem.separable or problem.dim <= DENSE_LIMIT
-    _check(problem, optimizer, method, prior, tractable)
-    check_limits(max_steps, tol)
+    _check(problem, method, prior, tractable)
     data, seed = (
         marginal.Trials.of(problem, mesh),
         read_key(jax.random.key(0) if key is None else key, 1)[0],
@@ -129,7 +128,7 @@ def _pace(problem: Problem) -> float:
     return float(np.clip(2 / np.sqrt(problem.steps), 0.003, 0.05))
 
 
-def _check(problem: Problem, optimizer: Any, method: Any, prior: Any, tractable: bool) -> None:
+def _check(problem: Problem, method: Any, prior: Any, tractable: bool) -> None:
     if method not in _METHODS:
         raise ValueError(f"method is {method!r}, but it must be one of {_METHODS}.")
     if method == "laplace" and not tractable:
@@ -137,8 +136,6 @@ def _check(problem: Problem, optimizer: Any, method: Any, prior: Any, tractable:
             f"method='laplace' takes at most {DENSE_LIMIT} states that interact, but model has "
             f"{problem.dim}. Leave method out, to fit by samples."
         )
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
     if not (prior is None or callable(prior)):
         raise ValueError(
             "For a StateSpaceModel, prior must be a function from a model to a number."

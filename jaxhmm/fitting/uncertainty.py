@@ -71,17 +71,20 @@ def standard_errors(
             f"Standard errors are limited to {_MOST_PARAMETERS} parameters, but there are "
             f"{coordinates.size}. Refit with some of them frozen."
         )
-    jacobian = meanwhile(lambda: _jacobian(coordinates, constraint))
+    exact = coordinates.moved(np.zeros(coordinates.size))
+    near = jax.tree.map(_off_boundary, exact, is_leaf=lambda x: isinstance(x, AbstractParameter))
+    jacobian = meanwhile(lambda: _jacobian(near, coordinates, constraint))
     information = measure(coordinates) if coordinates.size else Information(*np.zeros((2, 0, 0)))
     # Nothing can be said of a plain number whose part does not give its units.
     measured = coordinates.units[coordinates.free] != 1
     least = np.where(coordinates.logarithmic, _LEAST_INFORMATION, measured * _NO_INFORMATION)
     inside = np.abs(np.diagonal(information.matrix)) > least
-    sure, unsure = _factors(information, inside)
+    far = coordinates.slope(jax.tree.map(np.not_equal, exact, near)) != 0
+    sure, unsure = (rows * ~far for rows in _factors(information, inside))
 
     def error(slopes: Float[np.ndarray, "P *shape"]) -> Float[np.ndarray, "*shape"]:
         variance, doubt = (np.sum(np.tensordot(x, slopes, 1) ** 2, 0) for x in (sure, unsure))
-        doubt += np.sum(slopes[~inside] ** 2, 0) / _LEAST_INFORMATION
+        doubt += np.sum(slopes[~inside | far] ** 2, 0) / _LEAST_INFORMATION
         return np.sqrt(np.where(doubt > variance, np.nan, variance))
 
     return _namespace(jax.tree.map(error, jacobian.result()))
@@ -108,13 +111,8 @@ def _factors(
     return rows[sound], rows[~sound]
 
 
-def _jacobian(coordinates: Coordinates, constraint: Callable | None) -> dict:
+def _jacobian(model: Any, coordinates: Coordinates, constraint: Callable | None) -> dict:
     """For each argument of the model, its derivatives by the coordinates, which come first."""
-    model = jax.tree.map(
-        _off_boundary,
-        coordinates.moved(np.zeros(coordinates.size)),
-        is_leaf=lambda part: isinstance(part, AbstractParameter),
-    )
     with jax.enable_x64(True):
         directions = coordinates.changes(np.eye(coordinates.size))
         return jax.device_get(_changes(model, directions, constraint))

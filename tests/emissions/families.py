@@ -83,7 +83,8 @@ def _vectors(e, k, y, inputs):
     gaps = y - np.reshape(mean, (-1, size))
     for seen in filter(np.any, np.unique(~np.isnan(y), axis=0)):
         rows = np.all(np.isnan(y) != seen, 1)
-        law = stats.multivariate_normal(cov=covariance[seen][:, seen])
+        factor = np.linalg.cholesky(covariance[seen][:, seen])
+        law = stats.multivariate_normal(cov=stats.Covariance.from_cholesky(factor))
         totals[rows] = law.logpdf(gaps[rows][:, seen])
     return totals
 

@@ -117,6 +117,8 @@ def test_features_together(index):
             assert found == pytest.approx((above - below) / 2e-5, rel=2e-3, abs=2e-3)
 
         fit = jh.fit_em(hmm, ys, 5, 0, prior=0.1 if rng.random() < 0.3 else None, **options)
-        assert fit.log_likelihood == pytest.approx(exact(fit.model), rel=10 * tolerance)
+        # A covariance at its floor keeps few digits of its least eigenvalue when it is read back.
+        slack = 1e3 if fit.collapsed else 10
+        assert fit.log_likelihood == pytest.approx(exact(fit.model), rel=slack * tolerance)
         assert fit.history[-1] > fit.history[0]
         assert fit.collapsed or np.all(np.diff(fit.history) > -1e-5 * case.steps)

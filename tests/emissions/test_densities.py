@@ -84,3 +84,11 @@ def test_an_entry_that_no_state_can_emit_is_named():
     y = Sequences([[[1, 0], [0, 0]], [[np.nan, 0], [1, 1]]])
     assert emission.why_impossible(y).startswith("y[1][1] in column 1 is 1, which no state can")
     assert emission.why_impossible(y.with_values(0 * y.values)) == ""
+
+
+def test_student_t_from_heavy_tails_to_normal(precision):
+    df, z = np.array([1, 2.5, 30, 150, 300, 1e4, 1e7]), np.linspace(-4, 0, 9)[None]
+    emission = emissions.StudentT(0 * df, 1.0, df)
+    density, (below, _) = jax.jit(lambda e, z: (e.log_density(z), e.cdf(z)))(emission, z)
+    np.testing.assert_allclose(density, stats.t.logpdf(z, df[:, None]), 1e-5)
+    np.testing.assert_allclose(below[:, 0], stats.t.cdf(z, df[:, None]), 2e-3)

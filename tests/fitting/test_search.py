@@ -87,6 +87,10 @@ def test_the_offset_of_a_covariate_does_not_matter(three_levels, key):
     near, far = (jh.fit(y, emissions.Normal, 3, key, inputs=x, num_starts=4) for x in (u, u + 1000))
     assert far.log_likelihood == pytest.approx(near.log_likelihood, abs=0.02)
     assert far.log_likelihood == pytest.approx(float(far.model.log_likelihood(y, inputs=u + 1000)))
+    # At a covariate of 0 the moves are all but certain, and their errors would mean nothing.
+    errors = far.standard_errors().transition
+    assert np.isnan(errors.baseline[np.asarray(far.model.transition.baseline) < 1e-14]).all()
+    assert np.isnan(errors.baseline).any() and np.isfinite(errors.coefficients).any()
 
 
 def test_frozen_parameters_keep_their_values_and_their_states(three_levels, key):
