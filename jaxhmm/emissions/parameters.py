@@ -75,10 +75,6 @@ class Anchor(AbstractParameter):
     def value(self) -> Float[Array, "*shape"]:
         return self.raw
 
-    @property
-    def num_free(self) -> int:
-        return 0
-
 
 def select_rows(laws: Probabilities, rows: np.ndarray) -> Probabilities:
     """Some of `laws`. Their structural zeros go with them, and no other zero becomes one."""

@@ -69,7 +69,8 @@ class PoissonRegression(AbstractEmission):
         return poisson_cdf(y[None], self.moments(inputs)[0])
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        return (jnp.exp(self._log_rates(inputs)),) * 2
+        rates = jnp.exp(self._log_rates(inputs))
+        return rates, rates
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
         """The derivatives that `numerical.newton_change` takes, for each state and column."""

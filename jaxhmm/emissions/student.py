@@ -64,7 +64,8 @@ class StudentT(AbstractEntrywise):
         # The beta function loses its digits at a large df too, where the law is nearly normal.
         normal = jax.scipy.special.ndtr(z * (1 - 0.25 / df) / jnp.sqrt(1 + z * z / (2 * df)))
         close = df**3 * jnp.finfo(df.dtype).eps > 1
-        return (jnp.where(close, normal, jnp.where(z < 0, tail, 1 - tail)),) * 2
+        below = jnp.where(close, normal, jnp.where(z < 0, tail, 1 - tail))
+        return below, below
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         variance = jnp.where(self.df > 2, self.scale**2 * self.df / (self.df - 2), jnp.inf)

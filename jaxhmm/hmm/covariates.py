@@ -58,7 +58,7 @@ def move_step(moves: Any, statistics: Any, frozen: frozenset[str]) -> Any:
         derivatives = sums[:, :, 0, 0].ravel(), hessian, squares.ravel()
         return numerical.newton_change(derivatives, free.ravel()).reshape(free.shape)
 
-    change = jax.vmap(row)(sums, power, free)
+    change = jax.vmap(row)(sums, power, jnp.asarray(free))
     slopes = change[..., 1:][moving].reshape(moves._coefficients.shape)
     new = moves._baseline.raw + change[..., 0], moves._coefficients + slopes
     return eqx.tree_at(lambda m: (m._baseline.raw, m._coefficients), moves, new)
