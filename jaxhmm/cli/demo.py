@@ -6,16 +6,17 @@ from jaxtyping import PRNGKeyArray
 
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations, plot
-from jaxhmm.cli.background import meanwhile
 from jaxhmm.cli.output import Report
+from jaxhmm.fitting.runs import meanwhile
 
 _STEPS, _SHOWN = 4000, 600
 
 
 def run_demo(seed: int) -> Report:
     keys = jax.random.split(jax.random.key(seed), 4)
-    with meanwhile(lambda: _firing_rate(keys[2], keys[3])) as second_half:
-        report = _regimes(keys[0], keys[1])
+    # Nearly all of the time is compilation, which two cores can share.
+    second_half = meanwhile(lambda: _firing_rate(keys[2], keys[3]))
+    report = _regimes(keys[0], keys[1])
     lines, columns = second_half.result()
     report.lines += ["", *lines]
     report.columns |= columns

@@ -5,9 +5,9 @@ from jaxtyping import PRNGKeyArray
 
 import jaxhmm as jh
 from jaxhmm import emissions, plot
-from jaxhmm.cli.background import meanwhile
 from jaxhmm.cli.output import Report, first_sequence
 from jaxhmm.cli.tables import Table
+from jaxhmm.fitting.runs import meanwhile
 
 FAMILIES = {
     "normal": emissions.Normal,
@@ -18,7 +18,9 @@ FAMILIES = {
     "bernoulli": emissions.Bernoulli,
     "gamma": emissions.Gamma,
     "von-mises": emissions.VonMises,
+    "student-t": emissions.StudentT,
     "regression": emissions.Regression,
+    "poisson-regression": emissions.PoissonRegression,
 }
 
 
@@ -36,8 +38,8 @@ def fit_hmm(
 def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
     """The Viterbi path and the smoothed probabilities."""
     y, inputs = table.y, table.inputs
-    with meanwhile(lambda: hmm.viterbi(y, inputs=inputs)) as best:
-        smoothed = hmm.smooth(y, inputs=inputs)
+    best = meanwhile(lambda: hmm.viterbi(y, inputs=inputs))  # The two compile side by side.
+    smoothed = hmm.smooth(y, inputs=inputs)
     scores = np.asarray(smoothed.log_likelihood, float)
     if np.isneginf(scores).any():
         raise ValueError(f"No path exists: sequence {scores.argmin() + 1} is impossible.")

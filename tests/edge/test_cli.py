@@ -45,6 +45,7 @@ def refusal(line, capsys):
 
 def test_demo():
     results = run("demo")
+    assert "did not mix" not in Path("out/summary.txt").read_text("utf-8")
     assert np.mean(results["state"] == results["true_state"]) > 0.95
     assert (
         0.92 < np.mean(abs(results["mean"] - results["true_path"]) < 1.96 * results["std"]) < 0.98
@@ -59,6 +60,7 @@ def test_regimes_config():
 
 def test_spikes_config():
     results = run("run", CONFIGS / "spikes.toml")
+    assert "the chains mixed" in Path("out/summary.txt").read_text("utf-8")
     exact = jh.map_path(jh.load("out/model.npz"), results["y0"]).path
     assert_allclose(results["map0"], np.ravel(exact), atol=0.02)
     assert 0.9 < np.mean(abs(results["mean0"] - results["truth0"]) < 1.96 * results["std0"]) < 0.99

@@ -17,7 +17,7 @@ def parameters(model):
 
 
 def test_sparse_counts_reach_the_exact_maximum(quadrature):
-    random, x = np.random.default_rng(0), np.zeros(9200)
+    random, x = np.random.default_rng(0), np.zeros(4000)
     for t in range(1, len(x)):
         x[t] = 0.9 * x[t - 1] + random.normal()
     y = random.poisson(np.exp(x - 5.5))

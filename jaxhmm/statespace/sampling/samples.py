@@ -80,8 +80,8 @@ class Samples(eqx.Module):
         return {
             Health.MIXED: "the chains mixed",
             Health.UNMIXED: (
-                f"{self.tally.draws} draws with {name} did not mix (see r_hat). Run longer, by "
-                "passing this result as init; or the posterior has several modes"
+                f"{self.tally.draws} draws with {name} did not mix (see r_hat). Run longer: a result "
+                "that is passed as init carries on. Or else the posterior has several modes"
             ),
             Health.FROZEN: (
                 f"part of the path hardly moved with {name}. Raise the step size, or use the "
