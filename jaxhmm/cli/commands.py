@@ -21,6 +21,9 @@ from jaxhmm.cli.output import FILES, Report, check_folder, write_report
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Markov models in JAX.")
 
+# What the library's messages call for, in the words of the command line.
+_HINTS = {"jax_enable_x64": "--float64, or float64 = true", "inputs=": "--input, or input = [...]"}
+
 DataFile = Annotated[Path, Argument(help="A CSV or .npy file, with time down the rows.")]
 Out = Annotated[Path, Option(help="The folder for the results.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results in the folder.")]
@@ -110,8 +113,8 @@ def execute(arguments: list[str]) -> int:
     except OSError as error:
         return _complain(f"{error.filename}: {error.strerror}." if error.filename else error, 1)
     except (ValueError, MemoryError) as error:
-        hint = " Here that is --float64, or float64 = true." * ("jax_enable_x64" in str(error))
-        return _complain(f"{error}{hint}", 1)
+        hints = (f" Here that is {hint}." for name, hint in _HINTS.items() if name in str(error))
+        return _complain(f"{error}{''.join(hints)}", 1)
 
 
 def _run(experiment: config.Experiment, folder: Path, out: Path, overwrite: bool) -> None:

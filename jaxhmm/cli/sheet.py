@@ -128,13 +128,14 @@ class Sheet:
     def _choose_columns(self) -> list[str]:
         layout, listing = self.layout, ", ".join(map(repr, self.names[:20]))
         chosen = layout.column or layout.others(self.names)
-        if not layout.column and (len(chosen) != 1 or not self.names[0]):
+        if not layout.column and len(chosen) != 1:
             raise ValueError(f"choose among its columns with --column: {listing}.")
         for name in [*chosen, *sorted(layout.named)]:
             if self.names.count(name) != 1:
                 count = "more than one" if name in self.names else "no"
                 numeric = layout.header and any(map(NUMBER.fullmatch, self.names))
                 remedy = " If they are data, give --no-header." * numeric
+                remedy += " If that is several names, give --delimiter." * (len(self.names) == 1)
                 if name == layout.sequence:
                     remedy += " For one sequence, give --sequence ''."
                 raise ValueError(f"it has {count} column {name!r}, among {listing}.{remedy}")

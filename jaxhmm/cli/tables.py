@@ -77,7 +77,10 @@ def read_table(path: Path, layout: Layout, labels: Labels | bool = False) -> Tab
             return _read_array(path, layout, labels)
         return _read_sheet(Sheet(path, layout), labels)
     except UnicodeError:
-        problem = f"it is not {layout.encoding} text. Give --encoding, such as cp1252 or utf-16."
+        problem = (
+            f"it is not {layout.encoding} text. Give --encoding, such as cp1252 or utf-16. If it "
+            "is a workbook or an archive, save it as plain CSV."
+        )
     except (ValueError, LookupError, csv.Error) as error:
         problem = str(error)
     except (EOFError, SyntaxError, TypeError, OverflowError, tokenize.TokenError):
@@ -148,7 +151,9 @@ def _read_numbers(sheet: Sheet, name: str) -> np.ndarray:
     index = cells.index(cell)
     remedy = f"Write it plainly, or give --missing {cell[:40]!r} if it marks a gap."
     if NUMBER.fullmatch(cell):
-        remedy = f"If that is a decimal mark, give --decimal {other_mark}"
+        remedy = f"Remove a mark of thousands; for a decimal mark, give --decimal {other_mark}"
+    elif cell == name:
+        remedy = "It repeats the header: delete the line."
     elif not any(cells[:index]):
         remedy += f" If it is the header, give --skip-rows {sheet.line(index) - 1}."
     sheet.refuse(index, f"has {cell[:40]!r} for {name!r}, not a number. {remedy}")

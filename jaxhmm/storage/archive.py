@@ -40,7 +40,7 @@ def save(model: Any, path: str | os.PathLike, *, metadata: dict | None = None) -
     Args:
         model: a chain, an HMM, a state-space model or a part of one. Of your own parts, only the
             arrays are saved.
-        metadata: anything that JSON can hold, for `jaxhmm.storage.load_metadata`.
+        metadata: a dictionary that JSON can hold, for `jaxhmm.storage.load_metadata`.
 
     >>> import tempfile, jaxhmm as jh
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -65,9 +65,13 @@ def write_model(model: Any, file: BinaryIO, metadata: dict | None) -> None:
             f"model is a {type(model).__name__}, and not a model. To save a fit, pass fit.model."
         )
     build(description, "model", arrays, model)  # Better to fail now than when it is loaded.
-    header = {"format": _FORMAT, "version": _VERSION, "model": description, "metadata": metadata}
+    header = {"format": _FORMAT, "version": _VERSION, "model": description}
+    try:
+        text = json.dumps(header | {"metadata": {**(metadata or {})}}, indent=1)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"metadata must be a dictionary that JSON can hold: {error}.") from None
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, indent=1))
+        archive.writestr(zipfile.ZipInfo(_HEADER), text)
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

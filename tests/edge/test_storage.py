@@ -56,6 +56,8 @@ MODELS = {
         emissions.Regression([0.0, 1.0], [[0.5], [-0.5]], [1.0, 4.0]),
         transitions.Logistic([[0.9, 0.1], [0.2, 0.8]], [[0, 1.5], [-1, 0]], columns=[0]),
     ),
+    "student": lambda: hmm(emissions.StudentT([0.0, 3.0], [1.0, 2.0], 4.0)),
+    "rates": lambda: hmm(emissions.PoissonRegression([0.0, 1.0], [[0.5], [-0.5]])),
     "dense": lambda: state_space(
         observations.Poisson(-2.0, LOADING, weights=np.ones((3, 2))),
         dynamics.LinearGaussian([[0.8, 0.3], [0, 0.5]], SPREAD),
@@ -143,6 +145,9 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         jh.save(broken, tmp_path / "model")
     with pytest.raises(ValueError, match=r"fit\.model"):
         jh.save({"a": 1}, tmp_path / "model")
+    for metadata in ([1, 2], {"a": np.zeros(2)}):
+        with pytest.raises(ValueError, match="metadata must be"):
+            jh.save(MODELS["chain"](), tmp_path / "model", metadata=metadata)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
     assert_same(jh.load(tmp_path / "model"), MODELS["chain"]())
 

@@ -59,6 +59,7 @@ def test_forms_that_read_as_they_are(read, content):
         ("level\n1.5\n\n-2.25\n", {}, "line 3 .*--blank-rows", {"blank_rows": "missing"}),
         ("level\n1.5\n\nNA\n-2.25\n", {}, "line 3 .*--blank-rows", {"blank_rows": "skip"}),
         (CLEAN.replace("2,", "2,?"), LEVEL, r"line 3 .*--missing '\?'", {"missing": ["?"]}),
+        ("day  level\n1  1.5\n2  NA\n3  -2.25", LEVEL, "--delimiter", {"delimiter": " "}),
         (CLEAN.encode("utf-16"), LEVEL, "--encoding", {"encoding": "utf-16"}),
         ("a,b;level\n1,0;1.5\n2,0;\n3,0;-2.25", LEVEL, "--delimiter", {"delimiter": ";"}),
     ],
@@ -79,6 +80,9 @@ def test_refusals_name_an_option_that_mends_them(read, content, options, message
         ("level,level\n1,2\n", LEVEL, "more than one column"),
         ("level\n", {}, "no rows"),
         ('note,level\n"a\nb",1\nc,1_0\n', LEVEL, "line 4 has '1_0'"),
+        (CLEAN * 2, LEVEL, "line 5 .*repeats the header"),
+        ('day,level\n1,"1,234"\n', LEVEL, "thousands"),
+        (b"PK\x03\x04\x86\xff", {}, "workbook"),
         ("level\n1\ninf\n", {}, "line 3 has 'inf'"),
         ("level\n1\n2-3\n", {}, "line 3 has '2-3'"),
         (CLEAN, {"input": ["level"]}, "line 3 .*covariate cannot be missing"),
@@ -91,6 +95,10 @@ def test_refusals_name_an_option_that_mends_them(read, content, options, message
 def test_other_refusals(read, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
+
+
+def test_an_unnamed_index_is_not_data(read):
+    assert read(",level\n0,1.5\n1,2.5\n").y.values.tolist() == [1.5, 2.5]
 
 
 def test_interleaved_sequences_and_numeric_labels(read):
@@ -110,6 +118,7 @@ def test_arrays(tmp_path):
         read_table(path, Layout())
 
 
+@pytest.mark.filterwarnings("ignore:Reading `.npy`")  # NumPy takes some damage for an old header.
 @given(seed=st.integers(0, 10**9))
 def test_a_spoilt_file_is_read_or_refused_by_name(seed, tmp_path):
     rng, array = np.random.default_rng(seed), io.BytesIO()
