@@ -37,6 +37,7 @@ def run(peers):
     if "JAXHMM_TEST_DATA" in os.environ:
         yield from (linear_track(unit, peers) for unit in UNITS)
     yield long_series(peers)
+    yield interacting(peers)
 
 
 def build(family, offset, a, scale):
@@ -104,33 +105,50 @@ def spiking_gradient(steps=256, neurons=1000):
 def linear_track(unit, peers):
     path = Path(os.environ["JAXHMM_TEST_DATA"]) / "linear_track_posterior_computed.csv"
     y = np.genfromtxt(path, delimiter=",", names=True)[f"count_{unit}"]
-    return effective_draw(f"linear-track unit {unit}", observations.Poisson, UNITS[unit], y, peers)
+    parts = observations.Poisson, *UNITS[unit]
+    case = f"linear-track unit {unit}"
+    return effective_draw(case, build(*parts), log_density(*parts), y[:, None], 2000, peers)
 
 
 def long_series(peers):
-    _, y = build(observations.Bernoulli, *SPIKES).sample(KEY, 100_000)
-    return effective_draw("n = 100,000", observations.Bernoulli, SPIKES, np.asarray(y)[:, 0], peers)
+    parts = observations.Bernoulli, *SPIKES
+    _, y = build(*parts).sample(KEY, 100_000)
+    return effective_draw("n = 100,000", build(*parts), log_density(*parts), y, 600, peers)
 
 
-def effective_draw(case, family, parameters, y, peers):
+def interacting(peers, steps=2000, dim=10, a=0.95):
+    """Rotating states of unit variance, seen through a dense loading."""
+    random = np.random.default_rng(0)
+    transition = a * np.linalg.qr(random.normal(size=(dim, dim)))[0]
+    loading = random.normal(size=(dim + 2, dim)) / dim**0.5
+    moves = dynamics.LinearGaussian(transition, 1 - a**2)
+    model = jh.StateSpaceModel(moves, observations.Poisson(-0.5, loading=loading))
+
+    def target(x, y):
+        prior = jnp.sum(x[0] ** 2) + jnp.sum((x[1:] - x[:-1] @ transition.T) ** 2) / (1 - a**2)
+        return jnp.sum(y * (x @ loading.T) - jnp.exp(x @ loading.T - 0.5)) - prior / 2
+
+    case = f"{dim} interacting states, n = {steps:,}"
+    return effective_draw(case, model, target, model.sample(KEY, steps)[1], 600, peers)
+
+
+def effective_draw(case, model, target, y, count, peers):
     """Seconds for each effective draw, at the median time step, by one estimator for both.
 
     Our time includes the MAP path and the burn-in. That of NUTS leaves out its warm-up.
     """
-    model, count = build(family, *parameters), 2000 if len(y) < 50_000 else 600
-    watched = slice(None, None, len(y) // 500)
+    y, watched = np.asarray(y), (slice(None, None, len(y) // 500), 0)
     ours, seconds, first = measure(lambda: jh.sample_paths(model, y, KEY, count))
-    keep = jh.Draws(function=lambda x: x[watched, 0])
+    keep = jh.Draws(function=lambda x: x[watched])
     size = effective_size(jh.sample_paths(model, y, KEY, count, keep=keep).draws)
     row = Row(GROUP, f"An effective draw, {case}", seconds / size, first)
     row.note = f"{size / seconds:,.0f} a second"
     if peers:
-        target = log_density(family, *parameters)
         data = jnp.asarray(y, float)
-        draws, seconds = nuts(lambda x: target(x, data), ours.last[:, 0], watched, count // 8)
+        draws, seconds = nuts(lambda x: target(x, data), ours.last, watched, count // 8)
         size = effective_size(draws)
         row.peers["blackjax NUTS"] = seconds / size
-        errors = (draws.mean(0) - ours.mean[watched, 0]) / ours.std[watched, 0]
+        errors = (draws.mean(0) - ours.mean[watched]) / ours.std[watched]
         assert np.sqrt(np.mean(errors**2)) < 3 / np.sqrt(size)
     return row
 
@@ -139,22 +157,27 @@ def nuts(target, start, watched, count):
     """From a posterior draw, with a tuned step and the identity for its mass."""
     import blackjax
 
-    mass, tuner = jnp.ones(len(start)), blackjax.adaptation.step_size.dual_averaging_adaptation(0.8)
+    shape, start = start.shape, start.ravel()
+
+    def flat(x):
+        return target(x.reshape(shape))
+
+    mass, tuner = jnp.ones(start.size), blackjax.adaptation.step_size.dual_averaging_adaptation(0.8)
 
     @jax.jit
     def chain(state, tuning, keys, adapting):
         def step(carry, key):
             state, tuning = carry
             size = jnp.exp(jnp.where(adapting, tuning.log_step_size, tuning.log_step_size_avg))
-            state, info = blackjax.nuts(target, size, mass).step(key, state)
+            state, info = blackjax.nuts(flat, size, mass).step(key, state)
             tuned = tuner[1](tuning, info.acceptance_rate)
             tuning = jax.tree.map(lambda a, b: jnp.where(adapting, a, b), tuned, tuning)
-            return (state, tuning), state.position[watched]
+            return (state, tuning), state.position.reshape(shape)[watched]
 
         return jax.lax.scan(step, (state, tuning), keys)
 
     first, second = jax.random.split(KEY, (2, count))
-    carry, _ = chain(blackjax.nuts.init(start, target), tuner[0](0.01), first, True)
+    carry, _ = chain(blackjax.nuts.init(start, flat), tuner[0](0.01), first, True)
     carry, began = jax.block_until_ready(carry), time.perf_counter()
     draws = np.asarray(chain(*carry, second, False)[1])
     return draws, time.perf_counter() - began

@@ -78,7 +78,7 @@ def _diagram(ax: Axes, matrix: np.ndarray, names: list[str], drawn: np.ndarray) 
     return ax
 
 
-def _caption(chance: float) -> str:
+def _caption(chance: Any) -> str:
     """Three decimals, unless they would pass a rare move off as impossible or as certain."""
     if 0 < chance < 0.001:
         return f"{chance:.1g}"

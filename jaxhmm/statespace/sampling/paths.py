@@ -11,25 +11,23 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
+from jaxhmm.core.arrays import float_dtype, is_traced
 from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.iterate import known
 from jaxhmm.core.windows import Windows
-from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.sampling.base import AbstractSampler
+from jaxhmm.statespace.sampling.conclusion import conclude
 from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
-from jaxhmm.statespace.sampling.run import Progress, Run, lay_out, prepare, schedule
+from jaxhmm.statespace.sampling.planning import lay_out, prepare, require_room, schedule
+from jaxhmm.statespace.sampling.run import Run, State
 from jaxhmm.statespace.sampling.samples import (
     FEWEST_DRAWS,
     Samples,
     Tally,
-    health,
     report,
-    summarise,
 )
 from jaxhmm.statespace.sampling.start import blank_chain, start
 from jaxhmm.statespace.sampling.store import Store
@@ -95,20 +93,10 @@ def sample_paths(
         raise ValueError("No process holds a whole path: keep a summary, with Draws(function=...).")
     draws = keep and keep.allocate(problem, num_chains, num_steps)
     if out is None:
-        _require_room(problem, sampler, num_chains, num_steps, mesh)
+        require_room(problem, sampler, num_chains, num_steps, mesh)
     times, after = schedule(before, num_steps, keep.every if keep else 1)
-    identity = (
-        model,
-        problem.rows,
-        seeds,
-        sampler,
-        init,
-        earlier,
-        times,
-        windows,
-        keep and vars(keep),
-    )
-    file = None if checkpoint is None else Checkpoint(checkpoint, identity)
+    identity = model, problem.rows, seeds, sampler, init, earlier, times, windows
+    file = None if checkpoint is None else Checkpoint(checkpoint, (*identity, keep and vars(keep)))
     store, mode = Store(out, problem.steps, reuse=file is not None and file.found()), None
 
     if earlier is None:
@@ -128,9 +116,9 @@ def sample_paths(
     store.discard("mode")
 
     run = Run(driver, seeds, times, keep)
-    state = Progress(np.int32(0 if earlier is None else times.first), sampler, chains, draws)
+    state = State(np.int32(0 if earlier is None else times.first), sampler, chains, draws)
     state = run.finish_traced(state) if traced else run.finish(state, file, progress)
-    samples = _conclude(driver, store, state, after, strains, keep)
+    samples = conclude(driver, store, state, after, strains, keep)
     report(samples)
     return samples
 
@@ -143,42 +131,6 @@ def find_mode(model: StateSpaceModel, y: Any, inputs: Any, init: Any, **options:
         warnings.filterwarnings("ignore", "map_path stopped", RuntimeWarning)
         path = map_path(model, y, tol, inputs=inputs, init=init, **options).path
     return getattr(path, "values", path)
-
-
-def _conclude(
-    driver: Driver, store: Store, state: Progress, tally: Tally, strains: tuple, keep: Draws | None
-) -> Samples:
-    problem, chains = driver.problem, tuple(chain._replace(draws=None) for chain in state.chains)
-    names = ("mean", "std") + ("effective_size", "r_hat") * (chains[0].batches is not None)
-    blank = dict.fromkeys(names, jax.ShapeDtypeStruct((1, problem.dim), float_dtype()))
-    counts = Tally(*(np.asarray(count, np.int32) for count in tally))
-    cut = driver.layout.cut._replace(overlap=0, frozen=True)
-    (results, _), totals = driver.sweep(
-        summarise, (store.place(driver, "", blank), chains), counts, cut=cut
-    )
-    results = jax.tree.map(problem.as_given, store.collect(driver, "", results))
-    totals, strains = known((totals, strains))
-    xp = namespace(totals, strains, problem.lengths)
-    rows = xp.asarray(problem.lengths).sum()
-    chains = tuple(
-        store.collect(driver, f"chain{index}", chain._replace(beyond=None))
-        for index, chain in enumerate(chains)
-    )
-    last = tuple(problem.as_given(chain.x) for chain in chains)
-    return Samples(
-        mean=results["mean"],
-        std=results["std"],
-        last=last[0] if len(last) == 1 else last,
-        effective_size=results.get("effective_size"),
-        r_hat=results.get("r_hat"),
-        acceptance=(totals.sum["acceptance"] / rows).astype(float_dtype()),
-        window_error=totals.max["seam"],
-        draws=keep and keep.as_given(problem, state.draws, len(chains)),
-        status=health(totals, rows, xp.stack(strains).max()),
-        sampler=state.sampler,
-        chains=chains,
-        tally=tally,
-    )
 
 
 def _read_settings(
@@ -199,17 +151,6 @@ def _read_settings(
     require_count(burn_in, "burn_in", 0)
     require_count(num_chains, "num_chains", 1)
     return BlockHMC() if sampler is None else sampler, Tally(int(burn_in)), int(num_chains)
-
-
-def _require_room(
-    problem: Problem, sampler: AbstractSampler, chains: int, num_steps: int, mesh: Any
-) -> None:
-    diagnosed = num_steps >= FEWEST_DRAWS
-    paths = chains * (sampler.copies + 2 + 3 * diagnosed) + 2 + 2 * diagnosed
-    size = paths * problem.steps * problem.dim * float_dtype().itemsize
-    limit = devices.host_memory() * (1 if mesh is None else jax.process_count())
-    remedy = "Pass a folder as out=, so that they live in files."
-    devices.require_memory(size, "The chains and their moments", remedy, limit)
 
 
 def read_key(key: Any, chains: int) -> UInt32[Any, "chains 2"]:

@@ -5,15 +5,10 @@ import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.core.arrays import is_traced, namespace
-from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.sampling import moments
+from jaxhmm.core.arrays import is_traced
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
 
@@ -80,8 +75,8 @@ class Samples(eqx.Module):
         return {
             Health.MIXED: "the chains mixed",
             Health.UNMIXED: (
-                f"{self.tally.draws} draws with {name} did not mix (see r_hat). Run longer: a result "
-                "that is passed as init carries on. Or else the posterior has several modes"
+                f"{self.tally.draws} draws with {name} did not mix (see r_hat). Run longer: a "
+                "result passed as init carries on. Or else the posterior has several modes"
             ),
             Health.FROZEN: (
                 f"part of the path hardly moved with {name}. Raise the step size, or use the "
@@ -102,65 +97,3 @@ def report(samples: Samples) -> None:
     if int(samples.status) == Health.DIVERGED:
         raise ValueError(message)
     warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-
-def strain(window: Window, x: Path, stiffness: Array) -> Float[Array, ""]:
-    """The largest squared gradient in units of the curvature: some tens at a typical path."""
-    ratio = window.gradient(x) ** 2 / stiffness
-    return jnp.max(where_rows(window.core, jnp.where(jnp.isnan(ratio + 0 * x), jnp.inf, ratio)))
-
-
-def summarise(window: Window, state: tuple, tally: Tally, index: Array) -> tuple[tuple, dict]:
-    """Fills in the results for each entry, and reports what `health` needs."""
-    chains, core = state[1], window.core
-    count, batches, early = (jnp.asarray(part, chains[0].x.dtype) for part in tally[1:])
-    own = [chain.moments for chain in chains]
-    mean, squares = moments.pool(own, count)
-    std = jnp.sqrt(squares / jnp.maximum(len(chains) * count - 1, 1))
-    results, r_hat = {"mean": mean, "std": std}, jnp.full_like(std, jnp.inf)
-    if chains[0].batches is not None:
-        parts, enough = [chain.batches for chain in chains], count >= FEWEST_DRAWS
-        r_hat = jnp.where(enough, moments.split_r_hat(own, parts, count, early), r_hat)
-        size = jnp.where(enough, moments.effective_size(own, parts, count, batches), 0)
-        results |= {"r_hat": r_hat, "effective_size": size}
-
-    def average(values: Any) -> Array:
-        return jnp.sum(where_rows(core, jnp.mean(values, 1)))
-
-    def largest(values: list[Array]) -> Array:
-        return jnp.max(where_rows(core, jnp.stack(values, 1)))
-
-    stiffness, zeros = window.stiffness(mean), jnp.zeros_like(std)
-    # A posterior variance is at least the reciprocal of the curvature.
-    least = jnp.where(count >= FEWEST_DRAWS, jnp.minimum(1e-6 * count, 1e-2) / stiffness, 0)
-    totals = {
-        "frozen": largest([chain.squares < count * least for chain in own]),
-        "r_hat": average(r_hat),
-        "worst_r_hat": largest([r_hat]),
-        "seam": largest([_disagreement(window, chain) for chain in chains]),
-    }
-    if chains[0].acceptance is None:
-        # Without a Metropolis test, nothing else shows that a step is unstable.
-        paths = jnp.stack([mean + std, *(chain.x for chain in chains)])
-        totals["strain"] = jax.lax.map(lambda x: strain(window, x, stiffness), paths).max()
-        totals["acceptance"] = average(zeros + 1)
-    else:
-        totals["acceptance"] = sum(average(c.acceptance) for c in chains) / (len(chains) * count)
-    return (results, None), jax.tree.map(lambda part: part.astype(std.dtype), totals)
-
-
-def health(totals: Any, rows: Any, first_strain: Any) -> Int[Any, ""]:
-    """The status, from the totals of `summarise` over so many rows."""
-    xp, worst = namespace(totals, rows, first_strain), totals.max
-    mixed = (totals.sum["r_hat"] < 1.1 * rows) & (worst["worst_r_hat"] < 1.5)
-    status = xp.where(worst["frozen"] > 0, Health.FROZEN.value, xp.where(mixed, 0, 1))
-    # An unstable step shows long before it overflows, and an overshoot leaves its mark in std.
-    stable = xp.isfinite(first_strain) & (worst.get("strain", 0) < 1e4 + 10 * first_strain)
-    return xp.where(stable, status, Health.DIVERGED.value)
-
-
-def _disagreement(window: Window, chain: Chain) -> Path:
-    """Zero but at the seams of windows that never exchanged."""
-    if chain.beyond is None:
-        return jnp.zeros_like(chain.x)
-    return where_rows(later(window.linked), jnp.abs(chain.beyond - later(chain.x)))

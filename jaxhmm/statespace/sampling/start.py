@@ -3,16 +3,16 @@
 from typing import Any
 
 import jax
-from jaxtyping import Array, PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.arrays import AnyArray, float_dtype
-from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.energy.problem import Rows, Shared
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
 from jaxhmm.statespace.sampling.moments import Batches, Moments
-from jaxhmm.statespace.sampling.samples import strain
 from jaxhmm.statespace.sampling.store import Store
 from jaxhmm.statespace.windows.driver import Driver
 
@@ -50,14 +50,21 @@ def _tuned(
     driver: Driver, sampler: AbstractSampler, chain: Chain, mode: AnyArray | None
 ) -> tuple[Chain, Any]:
     if chain.tuning is None or mode is None:
-        return chain, driver.sweep(_strain, chain.x, cut=_narrow(driver))[1].max
+        return chain, driver.sweep(_strain, chain.x, cut=narrowest(driver))[1].max
     mode = driver.place(mode) if driver.layout.resident else jax.device_get(mode)
     state = (chain.tuning, chain.x, mode)
-    (tuning, *_), totals = driver.sweep(_tune, state, sampler, cut=_narrow(driver))
+    (tuning, *_), totals = driver.sweep(_tune, state, sampler, cut=narrowest(driver))
     return chain._replace(tuning=tuning), totals.max
 
 
-def _narrow(driver: Driver) -> Any:
+def strain(window: Window, x: Path, stiffness: Array) -> Float[Array, ""]:
+    """The largest squared gradient in units of the curvature: some tens at a typical path."""
+    ratio = window.gradient(x) ** 2 / stiffness
+    return jnp.max(where_rows(window.core, jnp.where(jnp.isnan(ratio + 0 * x), jnp.inf, ratio)))
+
+
+def narrowest(driver: Driver) -> Any:
+    """Windows that see one neighbour on each side, which is all that a gradient needs."""
     return driver.layout.cut._replace(overlap=0, frozen=True)
 
 
