@@ -9,56 +9,81 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.fisher import LEG, Point, Walk, Walker, scores
 from jaxhmm.fitting.freedom import Coordinates, flatten
 from jaxhmm.fitting.runs import side_by_side
 from jaxhmm.fitting.uncertainty import Information
 
-# A move is this many spreads of the parameter given the path, which is about its standard error,
-# but at most this share of a natural step.
-_SPREADS, _LONGEST = 8, 0.2
-# Chains run until a parameter's own curvature is known this well, in rounds of this many legs.
-_PRECISION, _LEGS, _MOST_ROUNDS = 0.015, 8, 12
+# A first move is this many spreads of the parameter given the path, and a second this many standard
+# errors. Each has a limit in natural steps, within which the gradient is nearly linear.
+_SPREADS, _FIRST_LIMIT = 8, 0.1
+_ERRORS, _SECOND_LIMIT = 2, 0.25
+# Chains run until a direction's own curvature is known this well, in rounds of this many legs.
+_PRECISION, _LEGS = 0.04, 8
+_FIRST_ROUNDS, _SECOND_ROUNDS = 2, 12
 
 
 def information(walk: Walk, walker: Walker, coordinates: Coordinates) -> Information:
-    """The information at the walker's model. It gives standard errors to about 5%."""
-    free, size = coordinates.free, coordinates.size
+    """The information at the walker's model. It gives standard errors to about 5%.
+
+    Its weak directions decide the errors, and are lost in the noise of a move along each axis. So
+    a rough first measurement finds those directions, and a second moves far along them.
+    """
+    free = coordinates.free
     # The walk has natural steps of its own, from the model at its start.
     units = coordinates.units[free] / flatten(jax.tree.leaves(walk.units))[free]
-    spread = scores(walk, walker, walker.point)[1][:, free].std(0) * units * LEG**0.5
-    steps = _SPREADS / np.maximum(spread, _SPREADS / _LONGEST)
-    columns = _columns(walk, walker, free)
-    shared = columns < 0
-    linked = (columns[:, None] == columns) | shared[:, None]
+    columns, origin = _columns(walk, walker, free), np.asarray(walker.point)
 
-    def respond(group: Bool[np.ndarray, " P"]) -> tuple[np.ndarray, np.ndarray]:
-        move = np.zeros(len(free))
-        move[free] = group * steps * units
-        points = [np.asarray(walker.point + x, float_dtype()) for x in (-move, move)]
-        walkers, gaps = [walker, walker], np.zeros((0, size))
-        for _ in range(_MOST_ROUNDS):
-            ends = [scores(walk, *pair, _LEGS) for pair in zip(walkers, points, strict=True)]
-            walkers, (below, above) = zip(*ends, strict=True)
-            gaps = np.vstack([gaps, (below - above)[:, free] * units])
-            mean, error = gaps.mean(0), gaps.std(0, ddof=1) / len(gaps) ** 0.5
-            if np.all((error <= _PRECISION * np.abs(mean))[group]):
-                break
-        return mean, error  # pyright: ignore[reportPossiblyUnbound]
+    def slopes(walker: Walker, move: Float[np.ndarray, " P"]) -> tuple[Walker, np.ndarray]:
+        point = np.array(origin)
+        point[free] += move * units
+        walker, found = scores(walk, walker, point, _LEGS)
+        return walker, found[:, free] * units
 
-    # Parameters of independent columns move together, one from each column.
-    turns = np.where(shared, -1 - np.arange(size), np.tril(linked, -1)[:, ~shared].sum(1))
-    names, group_of = np.unique(turns, return_inverse=True)
-    found = np.array(side_by_side(respond, names[:, None] == turns, walk.data.mesh is not None))
-    rows, errors = (found[group_of, i] / (2 * steps[:, None]) for i in range(2))
+    def measure(moves: Float[np.ndarray, "P P"], rounds: int) -> tuple[np.ndarray, np.ndarray]:
+        """The information in the basis of the rows of `moves`, and the error of its diagonal."""
 
-    # Most entries are measured from both sides, and the more precise counts for more.
-    weights = linked / np.maximum(errors, 1e-100) ** 2
-    total = np.where(linked | linked.T, weights + weights.T, np.inf)
-    noise = total**-0.5 * np.sqrt(1 + np.eye(size))
-    return Information((weights * rows + (weights * rows).T) / total, noise)
+        def respond(group: Bool[np.ndarray, " P"]) -> tuple[np.ndarray, np.ndarray]:
+            back, forth, move, gaps = walker, walker, group @ moves, np.zeros((0, len(moves)))
+            while True:
+                (back, below), (forth, above) = slopes(back, -move), slopes(forth, move)
+                gaps = np.vstack([gaps, (below - above) @ moves.T / 2])
+                mean, error = gaps.mean(0), gaps.std(0, ddof=1) / len(gaps) ** 0.5
+                if len(gaps) == rounds * _LEGS or np.all((error <= _PRECISION * abs(mean))[group]):
+                    return mean, error
+
+        # Directions in independent columns are tried together, one from each column.
+        linked = (columns[:, None] == columns) | (columns < 0)[:, None]
+        turns = np.where(columns < 0, -1 - np.arange(len(moves)), np.tril(linked, -1).sum(1))
+        names, turn = np.unique(turns, return_inverse=True)
+        found = side_by_side(respond, names[:, None] == turns, walk.data.mesh is not None)
+        rows, errors = np.array(found)[turn].swapaxes(0, 1)
+        # Most entries are measured from both sides, and the more precise counts for more.
+        weights = linked / np.maximum(errors, 1e-100) ** 2
+        total = np.where(linked | linked.T, weights + weights.T, np.inf)
+        return (weights * rows + (weights * rows).T) / total, np.diagonal(errors)
+
+    spread = slopes(walker, 0 * units)[1].std(0) * LEG**0.5
+    steps = _SPREADS / np.maximum(spread, _SPREADS / _FIRST_LIMIT)
+    moves = _principal_moves(measure(np.diag(steps), _FIRST_ROUNDS)[0], steps, columns)
+    matrix, errors = measure(moves, _SECOND_ROUNDS)
+    back = np.linalg.inv(moves)
+    return Information(back @ matrix @ back.T, back * errors @ back.T)
+
+
+def _principal_moves(
+    rough: Float[np.ndarray, "P P"], steps: Float[np.ndarray, " P"], columns: np.ndarray
+) -> Float[np.ndarray, "P P"]:
+    """Moves along the eigenvectors of each column's `rough` information, measured in `steps`."""
+    moves, scale = np.zeros_like(rough), np.maximum(abs(np.diagonal(rough)), 1e-12) ** -0.5
+    for column in np.unique(columns):
+        own = columns == column
+        values, vectors = np.linalg.eigh((rough * np.outer(scale, scale))[np.ix_(own, own)])
+        directions = vectors.T * (scale * steps)[own]
+        shrink = np.maximum(abs(values) ** 0.5 / _ERRORS, abs(directions).max(1) / _SECOND_LIMIT)
+        moves[np.ix_(own, own)] = directions / shrink[:, None]
+    return moves
 
 
 def _columns(walk: Walk, walker: Walker, free: Bool[np.ndarray, " N"]) -> np.ndarray:

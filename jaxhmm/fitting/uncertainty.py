@@ -30,7 +30,7 @@ _FARTHEST = 30
 
 
 class Information(NamedTuple):
-    """Minus the Hessian of the log posterior, and the Monte Carlo error of each entry."""
+    """Minus the Hessian of the log posterior, and its Monte Carlo error as a quadratic form."""
 
     matrix: Float[np.ndarray, "P P"]
     noise: Float[np.ndarray, "P P"]
@@ -100,7 +100,7 @@ def _factors(
     )
     values, vectors = np.linalg.eigh(scaled + np.diag(~inside))
     # Twice the Monte Carlo error of each eigenvalue.
-    flat = _FLAT + 2 * np.sqrt(2 * np.sum(vectors**2 * (noise**2 @ vectors**2), 0))
+    flat = _FLAT + 2 * np.sum(vectors * (noise @ vectors), 0)
     if np.any(values < -1e-3 - 2 * flat):
         warnings.warn(
             "The fit is not at a maximum, so some standard errors are NaN. Fit it further.",
