@@ -32,6 +32,7 @@ class Ascent(NamedTuple):
     history: Float[np.ndarray, " steps+1"]
     converged: bool
     carry: PyTree
+    stuck: bool = False  # the start has no finite value or gradient
 
 
 class _Problem(eqx.Module):
@@ -86,7 +87,7 @@ def ascend(
     """Maximises `objective` plus `log_prior`. The optimiser sees their mean over `size` steps.
 
     With a key to `shuffle` by, the leaves of `data` are stacks of minibatches, and a step is one
-    pass over them. If the start has no finite value, it is returned with that value.
+    pass over them.
     """
     real: Any = float_dtype().type
     zero, no = cast(Array, np.int32(0)), cast(Array, np.False_)
@@ -119,7 +120,8 @@ def ascend(
         )
     _, log_likelihood, point = jax.device_get(state.best)
     fitted = eqx.combine(jax.device_put(jax.tree.map(np.multiply, point, units)), fixed)
-    return Ascent(fitted, float(log_likelihood), history.values, bool(state.converged), state.carry)
+    summary = fitted, float(log_likelihood), history.values, bool(state.converged)
+    return Ascent(*summary, state.carry, bool(state.broken))
 
 
 @compiled

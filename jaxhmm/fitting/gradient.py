@@ -112,7 +112,7 @@ def fit_gradient(
         progress=progress,
         checkpoint=checkpoint,
     )
-    if len(ascent.history) == 1 and (max_steps or not np.isfinite(ascent.history[0])):
+    if ascent.stuck:
         task.refuse(ascent.log_likelihood)
     hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model
     observed = task.steps - int(_count_missing(steps.rows["y"]))

@@ -53,6 +53,8 @@ def fit_state_space(
     """`fit_gradient` for a continuous state: Laplace's method, then samples where it is biased."""
     problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
     frozen |= _undetermined(model, problem, frozen)
+    if prior is None and _loading_absorbs_scale(model, frozen):
+        frozen |= {"dynamics.covariance"}
     tractable = problem.separable or problem.dim <= DENSE_LIMIT
     _check(problem, method, prior, tractable)
     data, seed = (
@@ -70,10 +72,10 @@ def fit_state_space(
             size=problem.steps, carry=mode, frozen=frozen, log_prior=prior, units=units(model),
             progress=progress, checkpoint=checkpoint,
         )  # fmt: skip
-        if not np.isfinite(found.log_likelihood):
+        if found.stuck:
             raise ValueError(
-                "Laplace's approximation is not finite at the start. A flat start needs data for "
-                "every state; otherwise try another start, or method='sampling'."
+                "Laplace's approximation or its gradient is not finite at the start. A flat start "
+                "needs data for every state; otherwise try another start, or method='sampling'."
             )
         model, mode = found.model, found.carry
     else:
@@ -121,6 +123,15 @@ def _undetermined(model: StateSpaceModel, problem: Problem, frozen: frozenset[st
     if prior.starts_flat and walks and observation.separable and np.all(prior.transition == 1):
         names.add("offset")
     return {f"observation.{name}" for name in names} & set(leaf_names(model))
+
+
+def _loading_absorbs_scale(model: StateSpaceModel, frozen: frozenset[str]) -> bool:
+    """Whether rescaling the states trades their variances for the loading, and nothing else."""
+    leaves = dict(zip(leaf_names(model), jax.tree.leaves(model), strict=True))
+    ranks = {name: leaf.ndim for name, leaf in leaves.items() if name.startswith("dynamics.")}
+    coupled = ranks.pop("dynamics.transition", 0) == 2 and "dynamics.transition" in frozen
+    variances = list(ranks) == ["dynamics.covariance"] and ranks["dynamics.covariance"] < 2
+    return variances and not coupled and "observation.loading" in leaves.keys() - frozen
 
 
 def _pace(problem: Problem) -> float:

@@ -10,10 +10,17 @@ from jaxhmm import dynamics, observations
 
 START = jh.StateSpaceModel(dynamics.LinearGaussian(0.5, 0.5), observations.Poisson(-2.0))
 
+PAIR = jh.StateSpaceModel(dynamics.LinearGaussian([0.5] * 2, 0.5), observations.Poisson([-2.0] * 2))
+
 
 def parameters(model):
     parts = model.observation.offset, model.dynamics.transition, model.dynamics.covariance
     return np.array(parts, float)
+
+
+def both_ways(counts):
+    """Backwards they are just as likely, so the two columns have one maximum."""
+    return np.stack([counts, counts[::-1]], 1)
 
 
 def test_sparse_counts_reach_the_exact_maximum(quadrature):
@@ -21,22 +28,23 @@ def test_sparse_counts_reach_the_exact_maximum(quadrature):
     for t in range(1, len(x)):
         x[t] = 0.9 * x[t - 1] + random.normal()
     y = random.poisson(np.exp(x - 5.5))
-    fit, biased = jh.fit_gradient(START, y), jh.fit_gradient(START, y, method="laplace")
-    exact = quadrature(y, *parameters(fit.model))[0]
+    fit, biased = (jh.fit_gradient(PAIR, both_ways(y), method=m) for m in ("auto", "laplace"))
+
+    def exact(model):
+        pairs = zip(model.observation.offset, model.dynamics.transition, strict=True)
+        return [quadrature(y, *np.float64([*pair, model.dynamics.covariance]))[0] for pair in pairs]
+
+    found = exact(fit.model)
     assert fit.converged
-    assert abs(fit.log_likelihood - exact) < 2
-    assert exact > quadrature(y, -5.5, 0.9, 1)[0] - 0.5
-    assert exact > quadrature(y, *parameters(biased.model))[0] + 3
+    assert abs(fit.log_likelihood - sum(found)) < 3
+    assert min(found) > quadrature(y, -5.5, 0.9, 1)[0] - 0.5
+    assert min(found) > max(exact(biased.model)) + 3
 
 
 def test_unit_27(data_folder):
-    # Backwards it is just as likely, so the two columns have one maximum, and twice the value.
     counts = pd.read_csv(data_folder / "linear_track_posterior_computed.csv").count_27.to_numpy()
-    y = np.stack([counts, counts[::-1]], 1)
-    start = jh.StateSpaceModel(
-        dynamics.LinearGaussian([0.5, 0.5], 0.5), observations.Poisson([-2.0, -2.0])
-    )
-    biased, fit = jh.fit_gradient(start, y, method="laplace"), jh.fit_gradient(start, y)
+    y = both_ways(counts)
+    biased, fit = jh.fit_gradient(PAIR, y, method="laplace"), jh.fit_gradient(PAIR, y)
     np.testing.assert_allclose(biased.model.dynamics.transition, 0.82, atol=0.01)
     np.testing.assert_allclose(fit.model.dynamics.transition, 0.93, atol=0.02)
     assert abs(fit.log_likelihood + 2 * 2878.5) < 3
@@ -103,6 +111,20 @@ def test_normal_trials_against_a_dense_likelihood():
     assert fit.model.dynamics.transition == start.dynamics.transition
     np.testing.assert_allclose(fit.model.observation.offset, 1e3 * best.x[2], rtol=5e-3)
     assert (fit.num_parameters, fit.num_observations) == (3, 101)
+
+
+def test_a_free_loading_takes_the_scale_of_the_state():
+    random = np.random.default_rng(0)
+    y = random.normal(size=(100, 1)) * [2, -1, 1] + random.normal(size=(100, 3))
+    family = observations.Normal(1.0, loading=[[1.0], [-1.0], [0.5]])
+    fit = jh.fit_gradient(jh.StateSpaceModel(dynamics.LinearGaussian(0.1, 1.0), family), y)
+    assert fit.frozen == {"dynamics.covariance"} and fit.model.dynamics.covariance == 1
+    # With next to no memory, this is probabilistic principal component analysis.
+    values, vectors = np.linalg.eigh(np.cov(y.T, bias=True))
+    expected = abs(vectors[:, -1]) * np.sqrt(values[-1] - values[:-1].mean())
+    np.testing.assert_allclose(abs(fit.model.observation.loading[:, 0]), expected, atol=0.1)
+    with pytest.raises(ValueError, match="its gradient is not finite"):
+        jh.fit_gradient(fit.model, y, prior=lambda model: (0 * model.observation.scale) ** 0.5)
 
 
 @pytest.mark.parametrize(
