@@ -13,7 +13,7 @@ from jaxhmm.core.devices import flatten_mesh
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import compiled
 from jaxhmm.hmm.baum_welch import E_STEP, Climb, Rules, step, trial_model
-from jaxhmm.trellis.driver import attempt, candidates, futile
+from jaxhmm.trellis.driver import attempt, candidates, futile, marked_rows
 from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import Steps, pad_steps
 from jaxhmm.trellis.schedules import Schedule
@@ -70,6 +70,9 @@ def _advance(
     climb: Climb, rules: Rules, steps: Steps, count: Any, plan: Plan, mesh: Mesh | None
 ) -> tuple[Climb, Float[Array, " most"], Int[Array, ""], Bool[Array, " 2"]]:
     """Steps by one plan, until it fails. Its fallbacks are compiled only if they are needed."""
+    layout, fetch = plan.layout, None
+    if not layout.spread:
+        fetch = layout.rereader(marked_rows(rules.template.scores, steps, layout.size))
 
     def going(carry: tuple) -> Bool[Array, ""]:
         climb, _, done, faults = carry
@@ -78,7 +81,7 @@ def _advance(
     def turn(carry: tuple) -> tuple:
         old, values, done, _ = carry
         hmm = trial_model(old, rules)
-        found, faults = attempt(E_STEP, hmm.scores, steps, plan, mesh)
+        found, faults = attempt(E_STEP, hmm.scores, steps, plan, mesh, fetch)
         new = step(old, rules, hmm, found.total, found.sums)
         new = jax.tree.map(functools.partial(jnp.where, faults.any()), old, new)
         return new, values.at[done].set(new.value), done + ~faults.any(), faults

@@ -142,18 +142,12 @@ class Choice(AbstractArithmetic):
         return Moves(log_matrix, None)
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-        # XLA vectorises two plain reductions, but not `argmax`.
-        states = jax.lax.broadcasted_iota(x.dtype, x.shape, 0)
-        return reductions.smallest(jnp.where(x < reductions.largest(x)[None], len(x), states))
+        return reductions.best(x)
 
     def advance(self, x: Float[Array, "K T"], moves: Moves) -> tuple[Array, Float[Array, " T"]]:
         state = self.add(reductions.stored(x))
-        if moves.weights.ndim == 2 and len(x) <= 32:
-            # For few states a product is faster than a gather, but it cannot carry -inf.
-            taken = (jax.lax.broadcasted_iota(x.dtype, x.shape, 0) == state[None]).astype(x.dtype)
-            return reductions.sum_product(jnp.maximum(moves.weights.T, -1e30), taken), state
         if moves.weights.ndim == 2:
-            return moves.weights.at[state.astype(int)].get(mode="promise_in_bounds").T, state
+            return reductions.rows(moves.weights, state), state
         return jnp.take_along_axis(moves.weights, state.astype(int)[None, None], 0)[0], state
 
 

@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.devices import flatten_mesh, shard
+from jaxhmm.core.devices import count_devices, flatten_mesh, shard
 from jaxhmm.core.transforms import anywhere, compiled
 from jaxhmm.trellis.arithmetic import Logs, MaxPlus, Scaled, sparse_sources
+from jaxhmm.trellis.layout import Fetch
 from jaxhmm.trellis.passes import Lanes, Pass, Plan, across_devices
 from jaxhmm.trellis.problem import AbstractScores, Steps, sequence_sums
 from jaxhmm.trellis.schedules import Schedule, Sequential, Sizes, plans
@@ -123,30 +124,40 @@ def first_sound(
     return found
 
 
-@compiled
-def attempt(
-    algorithm: Algorithm, model: AbstractScores, steps: Steps, plan: Plan, mesh: Mesh | None
-) -> tuple[Found, Faults]:
-    """One plan's result, which holds unless it has faults."""
-    mesh = mesh if plan.layout.spread else None
-    size = plan.layout.size * (1 if mesh is None else mesh.size)
+def marked_rows(model: AbstractScores, steps: Steps, size: int) -> dict:
+    """All that the blocks are cut from, as `size` rows."""
     rows = jax.tree.map(lambda x: jnp.pad(x, [(0, size - len(x)), (0, 0)]), steps.rows)
     data = {"rows": rows, "marks": steps.marks(size)[:, None]}
     if model.varies:
         data["next_rows"] = jax.tree.map(lambda x: jnp.roll(x, -1, 0), rows)
-    edges = steps.entry, steps.exit, steps.resumed
+    return data
+
+
+@compiled
+def attempt(
+    algorithm: Algorithm,
+    model: AbstractScores,
+    steps: Steps,
+    plan: Plan,
+    mesh: Mesh | None,
+    fetch: Fetch | None = None,
+) -> tuple[Found, Faults]:
+    """One plan's result, which holds unless it has faults. A loop may bring its own `fetch`."""
+    mesh = mesh if plan.layout.spread else None
+    data = marked_rows(model, steps, plan.layout.size * count_devices(mesh))
+    edges, many = (steps.entry, steps.exit, steps.resumed), len(steps.lengths) > 1
     arrays, static = eqx.partition((algorithm, model, edges), eqx.is_array)
 
     def on_device(arrays: PyTree, data: dict) -> tuple[Pass, tuple]:
         algorithm, model, edges = eqx.combine(arrays, static)
-        found = algorithm(Lanes(model, data, edges, plan))
+        found = algorithm(Lanes(model, fetch or plan.layout.reader(data), edges, plan, many))
         found = found if mesh is None else across_devices(found)
         rows = found.log_increments, found.per_step
         return found._replace(log_increments=None, per_step=None), rows
 
     everywhere = on_device if mesh is None else shard(on_device, mesh)
     shared, (increments, per_step) = everywhere(arrays, data)
-    totals = sequence_sums(increments, jnp.asarray(steps.lengths))
+    totals = sequence_sums(increments, steps.lengths) if many else shared.log_likelihood[None]
     scaled = isinstance(plan.arithmetic, Scaled)
     underflow = anywhere(shared.underflow | jnp.isnan(totals + shared.seam_error)) & scaled
     open_seam = anywhere(shared.seam_error > 0) & ~underflow & (plan.repair.rounds > 1)

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Int, PyTree, Shaped
 
 from jaxhmm.core.devices import device_index, on_cpu, shift
+
+Fetch = Callable[[Int[Array, ""]], PyTree]
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,26 @@ class Layout:
         lanes = jnp.arange(self.lanes) + (self.lanes * device_index() if self.spread else 0)
         return lanes * (self.blocks * self.steps)
 
-    def split(self, rows: Shaped[Array, "N C"]) -> Shaped[Array, "L blocks S*C"]:
-        return rows.reshape(self.lanes, self.blocks, -1)
-
-    def read(self, data: PyTree, block: Int[Array, ""]) -> PyTree:
-        """One block of `split` data, with time last: step s of lane l is column s·L + l."""
+    def reader(self, rows: PyTree) -> Fetch:
+        """Fetches blocks of `rows`, with time last: step s of lane l is column s·L + l."""
+        data = jax.tree.map(lambda x: x.reshape(self.lanes, self.blocks, -1), rows)
 
         def turn(piece: Array) -> Array:
             return piece.reshape(self.lanes, self.steps, -1).T.reshape(-1, self.steps * self.lanes)
 
-        pieces = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, block, 1, False), data)
-        return self._unfused(turn, pieces, block)
+        def read(block: Int[Array, ""]) -> PyTree:
+            pieces = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, block, 1, False), data)
+            return self._unfused(turn, pieces, block)
+
+        return read
+
+    def rereader(self, rows: PyTree) -> Fetch:
+        """A `reader` that turns every block now, for data that is read again and again."""
+        blocks = jax.lax.map(self.reader(rows), jnp.arange(self.blocks))
+        return Partial(self._reread, blocks)
 
     def write(self, data: PyTree, block: Int[Array, ""], columns: PyTree) -> PyTree:
-        """The reverse of `read`. Columns of several axes are flattened."""
+        """The reverse of reading. Columns of several axes are flattened."""
 
         def turn(piece: Array) -> Array:
             return piece.reshape(-1, self.steps, self.lanes).T.reshape(self.lanes, -1)
@@ -71,6 +80,9 @@ class Layout:
             edge = jnp.where(has_neighbour, received, outside)
         parts = [values[:, 1:], edge[:, None]] if reverse else [edge[:, None], values[:, :-1]]
         return jnp.concatenate(parts, 1)
+
+    def _reread(self, blocks: PyTree, block: Int[Array, ""]) -> PyTree:
+        return self._unfused(jnp.asarray, jax.tree.map(lambda x: x[block], blocks), block)
 
     def _unfused(self, turn: Callable[[Array], Array], tree: PyTree, block: Array) -> PyTree:
         """Applies `turn` to each leaf.

@@ -15,7 +15,7 @@ from jaxhmm.core.threefry import threefry
 from jaxhmm.core.transforms import anywhere
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Logs, Moves, Scaled
 from jaxhmm.trellis.block import Block, Filter, Posterior, Sparse
-from jaxhmm.trellis.layout import Layout
+from jaxhmm.trellis.layout import Fetch, Layout
 from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, LAST, AbstractScores
 from jaxhmm.trellis.seams import Repair, Run, Yield, run_lanes
 from jaxhmm.trellis.sweep import Recursion, Swept, sweep_associatively, sweep_in_turn
@@ -33,12 +33,13 @@ class Plan:
 
 
 class Pass(NamedTuple):
-    """What an algorithm finds: each step's log-likelihood, sums over steps, and rows for steps.
+    """What an algorithm finds: the log-likelihood or its terms, sums over steps, and rows for steps.
 
     A chunk hands on the next one's `entry`, and hands back the previous one's `exit`.
     """
 
-    log_increments: Float[Array, " N"]
+    log_likelihood: Float[Array, ""] | None
+    log_increments: Float[Array, " N"] | None
     sums: PyTree
     per_step: PyTree
     seam_error: Float[Array, ""]
@@ -48,12 +49,17 @@ class Pass(NamedTuple):
 
 
 class Lanes:
-    """A model and its data, laid out by a plan. `edges` are those of a chunk's `Steps`."""
+    """A model, and a way to `fetch` each block of its data.
 
-    def __init__(self, model: AbstractScores, data: dict, edges: tuple, plan: Plan) -> None:
+    `edges` are those of a chunk's `Steps`. Only `many` sequences need each step's log-likelihood.
+    """
+
+    def __init__(
+        self, model: AbstractScores, fetch: Fetch, edges: tuple, plan: Plan, many: bool
+    ) -> None:
         entry, self.exit, resumed = edges
         self.model, self.plan, self.chunk = model, plan, entry is not None
-        self.data = jax.tree.map(plan.layout.split, data)
+        self.fetch, self.many = fetch, many
         self.restart = self.entry = plan.arithmetic.from_log(model.log_initial)
         if self.chunk:
             self.entry = jnp.where(resumed, plan.arithmetic.from_log(entry), self.restart)
@@ -64,7 +70,7 @@ class Lanes:
                 self._constant_moves(arithmetic, bool(reverse))
 
     def read(self, index: Int[Array, ""]) -> tuple[Block, dict]:
-        data = self.plan.layout.read(self.data, index)
+        data = self.fetch(index)
         marks, columns = data["marks"][0], data["rows"]
         missing = jnp.where((marks & BLANK != 0)[None], jnp.nan, columns["y"])
         return Block(self.model, columns | {"y": missing}, marks), data
@@ -113,14 +119,15 @@ class Lanes:
             filter, leaving = self.forward(index, message)
             per_block, per_step = report(filter)
             handed_on = filter.handed_on if last or self.chunk else None
-            return leaving, Yield((per_block, handed_on), (per_step, filter.log_increments))
+            terms = filter.log_increments
+            whole, each = (None, terms) if self.many else (jnp.sum(terms), None)
+            return leaving, Yield((per_block, (whole, handed_on)), (per_step, each))
 
         plan = self.plan
         run = run_lanes(visit, self.entry, plan.layout, plan.repair, plan.arithmetic, False)
-        (per_block, handed_on), (per_step, increments) = run.per_block, run.per_step
-        bare = Pass(
-            increments, (), (), run.seam_error, jnp.array(False), _sum_blocks(handed_on), None
-        )
+        (per_block, sums), (per_step, each) = run.per_block, run.per_step
+        whole, handed_on = _sum_blocks(sums)
+        bare = Pass(whole, each, (), (), run.seam_error, jnp.array(False), handed_on, None)
         return run._replace(per_block=per_block, per_step=per_step), bare
 
     def run_backward(
@@ -215,8 +222,8 @@ def path_pass(lanes: Lanes, key: PRNGKeyArray | None, offset: Any = 0) -> Pass:
 def across_devices(found: Pass) -> Pass:
     """One device's findings, with the sums and the flags taken over the whole mesh."""
     underflow = total(found.underflow.astype(jnp.int32)) > 0
-    sums, on, back = total((found.sums, found.handed_on, found.handed_back))
-    return found._replace(sums=sums, underflow=underflow, handed_on=on, handed_back=back)
+    added = "log_likelihood", "sums", "handed_on", "handed_back"
+    return found._replace(underflow=underflow, **total({x: getattr(found, x) for x in added}))
 
 
 def _after(forward: Pass, backward: Run, handed_back: Array | None) -> Pass:

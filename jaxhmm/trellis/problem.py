@@ -131,8 +131,6 @@ def as_matrix(values: AnyArray) -> AnyArray:
 
 def sequence_sums(terms: Float[Array, " N"], lengths: Int[Array, " B"]) -> Float[Array, " B"]:
     """Each sequence's sum of `terms`, accurate in float32 at any length. Padding must be zero."""
-    if len(lengths) == 1:
-        return jnp.sum(terms, keepdims=True)
     # A sequence is some whole rows of 32 terms, and a piece of a row at each end.
     width = 32
     rows = jnp.pad(terms, (0, -len(terms) % width)).reshape(-1, width)

@@ -35,8 +35,26 @@ def largest(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     return _reduce(x, jnp.maximum, jnp.max)
 
 
-def smallest(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-    return _reduce(x, jnp.minimum, jnp.min)
+def best(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
+    """The first index of the largest, as a float. XLA does not vectorise `argmax`."""
+    if not _short(x):
+        states = jax.lax.broadcasted_iota(x.dtype, x.shape, 0)
+        return jnp.min(jnp.where(x < jnp.max(x, 0)[None], len(x), states), 0)
+    top, index = x[0], jnp.zeros_like(x[0])
+    for state in range(1, len(x)):
+        higher = x[state] > top
+        top, index = jnp.where(higher, x[state], top), jnp.where(higher, state, index)
+    return stored(index)
+
+
+def rows(matrix: Float[Array, "K J"], index: Float[Array, " T"]) -> Float[Array, "J T"]:
+    """The row of `matrix` for each index, as a column. Few are faster to select than to gather."""
+    if len(matrix) > _LONGEST_CHAIN or len(index) == 1 or not on_cpu():
+        return matrix.at[index.astype(int)].get(mode="promise_in_bounds").T
+    picked = jnp.broadcast_to(matrix[0, :, None], (matrix.shape[1], len(index)))
+    for state in range(1, len(matrix)):
+        picked = jnp.where(index[None] == state, matrix[state, :, None], picked)
+    return picked
 
 
 def log_total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
@@ -67,12 +85,15 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
     outer, inner = (matrix, x) if x.shape[1] >= size else (x, matrix)
     terms = [outer[slab, :, None] + inner[slab, None] for slab in slabs]
     # A select is one instruction; `maximum` takes four, to pass NaN on.
-    best = largest(functools.reduce(lambda a, b: jnp.where(a > b, a, b), terms))
-    return best if inner is x else best.T
+    tops = largest(functools.reduce(lambda a, b: jnp.where(a > b, a, b), terms))
+    return tops if inner is x else tops.T
+
+
+def _short(x: Array) -> bool:
+    return len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and on_cpu()
 
 
 def _reduce(x: Array, pair: Callable, whole: Callable) -> Array:
-    short = len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and on_cpu()
-    if not short:
+    if not _short(x):
         return whole(x, 0)
     return stored(functools.reduce(pair, [x[i] for i in range(len(x))]))

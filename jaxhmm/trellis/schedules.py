@@ -144,7 +144,7 @@ def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:
     else:
         # More lanes share the fixed cost of a step, but each adds an overlap. The balance lies
         # at the square root of the size, and lower as the steps themselves grow dearer.
-        balance = math.sqrt(size / min(1 + sizes.states / 8, 4)) if on_cpu() else size
+        balance = max(math.sqrt(size / (1 + sizes.states / 8)), GRAIN) if on_cpu() else size
         most = min(balance, size / _tuning().shortest_lane, _block_columns(sizes) / 8)
         lanes = _round_down(most, GRAIN) if most >= GRAIN else max(2, min(5, int(most)))
         length = math.ceil(size / lanes)
