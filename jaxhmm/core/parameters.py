@@ -35,11 +35,6 @@ class AbstractParameter(eqx.Module):
     def shape(self) -> tuple[int, ...]:
         return self.raw.shape
 
-    @property
-    def num_free(self) -> int:
-        """The degrees of freedom, as counted by AIC and BIC."""
-        return self.raw.size
-
 
 class Positive(AbstractParameter):
     """Positive numbers, stored as logarithms."""
@@ -94,10 +89,6 @@ class Probabilities(AbstractParameter):
     def value(self) -> Float[Array, "*rows V"]:
         return _probabilities(self)
 
-    @property
-    def num_free(self) -> int:
-        return int(np.sum(self.support.sum(-1) - 1))
-
     def from_counts(self, counts: Float[Array, "*rows V"]) -> Self:
         """Laws in proportion to `counts`, with the same zeros. A row of no counts is kept."""
         total = jnp.sum(counts, -1, keepdims=True)
@@ -135,10 +126,6 @@ class Covariance(AbstractParameter):
     @property
     def value(self) -> Float[Array, "*batch D D"]:
         return einsum("...ik,...jk->...ij", self.cholesky, self.cholesky)
-
-    @property
-    def num_free(self) -> int:
-        return self.raw.size // self.shape[-1] * (self.shape[-1] + 1) // 2
 
 
 def check_probabilities(value: Any, name: str) -> Any:

@@ -150,9 +150,9 @@ def as_array(data: Any, name: str) -> AnyArray:
             array = np.where(np.asarray(find_missing()), np.nan, array)
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        if getattr(data, "ndim", 0) == 2 and hasattr(data, "items"):  # pandas' DataFrame
-            for label, column in data.items():
-                as_array(column, f"The column {label!r} of {name}")
+        columns: Any = getattr(data, "items", tuple) if hasattr(data, "columns") else tuple
+        for label, column in columns():  # of pandas' DataFrame
+            as_array(column, f"The column {label!r} of {name}")
         raise ValueError(
             f"{name} must be a rectangular array of real numbers ({error}). "
             "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."

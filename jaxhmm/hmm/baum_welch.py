@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.chain import stationary_distribution
 from jaxhmm.core.arrays import float_dtype, namespace
 from jaxhmm.core.logspace import safe_log
-from jaxhmm.core.names import leaf_names, within
+from jaxhmm.core.names import holding, within
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.emissions.base import replace
 from jaxhmm.hmm.covariates import move_statistics, move_step
@@ -201,9 +201,7 @@ def _m_step(hmm: HMM, counts: Counts, rules: Rules) -> HMM:
     emission = hmm.emission.m_step(own, within(rules.frozen, "emission"))
     initial = hmm._initial.from_counts(counts.first)
     new = replace(hmm, _initial=initial, _transition=moves, emission=emission)
-    pairs = zip(leaf_names(hmm), jax.tree.leaves(hmm), jax.tree.leaves(new), strict=True)
-    leaves = [old if name in rules.frozen else leaf for name, old, leaf in pairs]
-    return jax.tree.unflatten(jax.tree.structure(hmm), leaves)
+    return holding(rules.frozen, hmm, new)
 
 
 def _tied_counts(moves: Probabilities, first: Array, pairs: Array) -> Float[Array, "K K"]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import einsum, to_device
+from jaxhmm.core.arrays import AnyArray, einsum, to_device
 from jaxhmm.core.buckets import trim_rows
 from jaxhmm.core.sequences import as_array
 from jaxhmm.core.transforms import compiled, record
@@ -50,8 +50,8 @@ class Forecast:
         return self._log_prob(as_matrix(values))
 
     @compiled
-    def _log_prob(self, y: Float[Array, "H D"]) -> Float[Array, " H"]:
-        scores = self.emission.log_density(y.astype(float).T, self.inputs)
+    def _log_prob(self, y: Float[AnyArray, "H D"]) -> Float[Array, " H"]:
+        scores = self.emission.log_density(jnp.asarray(y, float).T, self.inputs)
         return jax.nn.logsumexp(scores.T, 1, b=self.probs)
 
     @compiled

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -76,7 +77,12 @@ def infer(
     resumed: bool = False,
 ) -> Inference:
     data, many = read_data(hmm, y, inputs, labels, resumed)
-    return Inference(Stream(hmm.scores, data, schedule, mesh), many, lambda: check_data(hmm, data))
+    return Inference(
+        Stream(hmm.scores, data, schedule, mesh),
+        many,
+        diagnose=lambda: check_data(hmm, data),
+        explain=lambda: _why_impossible(hmm, data),
+    )
 
 
 def read_data(
@@ -121,6 +127,13 @@ def check_data(hmm: Any, data: dict[str, Sequences]) -> None:
         valid = np.isin(labels, np.arange(-1, hmm.num_states)) | np.isnan(labels)
         rule = f"a label must be a state from 0 to {hmm.num_states - 1}, or -1 or NaN if unknown"
         require_entries(valid, data["labels"], "labels", rule)
+
+
+def _why_impossible(hmm: Any, data: dict[str, Sequences]) -> str:
+    if spans_processes(data["y"].values):
+        return ""
+    with jax.core.eval_context():
+        return hmm.emission.why_impossible(data["y"], data.get("inputs"))
 
 
 def _finite_inputs(hmm: Any, inputs: Sequences, y: Sequences, resumed: bool) -> Sequences:

@@ -67,8 +67,8 @@ class Chunks:
         # A schedule asked for by name is run as it stands.
         if len(seams) and schedule is not None:
             return None
-        entries, exits = [self.neutral] * len(self.cuts), [self.neutral] * len(self.cuts)
-        entries[0] = self.first_entry
+        entries: list[Any] = [self.first_entry] + [self.neutral] * len(self.chunks)
+        exits: list[Any] = [self.neutral] * len(self.cuts)
         for cut in seams:
             row = self.cuts[cut]
             entries[cut] = self._glance(row - overlap + 1, row, self.neutral).handed_on

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -148,7 +148,7 @@ def attempt(
     edges, many = (steps.entry, steps.exit, steps.resumed), len(steps.lengths) > 1
     arrays, static = eqx.partition((algorithm, model, edges), eqx.is_array)
 
-    def on_device(arrays: PyTree, data: dict) -> tuple[Pass, tuple]:
+    def on_device(arrays: PyTree, data: dict) -> tuple[Any, tuple]:
         algorithm, model, edges = eqx.combine(arrays, static)
         found = algorithm(Lanes(model, fetch or plan.layout.reader(data), edges, plan, many))
         found = found if mesh is None else across_devices(found)
@@ -157,7 +157,8 @@ def attempt(
 
     everywhere = on_device if mesh is None else shard(on_device, mesh)
     shared, (increments, per_step) = everywhere(arrays, data)
-    totals = sequence_sums(increments, steps.lengths) if many else shared.log_likelihood[None]
+    lengths = jnp.asarray(steps.lengths)
+    totals = sequence_sums(increments, lengths) if many else jnp.ravel(shared.log_likelihood)
     scaled = isinstance(plan.arithmetic, Scaled)
     underflow = anywhere(shared.underflow | jnp.isnan(totals + shared.seam_error)) & scaled
     open_seam = anywhere(shared.seam_error > 0) & ~underflow & (plan.repair.rounds > 1)

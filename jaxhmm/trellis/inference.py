@@ -28,12 +28,13 @@ class Inference(NamedTuple):
     """A model and its data, and whether the user gave `many` sequences.
 
     `diagnose` raises the error that explains a log-likelihood of NaN. Invalid data always gives
-    one, so valid data never pays for a check.
+    one, so valid data never pays for a check. `explain` may say why a log-likelihood is -inf.
     """
 
     stream: Stream
     many: bool
     diagnose: Callable[[], None]
+    explain: Callable[[], str] = str
 
     @property
     def y(self) -> Sequences:
@@ -91,9 +92,12 @@ class Inference(NamedTuple):
                 "The log-likelihood is NaN, though the data is valid: look for NaN or infinite "
                 "values among the model's parameters."
             )
+        message = self.explain()
         if if_impossible:
             which = f"sequence {np.argmin(totals)}" if self.many else "the data"
-            message = f"No path exists: {which} is impossible under the model, so {if_impossible}."
+            effect = f"No path exists: {which} is impossible under the model, so {if_impossible}."
+            message = f"{effect} {message}".strip()
+        if message:
             warnings.warn(message, stacklevel=4)
         return result
 

@@ -33,7 +33,7 @@ class Plan:
 
 
 class Pass(NamedTuple):
-    """What an algorithm finds: the log-likelihood or its terms, sums over steps, and rows for steps.
+    """What an algorithm finds: the log-likelihood or its terms, sums over steps, and their rows.
 
     A chunk hands on the next one's `entry`, and hands back the previous one's `exit`.
     """

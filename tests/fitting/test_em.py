@@ -85,7 +85,9 @@ def test_a_prior_keeps_unseen_outcomes_possible():
     y = np.array([[2, 0], [4, 0], [3, 0]])
     hmm = jh.HMM([1.0], [[1.0]], emissions.Poisson([[1.0, 1.0]]))
     with pytest.warns(UserWarning, match=r"emission.rate.*\[1\].*-inf; pass prior="):
-        assert jh.fit_em(hmm, y).model.log_likelihood(y + 1) == -np.inf
+        fit = jh.fit_em(hmm, y)
+    with pytest.warns(UserWarning, match="no state can emit"):
+        assert fit.model.log_likelihood(y + 1) == -np.inf
     assert np.isfinite(jh.fit_em(hmm, y, prior=1.0).model.log_likelihood(y + 1))
 
 

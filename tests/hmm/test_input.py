@@ -122,3 +122,9 @@ def test_a_column_that_is_no_number_is_named():
 def test_the_hidden_chain():
     hmm = jh.HMM([1, 0], [[0.9, 0.1], [0.3, 0.7]], jh.emissions.Poisson([1, 2]))
     np.testing.assert_allclose(hmm.chain.stationary_distribution(), [0.75, 0.25], 1e-5)
+
+
+def test_an_outcome_that_no_state_emits_is_named_when_it_is_scored():
+    hmm = jh.HMM([0.5, 0.5], np.full((2, 2), 0.5), jh.emissions.Categorical([[0.5, 0.5, 0]] * 2))
+    with pytest.warns(UserWarning, match=r"y\[1\] is 2, which no state can emit.*prior="):
+        assert hmm.log_likelihood([0, 2, 1]) == -np.inf

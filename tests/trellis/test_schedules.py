@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxhmm as jh
+from jaxhmm.trellis import schedules
 from tests.trellis.reference import enumerate_paths, path_score, recursions
 
 WINDOWS = jh.Windows(length=8)
@@ -74,6 +75,17 @@ def test_transitions_that_vary(schedule):
     initial, _, scores = random_problem(3, "dense", 1)
     transition = np.random.default_rng(0).dirichlet(np.ones(3), (max(map(len, scores)), 3))
     check_against_recursions(initial, transition, scores, schedule=schedule)
+
+
+def test_blocks_whose_filter_is_not_kept(monkeypatch, request):
+    monkeypatch.setattr(schedules, "_CPU", schedules._CPU._replace(block_numbers=64, kept_bytes=0))
+    schedules._plans.cache_clear()
+    request.addfinalizer(schedules._plans.cache_clear)
+    # The second problem underflows in an early block, which ends its scaled plan there.
+    for kind in ("dense", "left-to-right"):
+        initial, transition, _ = random_problem(1, kind, 1)
+        scores = [10 * np.random.default_rng(0).normal(size=(250, 3))]
+        check_against_recursions(initial, transition, scores)
 
 
 def test_sparse_transitions():
