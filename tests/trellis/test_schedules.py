@@ -84,7 +84,7 @@ def test_blocks_whose_filter_is_not_kept(monkeypatch, request):
     # The second problem underflows in an early block, which ends its scaled plan there.
     for kind in ("dense", "left-to-right"):
         initial, transition, _ = random_problem(1, kind, 1)
-        scores = [10 * np.random.default_rng(0).normal(size=(250, 3))]
+        scores = [np.random.default_rng(0).normal(size=(250, 3)) + np.array([0, 1, 2])]
         check_against_recursions(initial, transition, scores)
 
 
