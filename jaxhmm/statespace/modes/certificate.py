@@ -33,14 +33,22 @@ from jaxhmm.statespace.parameters import FOREVER
 
 
 class Evidence(NamedTuple):
-    """Sums of squares over a core, for each coordinate, and what else the bound needs."""
+    """Sums of squares over a core, for each coordinate, and which channels have gaps.
+
+    Attributes:
+        gradient, whitened, remainder: of g, Σ^½ v and r.
+        path, innovation, force, opening, observed: of the terms that round: x, w, Q w, the first
+            rows with their mean, and what the observations add up.
+    """
 
     gradient: Float[Array, " d"]
     whitened: Float[Array, " d"]
     remainder: Float[Array, " d"]
-    innovation_rounding: Float[Array, " d"]
-    other_rounding: Float[Array, " d"]
     path: Float[Array, " d"]
+    innovation: Float[Array, " d"]
+    force: Float[Array, " d"]
+    opening: Float[Array, " d"]
+    observed: Float[Array, " d"]
     missing: Float[Array, " N"]
 
 
@@ -56,28 +64,22 @@ def gather_evidence(window: Window, x: Path, args: None, index: Array) -> tuple[
         return jnp.sum(where_rows(rows, values**2), 0)
 
     def backward(v: Array, followed: Array, gradient: Array) -> Array:
-        return gradient + followed * apply(transition.T, v[None])[0]
+        return gradient + followed * _times(transition.T, v)
 
     gradient, inner = window.gradient(x), window.linked & core & earlier(core)
     v = accumulate(backward, later(inner).astype(x.dtype), gradient, reverse=True)
-    # Rounding in an innovation, or in the force Q w that it exerts, enters like v, and the rest
-    # like r. Each is at most a few ε times the sizes of the terms that are added.
-    w, whitener = where_rows(window.linked, window.innovations(x)), jnp.abs(noise.whitener)
-    terms = apply(whitener, jnp.abs(x) + apply(jnp.abs(transition), jnp.abs(earlier(x))))
-    terms += apply(product(jnp.abs(noise.factor).T, _size(noise.whitener)), jnp.abs(w))
-    force = jnp.abs(noise.gradient(w))
-    other = force + apply(jnp.abs(transition).T, later(force))
-    other = other / 2 + window.observation.rounding(x, window.data)
+    w = where_rows(window.linked, window.innovations(x))
     opening = jnp.abs(x) if start.mean is None else jnp.abs(x) + jnp.abs(start.mean)[None]
-    other += where_rows(~window.linked, apply(_size(start.whitener), opening))
     missing = jnp.isnan(window.data.y) if window.observation.quadratic else jnp.ones((1, 1), bool)
     return None, Evidence(
         squares(gradient),
         squares(apply(noise.factor.T, v), inner),
         squares(v, core & ~inner),
-        squares(terms, core & window.linked),
-        squares(other),
         squares(x),
+        squares(w),
+        squares(where_rows(window.linked, noise.gradient(window.innovations(x)))),
+        squares(opening, core & ~window.linked),
+        squares(window.observation.rounding(x, window.data)),
         jnp.max(where_rows(core, missing.astype(x.dtype)), 0),
     )
 
@@ -93,16 +95,26 @@ def error_bounds(
     """
     parts = prior.gaussian_parts
     assert parts is not None
+    transition, noise, start = jnp.abs(parts[0]), parts[1], parts[2]
     convexity = prior_convexity(prior, longest), observation.least_curvature(sums.missing == 0)
-    squares = sums[:-1]
-    stiffness = apply(_size(parts[1].whitener), jnp.ones((1, prior.dim)))[0]
+    gradient, whitened, remainder, x, w, force, opening, observed = (
+        jnp.sqrt(squares) for squares in sums[:-1]
+    )
+    # Rounding in an innovation, or in the force Q w that it exerts, enters like v, and the rest
+    # like r. Each is at most a few ε times the sizes of the terms that are added, and by
+    # Minkowski's inequality the sizes may be added after their sums over time.
+    innovations = _times(jnp.abs(noise.whitener), x + _times(transition, x))
+    innovations += _times(product(jnp.abs(noise.factor).T, _size(noise.whitener)), w)
+    other = (force + _times(transition.T, force)) / 2 + _times(_size(start.whitener), opening)
+    norms = (gradient, whitened, remainder, innovations, other + observed, x)
+    stiffness = _times(_size(noise.whitener), jnp.ones(prior.dim))
     eps = jnp.finfo(stiffness.dtype).eps
     if not (prior.separable and observation.separable):
-        convexity, squares = jax.tree.map(jnp.min, convexity), jax.tree.map(jnp.sum, squares)
+        convexity, norms = jax.tree.map(jnp.min, convexity), jax.tree.map(jnp.linalg.norm, norms)
         # Sums of d products round by more than single ones.
         stiffness, eps = jnp.max(stiffness), eps * max(prior.dim**0.5 / 2, 1)
     root = jnp.sqrt(convexity[0] + convexity[1])
-    gradient, whitened, remainder, innovations, other, path = map(jnp.sqrt, squares)
+    gradient, whitened, remainder, innovations, other, path = norms
     computed = jnp.fmin(gradient / root, whitened + remainder / root)
     rounding = eps * (2 * innovations + 4 * other / root)
     # λ and v are rounded too, relatively by about ε √κ.
@@ -145,6 +157,10 @@ def prior_convexity(prior: Prior, longest: Array) -> Float[Array, " #d"]:
     *_, opening, gain = jax.lax.while_loop(matters, double, first)
     share = 0 if prior.starts_stationary else opening if prior.separable else jnp.trace(opening)
     return 1 / (gain**2 + share)
+
+
+def _times(matrix: Matrix, vector: Array) -> Array:
+    return apply(matrix, vector[None])[0]
 
 
 def _size(whitener: Matrix) -> Matrix:

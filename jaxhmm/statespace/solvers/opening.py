@@ -60,7 +60,7 @@ class SteadyNewton(AbstractNewton):
         expected = jnp.where(last > 0, expected, 1)
         # A step's own error is about its square, unless the energy is quadratic.
         useful = 10 * jnp.finfo(x.dtype).eps if window.observation.quadratic else expected / 4
-        accuracy = jnp.minimum(jnp.maximum(self.tol / (4 * expected), useful), 0.1)
+        accuracy = jnp.minimum(jnp.maximum(self.tol / (2 * expected), useful), 0.1)
         step, exact = solve_steadily(window, x, gradient, accuracy)
         # Where the curvature varies too much, the path stays, and an unknown error ends the pass.
         return jnp.where(exact, step, 0), jnp.where(exact, accuracy, jnp.nan)

@@ -105,7 +105,7 @@ def plan(
             length = windows.length or _core_length(steps, overlap, count, least_lanes, costs.width)
     if length >= steps and count == 1:
         _require_room(costs, steps)
-        cut = Cut(bucket(steps), 0)
+        cut = Cut(bucket(steps, cheap=_SHORT) if singly else bucket(steps), 0)
         return Layout(cut, cut, cut.length, mesh, resident=True, whole=True)
 
     cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
