@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import betaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxhmm.core import densities
 from jaxhmm.core.arrays import finite_array, to_device
 from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.summary import describe
@@ -71,7 +71,7 @@ class Quadratic(AbstractPotential):
         whitener = (
             1 / factor if factor.ndim == 1 else solve_triangular(factor, identity, lower=True)
         )
-        log_normaliser = jnp.log(matrices.diagonal(factor)) + float(np.log(2 * np.pi) / 2)
+        log_normaliser = jnp.log(matrices.diagonal(factor)) + densities.HALF_LOG_2PI
         precision = matrices.product(whitener.T, whitener)
         spread = factor if factor.ndim == 1 else jnp.linalg.norm(factor, axis=1)
         return cls(spread, mean, factor, whitener, precision, log_normaliser)
@@ -186,8 +186,7 @@ class StudentT(AbstractLaw, AbstractPotential):
 
     def energy(self, w: Path) -> Path:
         df, scale = self._rows()
-        log_normaliser = jnp.log(scale) + jnp.log(df) / 2 + betaln(df / 2, 0.5)
-        return (df + 1) / 2 * jnp.log1p((w / scale) ** 2 / df) + log_normaliser
+        return -densities.student_t(w, 0, scale, df)
 
     def weight(self, w: Path, dense: bool) -> Stack:
         # The weight of iteratively reweighted least squares, whose parabola lies above the energy.

@@ -16,7 +16,7 @@ from jaxhmm.statespace.observations import AbstractLinked
 
 _MOST_PRODUCTS = 2000
 # So many products with the steady factor take as long as one exact elimination.
-_MOST_STEADY_PRODUCTS = 60
+_MOST_STEADY_PRODUCTS = 30
 
 
 class Solution(NamedTuple):

@@ -37,7 +37,9 @@ def measure_error(
         longest = np.asarray(problem.max_length, float_dtype())
         return error_bounds(prior, observation, evidence.sum, longest)
 
-    bounds = when(problem.convex and wanted, prove, np.stack([unknown, unknown]))
+    # From a flat start, only normal observations bound the curvature from below.
+    provable = problem.convex and (observation.quadratic or not prior.starts_flat)
+    bounds = when(provable and wanted, prove, np.stack([unknown, unknown]))
     bound, likely = known(bounds)
     scale = prior.least_scale
     xp = namespace(bound, scale, problem.lengths, tol)

@@ -155,7 +155,7 @@ class Search(NamedTuple):
         if opening is not None and not wide:
             # From a stationary start, an open edge has the right law, and is the better guess.
             cut = layout.cut._replace(frozen=not driver.problem.shared.prior.starts_stationary)
-            limits = window_limits(tol, left, 5 if self.observation.quadratic else 30)
+            limits = window_limits(tol, left, 5 if self.observation.quadratic else 100)
             x, totals = driver.sweep(open_window, x, (limits, opening), cut=cut)
             steps, gave_up = known(totals.max)
             if is_traced(gave_up) or not gave_up or steps >= left:
