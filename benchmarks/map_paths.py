@@ -17,7 +17,7 @@ from jaxhmm import dynamics, observations
 GROUP = "MAP paths"
 TOL = 1e-4
 A, VARIANCE, OFFSET = 0.95, 1 - 0.95**2, -3.0
-LBFGS_SECONDS = 30
+LBFGS_SECONDS = 25
 
 
 def run(peers):
@@ -27,6 +27,8 @@ def run(peers):
     for family in (observations.Normal, observations.Poisson):
         for steps in (10_000, 100_000):
             yield dense(peers, family, steps, 10, 30)
+    yield dense(peers, observations.Poisson, 33_333, 3, 7)
+    yield dense(peers, observations.Poisson, 7_777, 24, 50)
     yield gradient_step(100_000, 100)
 
 

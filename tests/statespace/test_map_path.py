@@ -1,3 +1,4 @@
+import functools
 import os
 import warnings
 
@@ -9,6 +10,7 @@ import optax
 import pytest
 import scipy.linalg
 import scipy.optimize
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -26,9 +28,10 @@ WINDOWS = jh.Windows(length=16, overlap=5)
 Y = COUNTS.simulate(np.random.default_rng(0), 100, 1)
 
 
-def check(reference, y, inputs=None, **options):
+def check(reference, y, inputs=None, jit=False, **options):
     """The result, once it is known to be within both the tolerance and its own bound."""
-    result = jh.map_path(reference.model(), y, inputs=inputs, **options)
+    find = functools.partial(jh.map_path, y=y, inputs=inputs, **options)
+    result = (jax.jit(find) if jit else find)(reference.model())
     many = isinstance(y, list)
     trials = zip(y, inputs or [None] * len(y), strict=True) if many else [(y, inputs)]
     exact = np.concatenate([reference.mode(*trial) for trial in trials])
@@ -119,11 +122,12 @@ def test_features_together(seed):
     if long:
         windows, solver = jh.Windows(), None
     options = {"windows": windows, "solver": solver, **(spread if windows else {})}
+    jit = long and pick(False, False, True)
     with jax.enable_x64(pick(False, True)), warnings.catch_warnings():
         if solver:
             # A first-order method may be too slow for a stiff model, but must then say so.
             warnings.filterwarnings("ignore", "map_path stopped.*max_steps")
-        result = check(reference, y, None if weights is None else inputs, **options)
+        result = check(reference, y, None if weights is None else inputs, jit, **options)
     assert result.converged or "max_steps" in result.reason or not windows.exchange
 
 
@@ -168,6 +172,38 @@ def test_many_interacting_states_use_conjugate_gradients():
     assert check(reference, reference.simulate(rng, 12, 33)).converged
     with pytest.raises(ValueError, match="at most 32 states"):
         jh.laplace(reference.model(), np.zeros((12, 5)))
+
+
+def test_one_window_of_many_states_is_eliminated_by_cholesky():
+    rng = np.random.default_rng(0)
+    rotation = 0.9 * np.linalg.qr(rng.normal(size=(13, 13)))[0]
+    reference = Reference("Poisson", rotation, 0.2, loading=rng.normal(size=(5, 13)) / 3)
+    y = reference.simulate(rng, 12, 13)
+    fit = jh.laplace(reference.model(), y)
+    for ours, theirs in zip(
+        (fit.mean, fit.std, fit.log_likelihood), reference.laplace(y), strict=True
+    ):
+        assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_new_family_needs_only_its_density_a_bound_and_draws():
+    class Probit(observations.AbstractLinked):
+        def log_density(self, eta, y):
+            return jax.scipy.special.log_ndtr((2 * y - 1) * eta)
+
+        def steepest(self, eta, y):
+            return jnp.ones((1, 1))
+
+        def draw(self, key, eta):
+            return eta + jax.random.normal(key, eta.shape) > 0
+
+    def energy(x):
+        return x @ COUNTS.precision(20, 1) @ x / 2 - scipy.special.log_ndtr(signs * (x - 1)).sum()
+
+    signs = np.sign(Y[:20, 0] - 0.5)
+    result = jh.map_path(jh.StateSpaceModel(COUNTS.model().dynamics, Probit(-1.0)), signs > 0)
+    best = scipy.optimize.minimize(energy, np.zeros(20), tol=1e-8).x
+    assert result.converged and rms(np.asarray(result.path)[:, 0] - best) < 1e-4
 
 
 def test_a_non_convex_model_reaches_a_minimum_and_proves_nothing(float64):
@@ -250,6 +286,10 @@ def test_an_energy_with_no_minimum_does_not_converge():
     model = jh.StateSpaceModel(dynamics.RandomWalk(1.0), observations.Poisson())
     with pytest.warns(RuntimeWarning, match="no single minimum"):
         assert not jh.map_path(model, np.zeros(5)).converged
+    stream = jh.PathStream(model)
+    assert len(stream.update(np.zeros(5))) == 0
+    with pytest.warns(RuntimeWarning, match="The last states have error"):
+        stream.finish()
 
 
 @pytest.mark.parametrize(

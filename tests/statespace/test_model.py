@@ -58,6 +58,17 @@ def test_general_dynamics_and_observations():
     assert all(np.all(np.isfinite(leaf)) and np.any(leaf) for leaf in jax.tree.leaves(gradient))
 
 
+def test_gaps_do_no_harm_to_a_custom_density_of_narrow_support():
+    def log_density(x, y, inputs):
+        return jax.scipy.stats.beta.logpdf(y, 2.0, jnp.exp(x + jnp.log(inputs)))
+
+    model = jh.StateSpaceModel(dynamics.LinearGaussian(0.0, 1.0), observations.Custom(log_density))
+    y = np.array([[0.2, np.nan], [np.nan, np.nan], [0.6, 0.3]])
+    gradient = jax.grad(model.energy)(np.zeros((3, 2)), y, np.ones(3))
+    # At b = 1, the derivative of log Beta(y; 2, b) is 3/2 + log(1 - y).
+    assert_allclose(gradient, np.nan_to_num(-1.5 - np.log1p(-y)), rtol=1e-5)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_simulation_has_the_right_moments(family):
     reference = Reference(family, *COUPLED, offset=-1.0, loading=np.eye(2) / 4)

@@ -10,12 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxhmm.core import devices
 from jaxhmm.core.arrays import einsum
 
 Squares = Float[Array, "d d #W"]
+
+# For one larger matrix, LAPACK is up to three times faster.
+_MOST_SWEPT_ALONE = 12
 
 
 def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
@@ -64,7 +68,17 @@ def sandwich(outer: Squares, inner: Squares) -> Squares:
 
 @jax.custom_jvp
 def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
-    """The inverse, by Gauss-Jordan sweeps, and the pivots: all positive if it is definite."""
+    """The inverse and the pivots, which are all positive if the matrix is definite."""
+    if matrix.shape[-1] > 1 or len(matrix) <= _MOST_SWEPT_ALONE:
+        return _sweep_out(matrix)
+    factor = jax.lax.linalg.cholesky(matrix[..., 0], symmetrize_input=False)
+    whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+    found = einsum("ki,kj->ij", whitener, whitener)[..., None], jnp.diagonal(factor)[:, None] ** 2
+    return jax.lax.cond(jnp.all(found[1] > 0), lambda: found, lambda: _sweep_out(matrix))
+
+
+def _sweep_out(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
+    """Gauss-Jordan elimination, which unlike Cholesky's goes on past a negative pivot."""
 
     def sweep(matrix: Squares, unit: Array, column: Array, row: Array) -> Squares:
         return matrix * (1 - unit)[:, None] * (1 - unit)[None] - column[:, None] * row[None]

@@ -163,7 +163,7 @@ class Search(NamedTuple):
         limits = window_limits(tol, left - steps, 30 if driver.problem.separable else 5)
         cut = layout.widest if wide else layout.cut
         x, totals = driver.sweep(_solve_window, x, (self.solver, limits), cut=cut)
-        return (x, *others), totals.max if steps == 0 else steps + known(totals.max)
+        return (x, *others), steps + known(totals.max) if steps else totals.max
 
 
 def window_limits(tol: Any, max_steps: Any, margin: float = 30) -> Limits:

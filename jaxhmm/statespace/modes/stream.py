@@ -85,6 +85,9 @@ class PathStream:
     def finish(self) -> Float[np.ndarray, "lag d"]:
         """Ends the sequence, and returns the rest of its path. The next update starts another."""
         rest = self.unsettled
+        if not self._error <= self.tol:
+            message = f"The last states have error {self._error:.2g}: map_path can tell why."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._clear()
         return rest
 
@@ -92,6 +95,7 @@ class PathStream:
         # Row 0 is the last state that was returned, held fixed, or padding before there is one.
         self._x, self._started = np.zeros((0, 0), float_dtype()), False
         self._rows: Any = None
+        self._error = 0.0
 
     def _append(self, data: Any, guess: np.ndarray) -> None:
         if self._rows is None:
@@ -109,7 +113,7 @@ class PathStream:
             lambda part: pad_rows(part, bucket(count + 1), part.dtype),
             (Rows(self._rows, position), self._x),
         )
-        x, ready, status = jax.device_get(_solve(shared, rows, x, self.tol))
+        x, ready, status, self._error = jax.device_get(_solve(shared, rows, x, self.tol))
         if status in (Status.DIVERGED, Status.STEP_LIMIT):
             raise ValueError("The path did not converge on this chunk: map_path can tell why.")
         if count - 1 - ready > self.max_lag:
@@ -122,8 +126,8 @@ class PathStream:
 
 
 @jax.jit
-def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Path, Array, Array]:
-    """The path, how many of its free rows have settled, and how the solver stopped."""
+def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Path, Array, Array, Array]:
+    """The path, how many of its free rows have settled, how the solver stopped, and its error."""
     window = Window.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
     limits = window_limits(tol, Newton.default_max_steps)
     loop = Newton().minimise(window, x, limits)
@@ -144,4 +148,5 @@ def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Path, Array
         forces = jax.random.rademacher(jax.random.key(0), (4, dim), x.dtype)
         squares = dim * jnp.mean(jax.vmap(influence)(forces), 0)
     calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= tol * window.prior.scale(x), 1)
-    return x, jnp.argmin((calm & window.free)[1:]), limits.status(loop)
+    error = jnp.where(jnp.all(jnp.isfinite(squares)), loop.error, jnp.inf)
+    return x, jnp.argmin((calm & window.free)[1:]), limits.status(loop), error
