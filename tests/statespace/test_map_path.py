@@ -247,6 +247,15 @@ def test_derivatives_pass_through_the_path_and_the_likelihood(float64):
     assert_allclose(jacobian, np.transpose(differences), rtol=1e-5)
 
 
+def test_the_likelihood_has_a_derivative_at_a_transition_of_zero():
+    def log_likelihood(a):
+        model = Reference("Normal", a, 1.0, scale=1.0).model()
+        return jh.laplace(model, [1.0, 2.0]).log_likelihood
+
+    # The covariance of y is 2 I + a [[0, 1], [1, 0]] to first order, so the slope is y₀ y₁ / 4.
+    assert_allclose(jax.grad(log_likelihood)(0.0), 0.5, rtol=1e-5)
+
+
 def test_vmap_over_models_and_data():
     def path(offset, y):
         model = eqx.tree_at(lambda model: model.observation.offset, COUNTS.model(), offset)

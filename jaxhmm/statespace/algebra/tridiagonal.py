@@ -87,7 +87,9 @@ def _eliminate(own: Stack, ahead: Stack, precision: Stack, linked: Array, free: 
     def update(
         known: Array, ahead: Array, precision: Array, linked: Array, free: Array, own: Array
     ) -> Array:
-        kept = jnp.where(known + ahead == 0, 1, known / (known + ahead + limits.tiny))
+        # No quotient is left to `where` to discard, since its derivative could be NaN.
+        idle = ~linked | (known + ahead == 0)
+        kept = jnp.where(idle, 1, known) / jnp.where(idle, 1, known + ahead + limits.tiny)
         # A frozen row is one that is known as good as exactly.
         return jnp.where(free, own + jnp.where(linked, precision * kept, 0), limits.max**0.75)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,7 @@ class Normal(AbstractLinked):
     2
     """
 
-    _scale: Positive
+    _scale: Positive = eqx.field(kw_only=True)
     entrywise: ClassVar[tuple[str, ...]] = ("scale",)
 
     def __init__(
@@ -122,7 +123,7 @@ class Binomial(AbstractLinked):
     [2.0, 2.0, 1.0]
     """
 
-    _trials: Known
+    _trials: Known = eqx.field(kw_only=True)
     entrywise: ClassVar[tuple[str, ...]] = ("trials",)
     gentle: ClassVar[bool] = True
 
@@ -162,7 +163,7 @@ class NegativeBinomial(AbstractLinked):
     1.0
     """
 
-    _shape: Positive
+    _shape: Positive = eqx.field(kw_only=True)
     entrywise: ClassVar[tuple[str, ...]] = ("shape",)
     gentle: ClassVar[bool] = True
 

@@ -30,9 +30,10 @@ class AbstractLinked(AbstractObservation):
             the log and logit links. Newton's method then skips most of its line searches.
     """
 
-    offset: Array | None
-    loading: Float[Array, "N d"] | None
-    weights: Array | None
+    # Type checkers take these for the constructor of any family that has none of its own.
+    offset: Any = 0.0
+    loading: Any = None
+    weights: Any = None
     entrywise: ClassVar[tuple[str, ...]] = ()
     gentle: ClassVar[bool] = False
 
