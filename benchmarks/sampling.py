@@ -107,13 +107,13 @@ def linear_track(unit, peers):
     y = np.genfromtxt(path, delimiter=",", names=True)[f"count_{unit}"]
     parts = observations.Poisson, *UNITS[unit]
     case = f"linear-track unit {unit}"
-    return effective_draw(case, build(*parts), log_density(*parts), y[:, None], 2000, peers)
+    return effective_draw(case, build(*parts), log_density(*parts), y, 2000, peers)
 
 
 def long_series(peers):
     parts = observations.Bernoulli, *SPIKES
     _, y = build(*parts).sample(KEY, 100_000)
-    return effective_draw("n = 100,000", build(*parts), log_density(*parts), y, 600, peers)
+    return effective_draw("n = 100,000", build(*parts), log_density(*parts), y[:, 0], 600, peers)
 
 
 def interacting(peers, steps=2000, dim=10, a=0.95):
@@ -145,7 +145,9 @@ def effective_draw(case, model, target, y, count, peers):
     row.note = f"{size / seconds:,.0f} a second"
     if peers:
         data = jnp.asarray(y, float)
-        draws, seconds = nuts(lambda x: target(x, data), ours.last, watched, count // 8)
+        # An axis of length one would halve its speed.
+        start, rows = jnp.squeeze(ours.last), watched[: y.ndim]
+        draws, seconds = nuts(lambda x: target(x, data), start, rows, max(count // 250, 2))
         size = effective_size(draws)
         row.peers["blackjax NUTS"] = seconds / size
         errors = (draws.mean(0) - ours.mean[watched]) / ours.std[watched]
@@ -153,8 +155,8 @@ def effective_draw(case, model, target, y, count, peers):
     return row
 
 
-def nuts(target, start, watched, count):
-    """From a posterior draw, with a tuned step and the identity for its mass."""
+def nuts(target, start, watched, legs):
+    """Legs of 25 draws, from a posterior draw, with a tuned step and the identity for its mass."""
     import blackjax
 
     shape, start = start.shape, start.ravel()
@@ -176,11 +178,17 @@ def nuts(target, start, watched, count):
 
         return jax.lax.scan(step, (state, tuning), keys)
 
-    first, second = jax.random.split(KEY, (2, count))
-    carry, _ = chain(blackjax.nuts.init(start, flat), tuner[0](0.01), first, True)
+    warm_up, keys = map(list, jax.random.split(KEY, (2, legs, 25)))
+    carry, draws = (blackjax.nuts.init(start, flat), tuner[0](0.01)), []
+    # As arrays of one type, so that the chain is compiled only once, before it is timed.
+    carry = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), carry)
+    for leg in warm_up[:4]:
+        carry, _ = chain(*carry, leg, True)
     carry, began = jax.block_until_ready(carry), time.perf_counter()
-    draws = np.asarray(chain(*carry, second, False)[1])
-    return draws, time.perf_counter() - began
+    for leg in keys:
+        carry, some = chain(*carry, leg, False)
+        draws.append(np.asarray(some))
+    return np.concatenate(draws), time.perf_counter() - began
 
 
 def effective_size(draws):

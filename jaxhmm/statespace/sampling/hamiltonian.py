@@ -101,7 +101,8 @@ class BlockHMC(AbstractSampler):
         if self.num_leapfrogs is not None:
             return self
         xp = namespace(demand)
-        return self.replace(_leapfrogs=xp.asarray(xp.asarray(demand) ** 0.25 + 0.7, np.int32))
+        # Rounded up, since with too few steps a trajectory falls short.
+        return self.replace(_leapfrogs=xp.asarray(xp.asarray(demand) ** 0.25 + 0.95, np.int32))
 
     def step(
         self, window: Window, x: Path, tuning: Tuning, noise: Noise, rate: Float[Array, ""]
