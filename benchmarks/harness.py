@@ -1,4 +1,4 @@
-"""How a call is timed, and how the results are laid out."""
+"""How a call is timed."""
 
 import time
 from dataclasses import dataclass, field
@@ -47,13 +47,3 @@ def duration(seconds):
     units = (("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
     unit, size = next((pair for pair in units if seconds >= pair[1]), units[-1])
     return f"{float(f'{seconds / size:.3g}'):g} {unit}"
-
-
-HEADER = "| Case | jaxhmm | First call | Peers | Speed-up | Note |\n|---|--:|--:|---|--:|---|"
-
-
-def table_line(row):
-    peers = ", ".join(f"{name} {duration(seconds)}" for name, seconds in row.peers.items())
-    ratio = f"{row.speed_up:.1f}×" if row.peers else ""
-    cells = (row.case, duration(row.seconds), duration(row.first_call), peers, ratio, row.note)
-    return "| " + " | ".join(cells) + " |"

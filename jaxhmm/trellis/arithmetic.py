@@ -78,11 +78,12 @@ class Logs(AbstractArithmetic):
     """Sums of products, in logarithms: always exact, at an exponential for each move."""
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-        return reductions.log_total(x)
+        top = offset(x)
+        return safe_log(reductions.total(jnp.exp(x - top[None]))) + top
 
     def probabilities(self, x: Float[Array, "K T"]) -> Float[Array, "K T"]:
         """x, normalised. A step that is impossible in every state has zeros."""
-        weights = jnp.exp(x - finite_or_zero(jax.lax.stop_gradient(reductions.largest(x)))[None])
+        weights = jnp.exp(x - offset(x)[None])
         total = reductions.total(weights)[None]
         return weights / jnp.where(total == 0, 1, total)
 
@@ -149,6 +150,11 @@ class Choice(AbstractArithmetic):
         if moves.weights.ndim == 2:
             return reductions.rows(moves.weights, state), state
         return jnp.take_along_axis(moves.weights, state.astype(int)[None, None], 0)[0], state
+
+
+def offset(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
+    """What to take from logarithms before they are raised: the largest, as a finite constant."""
+    return finite_or_zero(jax.lax.stop_gradient(reductions.largest(x)))
 
 
 def _checked(sums: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, UInt8
 from jaxhmm.core.arrays import einsum
 from jaxhmm.core.logspace import finite_or_zero
 from jaxhmm.trellis import reductions
-from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, Scaled
+from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, Scaled, offset
 from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, AbstractScores, Columns
 
 
@@ -53,7 +53,7 @@ class Block:
         scores = self.model.log_likelihoods(self.columns)
         chex.assert_shape(scores, (self.model.num_states, len(self.marks)))
         scores = reductions.stored(jnp.where(self.marked(BLANK)[None], 0, scores))
-        top = finite_or_zero(jax.lax.stop_gradient(reductions.largest(scores)))
+        top = offset(scores)
         return scores - top[None], top
 
 
@@ -142,7 +142,7 @@ class Posterior:
     def log_backward(self) -> Float[Array, "K T"]:
         """log p(y_{t+1}, ... | x_t = k) − log p(y_{t+1}, ... | y_0, ..., y_t)."""
         backward = self.arithmetic.to_log(self.backward)
-        total = reductions.log_total(self.filter.log_probs + backward)
+        total = Logs().add(self.filter.log_probs + backward)
         return backward - finite_or_zero(total)[None]
 
     @property

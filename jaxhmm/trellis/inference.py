@@ -75,9 +75,8 @@ class Inference(NamedTuple):
         return Decoded(self.per_step(states), total, found.seam_error)
 
     def per_step(self, padded: Array) -> PerStep:
-        y = self.y
-        values = first_rows(padded, len(y.values), flatten_mesh(self.stream.mesh))
-        return y.with_values(values) if self.many else values
+        values = first_rows(padded, self.stream.size, flatten_mesh(self.stream.mesh))
+        return self.y.with_values(values) if self.many else values
 
     def per_sequence(self, found: Found, if_impossible: str = "") -> Float[Array, "*B"]:
         result = trim_rows(found.log_likelihood, len(self.y)) if self.many else found.total
@@ -103,23 +102,21 @@ class Inference(NamedTuple):
 
     def _require_room(self, laws: int) -> None:
         """Refuses a result of so many laws for each step, if it cannot fit."""
-        steps = len(self.y.values)
-        size = steps * laws * self.stream.model.num_states * float_dtype().itemsize
+        stream = self.stream
+        size = stream.size * laws * stream.model.num_states * float_dtype().itemsize
         remedy = "Leave out pairs=, use viterbi, or filter in parts with previous=."
-        require_memory(
-            size / count_devices(self.stream.mesh), f"The result for {steps:,} steps", remedy
-        )
+        what = f"The result for {stream.size:,} steps"
+        require_memory(size / count_devices(stream.mesh), what, remedy)
 
     def _resume(self, previous: Filtered) -> Filtered:
         if self.many or jnp.ndim(previous.log_likelihood):
             raise ValueError("previous= resumes one sequence; call filter for each of many.")
         stream = self.stream
         led = {name: _after_blank_step(part) for name, part in stream.data.items()}
-        found = Stream(stream.model, led, stream.schedule, stream.mesh, previous.log_last).run(
-            _FILTER
-        )
+        resumed = Stream(stream.model, led, stream.schedule, stream.mesh, previous.log_last)
+        found = resumed.run(_FILTER)
         total = previous.log_likelihood + self.per_sequence(found)
-        probs = trim_rows(found.per_step, len(led["y"].values), start=1)
+        probs = trim_rows(found.per_step, resumed.size, start=1)
         return _filtered(found, probs, total)
 
 

@@ -13,11 +13,9 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import einsum
 from jaxhmm.core.devices import on_cpu
-from jaxhmm.core.logspace import finite_or_zero, safe_log
 
 # A longer chain gains nothing, and takes longer to compile.
-_LONGEST_CHAIN = 16
-_LONGEST_PRODUCT = 8
+_LONGEST_CHAIN, _LONGEST_PRODUCT = 16, 8
 
 
 def stored(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -57,20 +55,13 @@ def rows(matrix: Float[Array, "K J"], index: Float[Array, " T"]) -> Float[Array,
     return picked
 
 
-def log_total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-    """log Σ exp x, with zero derivatives where every term is -inf."""
-    top = finite_or_zero(jax.lax.stop_gradient(largest(x)))
-    return safe_log(total(jnp.exp(x - top[None]))) + top
-
-
 def sum_product(matrix: Float[Array, "J K"], x: Float[Array, "K T"]) -> Float[Array, "J T"]:
     """matrix @ x. For few states, calling a library takes longer than the sum."""
     if len(x) > _LONGEST_PRODUCT or x.shape[1] == 1 or not on_cpu():
         return einsum("ji,it->jt", matrix, x)
     x = stored(x)
-    return stored(
-        functools.reduce(jnp.add, [matrix[:, i, None] * x[i, None] for i in range(len(x))])
-    )
+    terms = [matrix[:, i, None] * x[i, None] for i in range(len(x))]
+    return stored(functools.reduce(jnp.add, terms))
 
 
 def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array, "K T"]:
