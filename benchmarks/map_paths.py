@@ -1,5 +1,6 @@
 """MAP paths and gradient steps, beside banded Newton, L-BFGS, Kalman smoothers and plain JAX."""
 
+import itertools
 import time
 import warnings
 
@@ -137,14 +138,22 @@ def dense(peers, family, steps, dim, channels):
     if peers:
         start = scipy.linalg.solve_discrete_lyapunov(transition, covariance)
         parts = (transition, covariance, start, loading, y)
-        calls = {"banded Newton": lambda: block_newton(*parts, normal)}
+        # The peer is told in advance the fewest steps that meet the tolerance.
+        errors = (distance(path, x) for x in itertools.islice(block_newton(*parts, normal), 20))
+        last = next(index for index, error in enumerate(errors) if error < TOL)
+        calls = {"banded Newton": lambda: nth(block_newton(*parts, normal), last)}
         for name, call in (calls | (kalman_smoothers(*parts) if normal else {})).items():
             theirs, row.peers[name], _ = measure(call)
             assert distance(path, np.asarray(theirs)) < 2 * TOL, name
     return row
 
 
+def nth(items, index):
+    return next(itertools.islice(items, index, None))
+
+
 def block_newton(transition, covariance, start, loading, y, normal):
+    """The path after each step."""
     steps, dim = len(y), len(transition)
     precision, opening = np.linalg.inv(covariance), np.linalg.inv(start)
     ahead = transition.T @ precision @ transition
@@ -169,8 +178,7 @@ def block_newton(transition, covariance, start, loading, y, normal):
         bands = prior + (channels.sum(0) if normal else mean @ channels)
         step = banded_solve(bands.reshape(-1, 2 * dim).T, gradient)
         x -= step if normal else np.clip(step, -1, 1)
-        if normal or np.mean(step**2) < TOL:
-            return x
+        yield x
 
 
 def kalman_smoothers(transition, covariance, start, loading, y):

@@ -18,8 +18,9 @@ from jaxhmm.core.arrays import einsum
 
 Squares = Float[Array, "d d #W"]
 
-# For one larger matrix, LAPACK is up to three times faster.
-_MOST_SWEPT_ALONE = 12
+# For one matrix of these sizes LAPACK is faster. A larger one would wake OpenBLAS's threads, whose
+# spinning beside ours costs far more than the work.
+_LAPACK_SIZES = range(13, 32)
 
 
 def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
@@ -69,7 +70,7 @@ def sandwich(outer: Squares, inner: Squares) -> Squares:
 @jax.custom_jvp
 def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
     """The inverse and the pivots, which are all positive if the matrix is definite."""
-    if matrix.shape[-1] > 1 or len(matrix) <= _MOST_SWEPT_ALONE:
+    if matrix.shape[-1] > 1 or len(matrix) not in _LAPACK_SIZES:
         return _sweep_out(matrix)
     factor = jax.lax.linalg.cholesky(matrix[..., 0], symmetrize_input=False)
     whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.arrays import einsum
+from jaxhmm.statespace.algebra.lanes import invert
 from jaxhmm.statespace.algebra.matrices import Matrix, full, product
 
 Block = Float[Array, "d d"]
@@ -52,13 +53,14 @@ class SteadyFactor(NamedTuple):
 
         def halve(state: tuple) -> tuple:
             rounds, pivot, middle, reach = state
-            down, up = jnp.split(jnp.linalg.solve(middle, jnp.hstack([reach, reach.T])), 2, 1)
+            inverse = _inverse(middle)
+            down, up = product(inverse, reach), product(inverse, reach.T)
             behind = product(reach, up)
             middle -= behind + product(reach.T, down)
             return rounds + 1, pivot - behind, middle, product(reach, down)
 
         pivot = jax.lax.while_loop(unsettled, halve, (0, block, block, coupling))[1]
-        inverse, last_inverse = jnp.linalg.inv(jnp.stack([pivot, pivot - ahead]))
+        inverse, last_inverse = jax.lax.map(_inverse, jnp.stack([pivot, pivot - ahead]))
         return cls(inverse, last_inverse, product(coupling, inverse), pivot - ahead - own)
 
     def decay(self, level: float | Array) -> tuple[Int[Array, ""], Float[Array, ""]]:
@@ -99,8 +101,8 @@ class SteadyFactor(NamedTuple):
         pushes = identity[..., None] * (head(index) == first)[None, None]
         within = jnp.minimum(head(ahead), jnp.arange(size, dtype=jnp.int32)[::-1])
         response = jax.vmap(solve, (0, None, None))(pushes, head(behind), within)
-        change = opening - self.predicted
-        swap = jnp.linalg.solve(identity + product(change, response[..., first - start]), change)
+        known = _inverse(response[..., first - start])
+        swap = known - product(known, _inverse(known + opening - self.predicted), known)
         swap = jnp.where(1 << rounds <= 2 * size, swap, 0)
 
         def corrected(rhs: Columns) -> Columns:
@@ -114,6 +116,10 @@ class SteadyFactor(NamedTuple):
 
 def times(matrix: Matrix, columns: Columns) -> Columns:
     return matrix[:, None] * columns if matrix.ndim == 1 else product(matrix, columns)
+
+
+def _inverse(block: Block) -> Block:
+    return invert((block + block.T)[..., None] / 2)[0][..., 0]
 
 
 def _sum_lags(gain: Block, z: Columns, room: Array, rounds: Array, direction: int) -> Columns:
