@@ -14,6 +14,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
+# XLA on the CPU shares out operations so small that waking a thread takes longer than the work.
+_ONE_CORE = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 
 
 @dataclass_transform(frozen_default=True)
@@ -25,10 +30,11 @@ def record(cls: type[R]) -> type[R]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
-def compiled(function: Callable[P, R]) -> Callable[P, R]:
+def compiled(function: Callable[P, R], one_core: bool = False) -> Callable[P, R]:
     """`jax.jit` with every leaf static that is not an array.
 
     `equinox.filter_jit` does the same, but its dispatch takes longer than decoding 1,000 steps.
+    A function for `one_core` of the CPU cannot be called inside a transformation.
     """
 
     def run(arrays: list[Any], structure: Any, others: tuple[Any, ...]) -> Any:
@@ -37,7 +43,7 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
         return function(*args, **kwargs)  # pyright: ignore[reportCallIssue]
 
     run.__name__ = function.__name__
-    jitted = jax.jit(run, static_argnums=(1, 2))
+    jitted = jax.jit(run, static_argnums=(1, 2), compiler_options=_ONE_CORE if one_core else None)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -53,7 +53,8 @@ class Climber:
         for plan in self._plans:
             if futile(plan, seen):
                 continue
-            results = _advance(climb, self.rules, self._steps, np.int32(left), plan, self.mesh)
+            advance = _ADVANCE[plan.one_core]
+            results = advance(climb, self.rules, self._steps, np.int32(left), plan, self.mesh)
             climb, values, done, faults = jax.tree.map(np.asarray, results)
             history.append(values[:done])
             if not faults.any():
@@ -65,7 +66,6 @@ class Climber:
 _trial_model, _step = compiled(trial_model), compiled(step)
 
 
-@compiled
 def _advance(
     climb: Climb, rules: Rules, steps: Steps, count: Any, plan: Plan, mesh: Mesh | None
 ) -> tuple[Climb, Float[Array, " most"], Int[Array, ""], Bool[Array, " 2"]]:
@@ -88,3 +88,6 @@ def _advance(
 
     values = jnp.zeros(_MOST_STEPS, climb.value.dtype)
     return jax.lax.while_loop(going, turn, (climb, values, 0 * count, jnp.zeros(2, bool)))
+
+
+_ADVANCE = {one_core: compiled(_advance, one_core) for one_core in (False, True)}

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core.arrays import AnyArray, is_traced
+from jaxhmm.core.arrays import AnyArray
 from jaxhmm.core.devices import count_devices, flatten_mesh, shard
 from jaxhmm.core.transforms import anywhere, compiled
 from jaxhmm.trellis.arithmetic import Logs, MaxPlus, Scaled, sparse_sources
@@ -58,7 +58,7 @@ def run(
 
     @eqx.filter_custom_jvp
     def fastest(problem: tuple) -> Found:
-        return first_sound(*problem, schedule=schedule, mesh=mesh, maximise=maximise)
+        return first_sound(*problem, schedule=schedule, mesh=mesh, maximise=maximise, known=False)
 
     @fastest.def_jvp
     def fastest_jvp(primals: tuple, tangents: tuple) -> tuple[Found, Found]:
@@ -100,19 +100,20 @@ def first_sound(
     schedule: Schedule,
     mesh: Mesh | None,
     maximise: bool = False,
+    known: bool = True,
 ) -> Found:
-    """The result of the first plan that has no fault. It has no derivative."""
+    """The result of the first plan with no fault. It is `known` outside any transformation."""
     mesh = flatten_mesh(mesh)
     first, *fallbacks = candidates(model, steps, schedule, mesh, maximise)
-    found, faults = attempt(algorithm, model, steps, first, mesh)
+    try_plan = _attempt_on_one_core if known and first.one_core else attempt
+    found, faults = try_plan(algorithm, model, steps, first, mesh)
     if not fallbacks:
         return found
-    known = not is_traced(faults)
     seen = latest = np.asarray(faults) if known else faults
     for plan in fallbacks:
         if known and not any(latest):
             break
-        again = functools.partial(attempt, algorithm, model, steps, plan, mesh)
+        again = functools.partial(try_plan, algorithm, model, steps, plan, mesh)
         if not known:
             needed = latest.any() & ~futile(plan, seen)
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
@@ -133,8 +134,7 @@ def marked_rows(model: AbstractScores, steps: Steps, size: int) -> dict:
     return data
 
 
-@compiled
-def attempt(
+def _attempt(
     algorithm: Algorithm,
     model: AbstractScores,
     steps: Steps,
@@ -166,3 +166,6 @@ def attempt(
     edges = shared.handed_on, shared.handed_back
     found = Found(totals, totals.sum(), shared.sums, per_step, shared.seam_error, *edges)
     return found, jnp.stack([underflow, open_seam])
+
+
+attempt, _attempt_on_one_core = compiled(_attempt), compiled(_attempt, one_core=True)

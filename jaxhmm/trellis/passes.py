@@ -23,13 +23,18 @@ from jaxhmm.trellis.sweep import Recursion, Swept, sweep_associatively, sweep_in
 
 @dataclass(frozen=True)
 class Plan:
-    """One way to run an algorithm. Without `keep`, the way back computes the filter again."""
+    """One way to run an algorithm.
+
+    Without `keep`, the way back computes the filter again. With `one_core`, a block is too small
+    for XLA's threads to share.
+    """
 
     layout: Layout
     arithmetic: AbstractArithmetic
     keep: bool
     repair: Repair = field(default_factory=Repair)
     associative: bool = False
+    one_core: bool = False
 
 
 class Pass(NamedTuple):

@@ -116,7 +116,8 @@ def _in_each(
         limit = _tuning().kept_bytes * (1 if isinstance(arithmetic, Scaled) else 4)
         return layout.blocks == 1 or 2 * layout.size * (sizes.states + 2) * sizes.itemsize <= limit
 
-    return tuple(Plan(layout, arithmetic, keep(arithmetic), repair) for arithmetic in arithmetics)
+    small = on_cpu() and sizes.width <= 256
+    return tuple(Plan(layout, x, keep(x), repair, one_core=small) for x in arithmetics)
 
 
 def _tuning() -> _Tuning:

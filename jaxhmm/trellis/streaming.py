@@ -70,10 +70,10 @@ class Stream:
         if self.traced or is_traced(algorithm):
             steps = pad_steps(self.data, self.mesh, self.entry)
             return driver.run(algorithm, self.model, steps, self.schedule, self.mesh, maximise)
-        if not self._free and self.rounds == 1:
-            return self._whole(algorithm, self.schedule, maximise)
         # Nothing here is traced, but an enclosing `jit` would stage it all the same.
         with jax.core.eval_context():
+            if not self._free and self.rounds == 1:
+                return self._whole(algorithm, self.schedule, maximise)
             return self._long(algorithm, maximise)
 
     def _long(self, algorithm: Algorithm, maximise: bool) -> Found:
