@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations, plot
 from jaxhmm.cli.output import Report
-from jaxhmm.fitting.runs import meanwhile
+from jaxhmm.core.threads import meanwhile
 
 _STEPS, _SHOWN = 4000, 600
 

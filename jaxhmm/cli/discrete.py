@@ -7,7 +7,7 @@ import jaxhmm as jh
 from jaxhmm import emissions, plot
 from jaxhmm.cli.output import Report, first_sequence
 from jaxhmm.cli.tables import Table
-from jaxhmm.fitting.runs import meanwhile
+from jaxhmm.core.threads import meanwhile
 
 FAMILIES = {
     "normal": emissions.Normal,

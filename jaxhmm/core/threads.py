@@ -3,13 +3,15 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_MOST_JOBS = 8
 
 
 def count_cores() -> int:
@@ -18,17 +20,36 @@ def count_cores() -> int:
 
 
 def thread_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map`, on several threads."""
+    """`map`, on several threads. They are shared, so `function` must not wait for them itself."""
     if threads == 1:
-        yield from map(function, items)
-        return
+        return map(function, items)
+    return _pool(threads).map(_with_settings(function), items)
+
+
+def side_by_side(job: Callable[[T], R], items: Iterable[T], alone: bool) -> list[R]:
+    """`map` for whole jobs, unless `alone`: the devices of a mesh need their programs in order."""
+    if alone:
+        return list(map(job, items))
+    with ThreadPoolExecutor(min(count_cores(), _MOST_JOBS)) as pool:
+        return list(pool.map(_with_settings(job), items))
+
+
+def meanwhile(job: Callable[[], R]) -> Future[R]:
+    """Starts `job` on a thread of its own, so that its programs compile beside the caller's."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(_with_settings(job))
+    pool.shutdown(wait=False)
+    return future
+
+
+def _with_settings(function: Callable[..., R]) -> Callable[..., R]:
     x64, device = jax.enable_x64.value, jax.default_device.value
 
-    def call(item: T) -> R:
+    def call(*arguments: Any) -> R:
         with jax.enable_x64(x64), jax.default_device(device):
-            return function(item)
+            return function(*arguments)
 
-    yield from _pool(threads).map(call, items)
+    return call
 
 
 @functools.cache

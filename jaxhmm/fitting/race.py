@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple, Self
 
 from jaxhmm.core.names import holding
-from jaxhmm.fitting.runs import History, Run, block_size, side_by_side
+from jaxhmm.core.threads import side_by_side
+from jaxhmm.fitting.runs import History, Run, block_size
 from jaxhmm.hmm.baum_welch import Climb, begin, raised
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxhmm.core.threads import side_by_side
 from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.fisher import LEG, Point, Walk, Walker, scores
 from jaxhmm.fitting.freedom import Coordinates, flatten
-from jaxhmm.fitting.runs import side_by_side
 from jaxhmm.fitting.uncertainty import Information
 
 # A first move is this many spreads of the parameter given the path, and a second this many standard

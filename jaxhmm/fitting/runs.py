@@ -2,8 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -13,13 +11,11 @@ from jaxtyping import Float, PyTree
 from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.devices import on_cpu
 from jaxhmm.core.progress import progress_bar
-from jaxhmm.core.threads import count_cores
 
 State = TypeVar("State")
-Result = TypeVar("Result")
 # The most steps that run between two visits of the host.
 BLOCK = 256
-_MOST_STEPS, _MOST_THREADS = 10**7, 8
+_MOST_STEPS = 10**7
 
 
 def check_limits(max_steps: int, tol: float) -> None:
@@ -39,34 +35,6 @@ def block_size(work: int) -> int:
     It depends on no clock, so that the processes of one fit keep in step.
     """
     return min(max((2**26 if on_cpu() else 2**30) // max(work, 1), 1), BLOCK)
-
-
-def meanwhile(work: Callable[[], Result]) -> Future[Result]:
-    """Starts `work` on a thread of its own, so that its programs compile beside the caller's."""
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(_with_settings(work))
-    pool.shutdown(wait=False)
-    return future
-
-
-def side_by_side(work: Callable[[Any], Result], items: Iterable, alone: bool) -> list[Result]:
-    """`map` on every core, unless `alone`: the devices of a mesh need their programs in order."""
-    if alone:
-        return list(map(work, items))
-    # Not the trellis's threads, for which `work` itself may wait.
-    with ThreadPoolExecutor(min(count_cores(), _MOST_THREADS)) as pool:
-        return list(pool.map(_with_settings(work), items))
-
-
-def _with_settings(work: Callable[..., Result]) -> Callable[..., Result]:
-    """JAX keeps its settings for each thread."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def run(*arguments: Any) -> Result:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return work(*arguments)
-
-    return run
 
 
 class History(NamedTuple):

@@ -15,13 +15,14 @@ from jaxhmm.core.devices import spans_processes
 from jaxhmm.core.names import within
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences, read_sequences
+from jaxhmm.core.threads import meanwhile
 from jaxhmm.emissions import AbstractEmission, Product
 from jaxhmm.emissions.base import make_template, replace
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.em import climber_for, conclude
 from jaxhmm.fitting.race import race
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import check_limits, check_whole, meanwhile
+from jaxhmm.fitting.runs import check_limits, check_whole
 from jaxhmm.hmm.baum_welch import Climb, begin
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM

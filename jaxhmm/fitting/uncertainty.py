@@ -12,10 +12,10 @@ from jaxtyping import Bool, Float, PyTree
 
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.core.summary import arguments
+from jaxhmm.core.threads import meanwhile, side_by_side
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.parameters import Chance, NonNegative
 from jaxhmm.fitting.freedom import Coordinates
-from jaxhmm.fitting.runs import meanwhile, side_by_side
 
 _MOST_PARAMETERS = 5000
 # A logarithm with less information than this is on its way to the boundary.
