@@ -5,7 +5,6 @@ import contextlib
 import csv
 import itertools
 import re
-import tokenize
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from jaxhmm.cli.layout import Layout
 from jaxhmm.cli.sheet import NUMBER, Sheet
 from jaxhmm.core.labels import Labels
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.storage.archive import UNREADABLE
 
 _MISSING_NUMBERS = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"}
 _TRUTH = {"TRUE": "1", "True": "1", "true": "1", "FALSE": "0", "False": "0", "false": "0"}
@@ -83,13 +83,16 @@ def read_table(path: Path, layout: Layout, labels: Labels | bool = False) -> Tab
         )
     except (ValueError, LookupError, csv.Error) as error:
         problem = str(error)
-    except (EOFError, SyntaxError, TypeError, OverflowError, tokenize.TokenError):
-        problem = "its header is damaged. Write it again with numpy.save."
     raise ValueError(f"{path}: {problem}")
 
 
 def _read_array(path: Path, layout: Layout, labels: Labels | bool) -> Table:
-    array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    try:
+        array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except OSError:
+        raise
+    except (*UNREADABLE, ValueError) as error:
+        raise ValueError(f"it is damaged, or not numbers from numpy.save ({error}).") from None
     if array.ndim not in (1, 2) or array.size == 0 or array.dtype.kind not in "biuf":
         raise ValueError(
             f"it must hold numbers of shape (T,) or (T, D), not {array.dtype} of {array.shape}."

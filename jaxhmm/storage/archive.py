@@ -18,7 +18,7 @@ from jaxhmm.storage.descriptions import Arrays, build, describe
 
 _FORMAT, _VERSION, _HEADER = "jaxhmm", 1, "header.json"
 # What zipfile, NumPy and json raise on bytes that are not theirs.
-_UNREADABLE = (
+UNREADABLE = (
     zipfile.BadZipFile,
     tokenize.TokenError,
     EOFError,
@@ -28,7 +28,9 @@ _UNREADABLE = (
     OverflowError,
     RuntimeError,
     SyntaxError,
+    SystemError,
     TypeError,
+    UnicodeError,
 )
 
 
@@ -118,7 +120,7 @@ def _open(path: str | os.PathLike) -> Iterator[tuple[zipfile.ZipFile, dict]]:
                         f"{_VERSION}. Upgrade jaxhmm."
                     )
                 yield archive, header
-        except (*_UNREADABLE, json.JSONDecodeError, UnicodeError) as error:
+        except (*UNREADABLE, json.JSONDecodeError) as error:
             raise ValueError(
                 f"Cannot load {path}: it is cut short, damaged, or not from jaxhmm.save ({error})."
             ) from None

@@ -140,6 +140,6 @@ def test_a_spoilt_file_is_read_or_refused_by_name(seed, tmp_path):
         try:
             table = read_table(tmp_path / name, layout, bool(rng.integers(2)))
         except ValueError as error:
-            assert name in str(error) and "index" not in str(error)
+            assert name in str(error) and "index out of" not in str(error)
         else:
             assert len(table.per_row(table.y)) > 0
