@@ -16,6 +16,17 @@ settings.register_profile("long", max_examples=300, **_COMMON)
 settings.load_profile("quick")
 
 
+_folders_seen = set()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fresh_programs(request):
+    """Drops the compiled programs in each new folder: a process has room for only so many."""
+    if request.path.parent not in _folders_seen and "tests" in request.path.parts:
+        _folders_seen.add(request.path.parent)
+        jax.clear_caches()
+
+
 @pytest.fixture(params=["float32", "float64"])
 def precision(request):
     """Runs the test in both precisions."""

@@ -1,7 +1,6 @@
 """Inference on users' sequences: pads them, runs an algorithm, and shapes the result like them."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import trim_rows
 from jaxhmm.core.devices import count_devices, first_rows, flatten_mesh, require_memory
+from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.trellis import expectations
 from jaxhmm.trellis.block import Posterior
@@ -97,7 +97,7 @@ class Inference(NamedTuple):
             effect = f"No path exists: {which} is impossible under the model, so {if_impossible}."
             message = f"{effect} {message}".strip()
         if message:
-            warnings.warn(message, stacklevel=4)
+            warn(message)
         return result
 
     def _require_room(self, laws: int) -> None:

@@ -126,5 +126,6 @@ def test_the_hidden_chain():
 
 def test_an_outcome_that_no_state_emits_is_named_when_it_is_scored():
     hmm = jh.HMM([0.5, 0.5], np.full((2, 2), 0.5), jh.emissions.Categorical([[0.5, 0.5, 0]] * 2))
-    with pytest.warns(UserWarning, match=r"y\[1\] is 2, which no state can emit.*prior="):
+    with pytest.warns(UserWarning, match=r"y\[1\] is 2, which no state can emit.*prior=") as seen:
         assert hmm.log_likelihood([0, 2, 1]) == -np.inf
+    assert seen[0].filename == __file__
