@@ -4,7 +4,6 @@ A chain is one array of K + 1 laws here: the rows of the transition matrix, then
 """
 
 import numbers
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from scipy import special
 
 from jaxhmm.chain.likelihood import expected_counts, has_gaps, read_states
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import Sequences
 
 # The transition matrix is dense: this many states take 2 GB for each copy of it.
@@ -49,10 +49,9 @@ def estimate(sequences: Any, size: int | None, pseudo_counts: Any) -> Float[AnyA
     else:
         counts = expected_counts(np.ones(prior.shape), data) + prior
     if not is_traced(counts) and (unknown := np.flatnonzero(counts.sum(1) == 0).tolist()):
-        warnings.warn(
+        warn(
             f"The data has no move out of the states {unknown}, so they stay put in the fitted "
-            "chain. Pass pseudo_counts to give them moves. States are numbered from 0.",
-            stacklevel=3,
+            "chain. Pass pseudo_counts to give them moves. States are numbered from 0."
         )
     return _normalise(counts)
 
@@ -110,10 +109,9 @@ def _counts_by_em(data: Sequences, prior: Float[AnyArray, "K+1 K"]) -> Float[Any
         counts = expected_counts(laws, data) * allowed + prior
         if special.kl_div(counts, laws * counts.sum(1, keepdims=True)).sum() < tolerance:
             return counts
-    warnings.warn(
+    warn(
         f"EM did not converge in {_MAX_EM_STEPS} steps: the gaps in the data leave the chain "
-        "poorly determined. Pass pseudo_counts to steady it.",
-        stacklevel=4,
+        "poorly determined. Pass pseudo_counts to steady it."
     )
     return counts
 

@@ -1,7 +1,6 @@
 """What a fit returns."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float
 
+from jaxhmm.core.notices import warn
 from jaxhmm.core.summary import describe
 from jaxhmm.fitting import freedom
 
@@ -74,7 +74,7 @@ class Fit:
     def report(self, limit: bool = True) -> Self:
         """Warns of the notes, and of reaching the step `limit` unless that was the intention."""
         for note in self._cautions if limit else self.notes:
-            warnings.warn(note, stacklevel=3)
+            warn(note)
         return self
 
     def __repr__(self) -> str:

@@ -1,6 +1,5 @@
 """Standard errors from the observed information, carried to natural units by the delta method."""
 
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
+from jaxhmm.core.notices import warn
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.core.summary import arguments
 from jaxhmm.core.threads import meanwhile, side_by_side
@@ -102,10 +102,7 @@ def _factors(
     # Twice the Monte Carlo error of each eigenvalue.
     flat = _FLAT + 2 * np.sum(vectors * (noise @ vectors), 0)
     if np.any(values < -1e-3 - 2 * flat):
-        warnings.warn(
-            "The fit is not at a maximum, so some standard errors are NaN. Fit it further.",
-            stacklevel=6,
-        )
+        warn("The fit is not at a maximum, so some standard errors are NaN. Fit it further.")
     sound = values > flat
     rows = vectors.T * scale / np.sqrt(np.maximum(values, flat))[:, None]
     return rows[sound], rows[~sound]

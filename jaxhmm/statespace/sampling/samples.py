@@ -1,7 +1,6 @@
 """What a run of a sampler found, and whether it can be trusted."""
 
 import enum
-import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.core.arrays import is_traced
+from jaxhmm.core.notices import warn
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
 
@@ -96,4 +96,4 @@ def report(samples: Samples) -> None:
     message = f"In sample_paths, {samples.reason}."
     if int(samples.status) == Health.DIVERGED:
         raise ValueError(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warn(message, RuntimeWarning)
