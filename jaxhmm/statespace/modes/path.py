@@ -1,7 +1,6 @@
 """The most probable hidden path."""
 
 import os
-import warnings
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +14,7 @@ from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.iterate import Iterate, Limits, Status
+from jaxhmm.core.notices import warn
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Problem, check_entries, read_problem
@@ -151,7 +151,7 @@ def _report(status: Status, loop: Iterate, tol: float) -> None:
         raise ValueError(f"{stop}: {_REASONS[status]}.")
     if status in (Status.STEP_LIMIT, Status.STALLED):
         message = f"{stop} with error {loop.error:.2g}, above tol={tol:g}: {_REASONS[status]}."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(message, RuntimeWarning)
 
 
 def _read_solver(solver: Any) -> AbstractSolver:

@@ -1,6 +1,5 @@
 """The Viterbi process: the start of the MAP path settles as more data arrives."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.iterate import Status
+from jaxhmm.core.notices import warn
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.problem import Rows, Shared, count_states
@@ -87,7 +87,7 @@ class PathStream:
         rest = self.unsettled
         if not self._error <= self.tol:
             message = f"The last states have error {self._error:.2g}: map_path can tell why."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message, RuntimeWarning)
         self._clear()
         return rest
 
@@ -119,7 +119,7 @@ class PathStream:
         if count - 1 - ready > self.max_lag:
             ready = count - 1 - self.max_lag
             message = f"States were returned before they settled: raise max_lag={self.max_lag}."
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warn(message, RuntimeWarning)
         self._rows, self._x = jax.tree.map(lambda part: part[ready:count].copy(), (self._rows, x))
         self._started |= bool(ready)
         return x[1 : ready + 1]
