@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core.arrays import AnyArray
+from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.devices import count_devices, flatten_mesh, shard
 from jaxhmm.core.transforms import anywhere, compiled
 from jaxhmm.trellis.arithmetic import Logs, MaxPlus, Scaled, sparse_sources
@@ -55,10 +56,13 @@ def run(
     The loop that repairs seams has no reverse mode, and it checks values, not derivatives. So
     derivatives come from the sequential plan in logarithms.
     """
+    if not is_traced(algorithm, model, steps):
+        with jax.core.eval_context():
+            return first_sound(algorithm, model, steps, schedule, mesh, maximise)
 
     @eqx.filter_custom_jvp
     def fastest(problem: tuple) -> Found:
-        return first_sound(*problem, schedule=schedule, mesh=mesh, maximise=maximise, known=False)
+        return first_sound(*problem, schedule=schedule, mesh=mesh, maximise=maximise, plain=False)
 
     @fastest.def_jvp
     def fastest_jvp(primals: tuple, tangents: tuple) -> tuple[Found, Found]:
@@ -100,15 +104,16 @@ def first_sound(
     schedule: Schedule,
     mesh: Mesh | None,
     maximise: bool = False,
-    known: bool = True,
+    plain: bool = True,
 ) -> Found:
-    """The result of the first plan with no fault. It is `known` outside any transformation."""
+    """The result of the first plan with no fault. A `plain` call is in no transformation."""
     mesh = flatten_mesh(mesh)
     first, *fallbacks = candidates(model, steps, schedule, mesh, maximise)
-    try_plan = _attempt_on_one_core if known and first.one_core else attempt
+    try_plan = _attempt_on_one_core if plain and first.one_core else attempt
     found, faults = try_plan(algorithm, model, steps, first, mesh)
     if not fallbacks:
         return found
+    known = not is_traced(faults)
     seen = latest = np.asarray(faults) if known else faults
     for plan in fallbacks:
         if known and not any(latest):
@@ -118,7 +123,7 @@ def first_sound(
             needed = latest.any() & ~futile(plan, seen)
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
         elif not futile(plan, seen):
-            # Outside a transformation, a plan is compiled only if it is needed.
+            # Where the faults can be read, a plan is compiled only if it is needed.
             found, faults = again()
             latest = np.asarray(faults)
         seen = seen | latest

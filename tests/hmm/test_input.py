@@ -129,3 +129,12 @@ def test_an_outcome_that_no_state_emits_is_named_when_it_is_scored():
     with pytest.warns(UserWarning, match=r"y\[1\] is 2, which no state can emit.*prior=") as seen:
         assert hmm.log_likelihood([0, 2, 1]) == -np.inf
     assert seen[0].filename == __file__
+
+
+def test_a_second_gradient_without_jit_compiles_nothing(compilations):
+    hmm = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Normal([0, 1], 1))
+    slope = jax.grad(lambda hmm: hmm.log_likelihood(np.arange(5.0)))
+    slope(hmm)
+    compilations.clear()
+    slope(hmm)
+    assert compilations == []
