@@ -80,12 +80,13 @@ def candidates(
     schedule: Schedule,
     mesh: Mesh | None,
     maximise: bool = False,
+    plain: bool = True,
 ) -> tuple[Plan, ...]:
     """The plans for this problem, fastest first."""
     states = model.num_states
     width = max(states**2 if model.varies else states, *(x.shape[1] for x in steps.rows.values()))
     itemsize, devices = steps.rows["y"].dtype.itemsize, None if mesh is None else mesh.size
-    sizes = Sizes(steps.size, states, width, itemsize, devices)
+    sizes = Sizes(steps.size, states, width, itemsize, devices, plain)
     if maximise:
         return plans(schedule, sizes, (_MAX_PLUS,))
     sparse = states > 16 and sparse_sources(model.support) is not None
@@ -108,7 +109,7 @@ def first_sound(
 ) -> Found:
     """The result of the first plan with no fault. A `plain` call is in no transformation."""
     mesh = flatten_mesh(mesh)
-    first, *fallbacks = candidates(model, steps, schedule, mesh, maximise)
+    first, *fallbacks = candidates(model, steps, schedule, mesh, maximise, plain)
     try_plan = _attempt_on_one_core if plain and first.one_core else attempt
     found, faults = try_plan(algorithm, model, steps, first, mesh)
     if not fallbacks:

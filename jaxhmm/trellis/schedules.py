@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxhmm.core.devices import device_memory, on_cpu, require_memory
 from jaxhmm.core.windows import Windows
-from jaxhmm.trellis.arithmetic import AbstractArithmetic, Scaled
+from jaxhmm.trellis.arithmetic import AbstractArithmetic, MaxPlus
 from jaxhmm.trellis.layout import Layout
 from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import GRAIN
@@ -52,13 +52,17 @@ Schedule = Sequential | Associative | Windows | None
 
 
 class Sizes(NamedTuple):
-    """The padded steps, the states, the numbers in a step's arrays, their size, and the devices."""
+    """The padded steps, the states, the numbers in a step's arrays, their size, and the devices.
+
+    A plan is a program of its own if the call is `plain`, and otherwise part of the caller's.
+    """
 
     steps: int
     states: int
     width: int
     itemsize: int
     devices: int | None
+    plain: bool
 
 
 def plans(
@@ -112,8 +116,9 @@ def _in_each(
     arithmetics: tuple[AbstractArithmetic, ...], sizes: Sizes, layout: Layout, repair: Repair
 ) -> tuple[Plan, ...]:
     def keep(arithmetic: AbstractArithmetic) -> bool:
-        # Sweeps in logarithms are dearer, and so worth more memory.
-        limit = _tuning().kept_bytes * (1 if isinstance(arithmetic, Scaled) else 4)
+        # Viterbi's sweep is dearer, and so worth more memory. A shared program has less to spare.
+        share = 4 if isinstance(arithmetic, MaxPlus) else 1 if sizes.plain else 0.4
+        limit = _tuning().kept_bytes * share
         return layout.blocks == 1 or 2 * layout.size * (sizes.states + 2) * sizes.itemsize <= limit
 
     small = on_cpu() and sizes.width <= 256
