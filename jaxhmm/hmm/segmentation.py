@@ -25,7 +25,8 @@ def segments(states: Any) -> np.recarray:
             f"states has steps of shape {values.shape[1:]}, but a state is one number."
         )
     if values.dtype.kind == "f":
-        require_entries(values == values.round(), data, "states", "it must be a whole number")
+        whole = (values == values.round()) & (abs(values) < 2**31)
+        require_entries(whole, data, "states", "it must be a whole number")
     ends = np.cumsum(lengths)
     changes = np.flatnonzero(values[1 : lengths.sum()] != values[: max(lengths.sum() - 1, 0)]) + 1
     cuts = np.union1d(changes, np.append(ends, 0))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -178,6 +178,7 @@ def test_a_damaged_file_is_refused_or_unharmed(seed, tmp_path):
 
 
 @given(seed=st.integers(0, 10**9))
+@example(seed=408)  # A column number too large for an integer.
 def test_any_header_gives_a_model_or_a_value_error(seed, tmp_path):
     rng = np.random.default_rng(seed)
     junk = [None, True, -1, 1e400, 10**30, "", [], [[]], [1, [2]], {}, {"array": "model.initial"}]

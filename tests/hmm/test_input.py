@@ -138,3 +138,8 @@ def test_a_second_gradient_without_jit_compiles_nothing(compilations):
     compilations.clear()
     slope(hmm)
     assert compilations == []
+
+
+def test_an_infinite_state_has_no_segment():
+    with pytest.raises(ValueError, match=r"states\[1\] is inf"):
+        jh.segments([0, np.inf])

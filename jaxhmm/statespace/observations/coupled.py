@@ -169,7 +169,8 @@ def _group(columns: Any, name: str) -> tuple[int, ...]:
     values = np.asarray(finite_array(columns, name))
     if values.ndim != 1 or len(values) == 0 or np.asarray(columns).dtype == bool:
         raise ValueError(f"{name} must be a flat list of at least one column number of y.")
-    require((values >= 0) & (values % 1 == 0), values, name, "it must be a column number")
+    whole = (values >= 0) & (values < 2**31) & (values % 1 == 0)
+    require(whole, values, name, "it must be a column number")
     return tuple(values.astype(int).tolist())
 
 
