@@ -16,6 +16,7 @@ from jaxhmm.chain.simulation import sample_states
 from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.settings import entry_point
 
 
 class MarkovChain(AbstractModel):
@@ -57,12 +58,14 @@ class MarkovChain(AbstractModel):
     def num_states(self) -> int:
         return self._initial.shape[-1]
 
+    @entry_point
     def log_likelihood(self, states: Any) -> Float[Array, "*B"]:
         """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""
         data, many = read_states(states, self.num_states, "states")
         values = log_likelihoods(_logs(self._initial), _logs(self._transition), data)
         return _result(values if many else values.reshape(()))
 
+    @entry_point
     def standard_errors(self, states: Any) -> StandardErrors:
         """The errors of `.initial` and `.transition`, for a chain that was fitted to `states`.
 
@@ -70,18 +73,21 @@ class MarkovChain(AbstractModel):
         An estimate of 0 or 1 lies on the boundary, where that formula fails, and gets NaN.
         """
         data, _ = read_states(states, self.num_states, "states")
-        return standard_errors(np.vstack([self.transition, self.initial]), data)
+        return standard_errors(np.vstack([self._transition.exact, self._initial.exact]), data)
 
+    @entry_point
     def sample(self, key: PRNGKeyArray, num_steps: int) -> Int[Array, " T"]:
         """Draws a path, at O(log K) a step."""
         return sample_states(key, self.initial, self.transition, num_steps)
 
+    @entry_point
     def distribution(self, n: int) -> Float[Array, " K"]:
         """The law of the state after n moves, in O(K³ log n)."""
         return _result(
             mixing.advance(_laws(self._transition), _laws(self._initial)[None], _count(n))[0]
         )
 
+    @entry_point
     def n_step_transition(self, n: int) -> Float[Array, "K K"]:
         """Pⁿ, in O(K³ log n)."""
         return _result(mixing.advance(_laws(self._transition), None, _count(n)))
@@ -104,6 +110,7 @@ class MarkovChain(AbstractModel):
         classes = structure.recurrent_classes(moves)
         return math.lcm(*(structure.period(moves, members) for members in classes))
 
+    @entry_point
     def stationary_distribution(self) -> Float[Array, " K"]:
         """The law π with πP = π. Having several is an error, or NaN under a transformation."""
         law = long_run.stationary_distribution(_laws(self._transition))
@@ -114,14 +121,17 @@ class MarkovChain(AbstractModel):
             )
         return _result(law)
 
+    @entry_point
     def stationary_distributions(self) -> Float[Array, "C K"]:
         """A stationary law for each of `recurrent_classes()`. Every other is a mixture of these."""
         return _by_class(self._transition, long_run.class_laws)
 
+    @entry_point
     def second_eigenvalue_modulus(self) -> Float[Array, ""]:
         """The rate at which Pⁿ forgets the start; 1 if it never does."""
         return _result(mixing.second_eigenvalue_modulus(_laws(self._transition)))
 
+    @entry_point
     def mixing_time(self, distance: float = 0.25) -> Float[Array, ""]:
         """The least n that brings every row of Pⁿ within `distance` of π, in total variation.
 
@@ -136,6 +146,7 @@ class MarkovChain(AbstractModel):
             return to_device(np.array(np.inf))
         return _result(mixing.mixing_time(transition, law, bound))
 
+    @entry_point
     def hitting_times(self, target: Any) -> Float[Array, " K"]:
         """From each state, the expected moves to `target`, a state or a list of states.
 
@@ -147,6 +158,7 @@ class MarkovChain(AbstractModel):
             )
         )
 
+    @entry_point
     def absorption_probabilities(self, targets: Any = None) -> Float[Array, "K C"]:
         """From each state, the chance of entering each of `targets` before the others.
 
@@ -167,6 +179,7 @@ class MarkovChain(AbstractModel):
         return _result(long_run.absorption(_laws(self._transition), members))
 
 
+@entry_point
 def fit_chain(
     sequences: Any, num_states: int | None = None, *, pseudo_counts: Any = 0.0
 ) -> MarkovChain:
@@ -193,15 +206,7 @@ def fit_chain(
 
 def _laws(laws: Probabilities) -> Float[AnyArray, "*rows K"]:
     """Their value, in NumPy's float64 if it is known. That compiles nothing."""
-    if is_traced(laws.raw):
-        return laws.value
-    weights = np.asarray(laws.raw).astype(np.float64)
-    if laws.zeros is not None:
-        weights[~laws.support] = -np.inf
-    weights -= weights.max(-1, keepdims=True)
-    np.exp(weights, out=weights)
-    weights /= weights.sum(-1, keepdims=True)
-    return weights
+    return laws.value if is_traced(laws.raw) else laws.exact
 
 
 def _logs(laws: Probabilities) -> Float[AnyArray, "*rows K"]:

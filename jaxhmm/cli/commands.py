@@ -74,7 +74,8 @@ def demo(out: Out, seed: Seed = 0, overwrite: Overwrite = False) -> None:
 def fit(
     kind: Annotated[str, Option(help="hmm, chain, ar1 or random-walk.")] = "hmm",
     family: Annotated[
-        str | None, Option(help=f"{', '.join(discrete.FAMILIES)}. By default, normal.")
+        list[str] | None,
+        Option(help=f"{', '.join(discrete.FAMILIES)}. By default, normal. One, or one a column."),
     ] = None,
     states: Annotated[
         list[int] | None, Option(help="An HMM's states: by default 2. Repeat it to choose by BIC.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
 from jaxhmm.cli.layout import Layout
 
@@ -41,7 +41,9 @@ class Fit(_Section):
     """With a `kind`, a fit from the data alone; without one, from the experiment's model."""
 
     kind: Kind | None = None
-    family: str = "normal"
+    family: Annotated[
+        list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(min_length=1)
+    ] = ["normal"]
     states: Annotated[list[PositiveInt], Field(min_length=1)] = [2]
     stationary: bool = False
     frozen: list[str] = []

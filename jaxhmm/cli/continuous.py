@@ -46,10 +46,9 @@ def decode_path(
     y, inputs = table.y, table.inputs
     found = jh.map_path(model, y, inputs=inputs, **solving)
     report, paths = Report(model=model), {"map": found.path}
-    report.lines = [
-        f"MAP path: after {found.steps} steps, {found.reason}. "
-        f"Its distance from the exact path is at most {found.error_bound:.2g}."
-    ]
+    report.lines = [f"MAP path: after {found.steps} steps, {found.reason}."]
+    if np.isfinite(found.error_bound):
+        report.lines[0] += f" Its distance from the exact path is at most {found.error_bound:.2g}."
     report.figure.set_size_inches(9, 5)
     top, bottom = report.figure.subplots(2, sharex=True)
     plot.path(first_sequence(y), label="data", ax=top).set_xlabel("")

@@ -25,13 +25,19 @@ FAMILIES = {
 
 
 def fit_hmm(
-    table: Table, family: str, sizes: list[int], stationary: bool, key: PRNGKeyArray
+    table: Table, names: list[str], sizes: list[int], stationary: bool, key: PRNGKeyArray
 ) -> tuple[jh.HMM, list[str]]:
     """The fit of least BIC among those with `sizes` states."""
-    if family not in FAMILIES:
-        raise ValueError(f"The family is {family!r}, but an HMM takes: {', '.join(FAMILIES)}.")
+    for name in (name for name in names if name not in FAMILIES):
+        raise ValueError(f"The family is {name!r}, but an HMM takes: {', '.join(FAMILIES)}.")
+    if len(names) not in (1, len(table.names)):
+        raise ValueError(
+            f"There are {len(names)} families for the columns {', '.join(table.names)}. Give one "
+            "for them all, or one for each."
+        )
+    family = FAMILIES[names[0]] if len(names) == 1 else [FAMILIES[name] for name in names]
     options = {"inputs": table.inputs, "stationary": stationary}
-    fits = jh.compare_states(table.y, FAMILIES[family], sizes, key, **options)
+    fits = jh.compare_states(table.y, family, sizes, key, **options)
     return fits.best.model, [str(fits)] * (len(sizes) > 1) + [str(fits.best)]
 
 

@@ -105,7 +105,7 @@ def _read_data(
         columns = {"column": data.column or saved.columns, "input": data.input or saved.inputs}
         data = data.model_copy(update=columns | {"sequence": sequence})
     data = data.model_copy(update={"sequence": data.sequence or None})
-    labels = bool(fit and (fit.kind == "chain" or fit.family == "categorical"))
+    labels = bool(fit and (fit.kind == "chain" or set(fit.family) == {"categorical"}))
     if saved.labels:
         labels = jh.Labels(saved.labels, sort=False)
     table = read_table(folder / data.file, data, labels)
@@ -143,7 +143,9 @@ def _fit(model: Any, table: Table, fit: config.Fit, key: PRNGKeyArray) -> tuple[
         chain = jh.fit_chain(y)
         return chain, [describe(chain, chain.standard_errors(y))]
     if fit.kind:
-        model = continuous.starting_model(table, fit.family, fit.kind == "random-walk")
+        if len(set(fit.family)) > 1:
+            raise ValueError(f"The families are {fit.family}, but a continuous state takes one.")
+        model = continuous.starting_model(table, fit.family[0], fit.kind == "random-walk")
     if isinstance(model, jh.MarkovChain):
         raise ValueError('A chain is fitted from the data alone: give kind = "chain" under [fit].')
     if isinstance(model, jh.HMM):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import AnyArray, is_traced
+from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
 
 # XLA on the CPU reads a host buffer in place only if it starts at a multiple of this.
 _ALIGNMENT = 64
@@ -24,13 +24,19 @@ def pad_rows(values: AnyArray, rows: int, dtype: np.dtype) -> AnyArray:
     """`values` as `dtype`, followed by zeros up to `rows` rows."""
     if len(values) == rows and isinstance(values, jax.Array):
         return values.astype(dtype)
-    if _stays_on_device(values):
+    if stays_on_device(values):
         widths = [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values.astype(dtype), widths)
     padded = aligned_empty((rows, *values.shape[1:]), dtype)
     padded[: len(values)] = values
     padded[len(values) :] = 0
     return padded
+
+
+def repeat_rows(values: AnyArray, rows: int) -> AnyArray:
+    """`values` as floats, repeated up to `rows` rows, for code that must see only real data."""
+    xp = namespace(values)
+    return xp.asarray(values, float_dtype())[np.arange(rows) % len(values)]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -48,12 +54,15 @@ def trim_rows(values: Array, rows: int, start: int = 0) -> Array:
     """`values[start:rows]`. On the CPU this compiles nothing, and from row 0 it copies nothing."""
     if len(values) == rows and start == 0:
         return values
-    if _stays_on_device(values):
+    if stays_on_device(values):
+        return values[start:rows]
+    if isinstance(values, np.ndarray):
         return values[start:rows]
     return jax.device_put(np.asarray(values)[start:rows])
 
 
-def _stays_on_device(values: AnyArray) -> bool:
+def stays_on_device(values: AnyArray) -> bool:
+    """Whether JAX, and not NumPy, should reshape or convert `values`."""
     if not isinstance(values, jax.Array):
         return False
     if is_traced(values) or not values.is_fully_addressable:

@@ -1,19 +1,28 @@
-"""The state of a long run, saved whole or not at all, and never held twice in memory."""
+"""The state of a long run, saved whole or not at all, and never held twice in memory.
+
+The file has a line that names the format, the run's fingerprint, a line of JSON with each array's
+type and shape, the arrays' bytes, and the SHA-256 of all that.
+"""
 
 import hashlib
+import json
+import math
 import os
 import time
 from pathlib import Path
+from typing import NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from jaxhmm.core import devices, mapped
+from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.files import atomic_write
+from jaxhmm.core.identity import fingerprint
 
-_MAGIC = b"jaxhmm checkpoint 1\n"
+_MAGIC = b"jaxhmm checkpoint 2\n"
+_CHECKSUM_BYTES, _READ_BYTES = 32, 2**22
 # A run spends at most this share of its time in saving.
 _SHARE_OF_TIME = 0.1
 
@@ -22,72 +31,90 @@ class Checkpoint:
     """A file that holds a pytree of arrays for one particular run.
 
     Args:
-        run: a pytree of everything that decides the result. A file from another run is refused.
+        run: a pytree of everything that decides the result, as for `fingerprint`.
+
+    Raises:
+        ValueError: if the file exists, and is damaged or cannot be shown to be this run's.
     """
 
     def __init__(self, path: str | os.PathLike, run: PyTree) -> None:
         if any(devices.spans_processes(leaf) for leaf in jax.tree.leaves(run)):
             raise ValueError("checkpoint serves one process: leave it out under jax.distributed.")
-        self.path, self.header, self.due = Path(path), _MAGIC + _fingerprint(run), 0.0
+        self.path, self._due = Path(path), 0.0
+        self._header = _MAGIC + fingerprint((run, float_dtype()))
+        self.found = self.path.exists()
+        if self.found:
+            self._verify()
 
     def save(self, state: PyTree, force: bool = False) -> None:
         """Replaces the file, unless the last save was too recent to be worth its cost."""
         began = time.monotonic()
-        if began < self.due and not force:
+        if began < self._due and not force:
             return
+        arrays, checksum = [np.asanyarray(x) for x in jax.tree.leaves(state)], hashlib.sha256()
+        contents = json.dumps([(array.dtype.name, array.shape) for array in arrays])
         with atomic_write(self.path) as file:
-            file.write(self.header)
-            for leaf in jax.tree.leaves(state):
-                array = np.atleast_1d(np.asanyarray(leaf))
+
+            def write(data: bytes) -> None:
+                checksum.update(data)
+                file.write(data)
+
+            write(self._header + contents.encode() + b"\n")
+            for array in map(np.atleast_1d, arrays):
                 for rows in mapped.blocks(array):
-                    file.write(array[rows].tobytes())
-        self.due = began + (time.monotonic() - began) / _SHARE_OF_TIME
+                    write(array[rows].tobytes())
+            file.write(checksum.digest())
+        self._due = began + (time.monotonic() - began) / _SHARE_OF_TIME
 
-    def found(self, size: int | None = None) -> bool:
-        """Whether the file exists. One from another run, or not of this `size`, is refused."""
-        if not self.path.exists():
-            return False
+    def arrays(self) -> list[np.ndarray]:
+        """The saved leaves, as views of the file. Drop them before the next `save`."""
+        if not self.found:
+            return []
         with self.path.open("rb") as file:
-            header = file.read(len(self.header))
-        if header != self.header or size not in (None, self.path.stat().st_size):
-            raise ValueError(
-                f"checkpoint is {self.path}, which is not from a run with this model, data and "
-                "settings. Delete that file to start afresh, or name another."
-            )
-        return True
+            file.seek(len(self._header))
+            contents, start = json.loads(file.readline()), file.tell()
+        whole, arrays = np.memmap(self.path, np.uint8, "r"), []
+        for name, shape in contents:
+            stop = start + math.prod(shape) * np.dtype(name).itemsize
+            arrays.append(whole[start:stop].view(name).reshape(shape))
+            start = stop
+        return arrays
 
-    def load(self, like: PyTree) -> PyTree | None:
-        """The saved state, or `None` if there is no file yet.
+    def load(self, like: PyTree) -> PyTree:
+        """The saved state, or `like` if there is no file yet.
 
         JAX arrays come back placed like those of `like`, and its NumPy arrays are filled in place.
         """
+        if not self.found:
+            return like
         leaves, structure = jax.tree.flatten(like)
-        ends = np.cumsum([len(self.header)] + [leaf.nbytes for leaf in leaves])
-        if not self.found(ends[-1]):
-            return None
-        for index, leaf in enumerate(leaves):
-            saved = np.memmap(self.path, leaf.dtype, "r", int(ends[index]), leaf.shape or (1,))
-            if leaf.ndim == 0:
-                leaves[index] = np.array(saved[0])
+        arrays = self.arrays()
+        if [np.shape(leaf) for leaf in leaves] != [array.shape for array in arrays]:
+            self._refuse()
+        for index, (leaf, saved) in enumerate(zip(leaves, arrays, strict=True)):
+            if saved.ndim == 0:
+                leaves[index] = np.array(saved)
             elif isinstance(leaf, jax.Array):
                 leaves[index] = jax.device_put(np.array(saved), leaf.sharding)
             else:
                 mapped.copy_into(leaf, saved)
         return jax.tree.unflatten(structure, leaves)
 
+    def _verify(self) -> None:
+        with self.path.open("rb") as file:
+            if file.read(len(self._header)) != self._header:
+                self._refuse()
+            checksum = hashlib.sha256(self._header)
+            end = self.path.stat().st_size - _CHECKSUM_BYTES
+            while file.tell() < end:
+                checksum.update(file.read(min(_READ_BYTES, end - file.tell())))
+            if file.read() != checksum.digest():
+                self._refuse("is damaged")
 
-def _fingerprint(run: PyTree) -> bytes:
-    digest = hashlib.sha256()
-    for place, leaf in jax.tree.leaves_with_path(run):
-        digest.update(jax.tree_util.keystr(place).encode())
-        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        if not isinstance(leaf, jax.Array | np.ndarray):
-            # A function's repr holds its address, which differs from one process to the next.
-            digest.update(getattr(leaf, "__qualname__", repr(leaf)).encode())
-            continue
-        array = np.atleast_1d(np.asanyarray(leaf))
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        for rows in mapped.blocks(array):
-            digest.update(array[rows].tobytes())
-    return digest.digest()
+    def _refuse(
+        self, reason: str = "is not from a run with this model, data, settings and version"
+    ) -> NoReturn:
+        raise ValueError(
+            f"checkpoint is {self.path}, which {reason}. Delete that file to start afresh, or name "
+            "another."
+        )

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.buckets import pad_rows, trim_rows
+from jaxhmm.core.buckets import pad_rows, stays_on_device, trim_rows
 from jaxhmm.core.threads import count_cores
 
 AXIS = "shards"
@@ -136,6 +136,21 @@ def local_parts(values: AnyArray) -> list[tuple[int, np.ndarray]]:
         shards = values.addressable_shards
         return [(part.index[0].start or 0, np.asarray(part.data)) for part in shards]
     return [(0, np.asanyarray(values))]
+
+
+def take_rows(values: AnyArray, rows: np.ndarray) -> np.ndarray:
+    """Some rows on the host, in float64, wherever the array lives."""
+    if spans_processes(values):
+        from jax.experimental.multihost_utils import process_allgather
+
+        return np.asarray(process_allgather(values[rows], tiled=True), np.float64)
+    return np.asarray((values if stays_on_device(values) else np.asarray(values))[rows], np.float64)
+
+
+def sample_rows(values: AnyArray, most: int, lag: int = 0) -> np.ndarray:
+    """At most so many evenly spaced rows, or the rows `lag` after those, as for `take_rows`."""
+    rows = np.arange(0, len(values), len(values) // most + 1)
+    return take_rows(values, np.minimum(rows + lag, len(values) - 1))
 
 
 def host_memory() -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
+from jaxhmm.core.sequences import Sequences, read_sequences, require_entries, split_sequences
 
 
 class Labels:
@@ -85,15 +85,13 @@ class Labels:
 
 def _parts(data: Any) -> list:
     """The sequences of `data`, or none if it is one sequence itself."""
-    if hasattr(data, "ngroups"):
-        return [group for _, group in data]
-    first = next(iter(data), None) if isinstance(data, list | tuple) else None
-    nested = isinstance(first, list | tuple) or np.asarray(first).ndim > 0
-    return list(data) if nested or isinstance(data, Sequences) else []
+    return list(data) if isinstance(data, Sequences) else split_sequences(data) or []
 
 
 def _categories(sequence: Any) -> Iterable[Hashable]:
-    return getattr(getattr(sequence, "dtype", None), "categories", ())
+    """Those that a column declares. A polars `Categorical` lists other columns' values too."""
+    kind = getattr(sequence, "dtype", None)
+    return () if type(kind).__name__ == "Categorical" else getattr(kind, "categories", ())
 
 
 def _entries(sequence: Any) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Reading and writing arrays block by block, so that a memory map is never in memory whole."""
 
 import mmap
+import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,12 @@ def release(array: Any) -> None:
     shared = isinstance(array, np.memmap) and array.mode != "c"
     if shared and isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         array.base.madvise(mmap.MADV_DONTNEED)
+
+
+def scratch(folder: str | os.PathLike, shape: tuple[int, ...], dtype: np.dtype) -> np.memmap:
+    """A memory map of a file that the system deletes once the map is gone."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return np.memmap(file, dtype, "w+", shape=shape)
 
 
 def blocks(array: np.ndarray) -> Iterator[slice]:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import einsum, finite_array, is_traced, namespace, require, to_device
 from jaxhmm.core.logspace import logsumexp, safe_log
+from jaxhmm.core.precision import condition_number, exact_namespace, stored
 
 # Stands for log 0, which weight decay would turn into NaN. Its exponential is 0 in float64 too.
 _LOG_ZERO = -1e4
@@ -41,14 +42,14 @@ class Positive(AbstractParameter):
 
     raw: Float[Array, "*shape"]
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Any, name: str, condition: float = 1.0) -> None:
         value = finite_array(value, name)
         require(value > 0, value, name, "it must be positive")
-        self.raw = to_device(namespace(value).log(value))
+        self.raw = stored(namespace(value).log(value), condition)
 
     @property
     def value(self) -> Float[Array, "*shape"]:
-        return jnp.exp(self.raw)
+        return exact_namespace(self).exp(self.raw)
 
 
 class Probabilities(AbstractParameter):
@@ -79,7 +80,8 @@ class Probabilities(AbstractParameter):
 
     @property
     def log_value(self) -> Float[Array, "*rows V"]:
-        possible = self.raw > jnp.max(self.raw, -1, keepdims=True) + _LOG_ZERO / 2
+        # Written so that a NaN logit counts as possible, and so makes its whole row NaN.
+        possible = ~(self.raw <= jnp.max(self.raw, -1, keepdims=True) + _LOG_ZERO / 2)
         if self.zeros is not None:
             possible &= self.support
         logits = jnp.where(possible, self.raw, -jnp.inf)
@@ -88,6 +90,17 @@ class Probabilities(AbstractParameter):
     @property
     def value(self) -> Float[Array, "*rows V"]:
         return _probabilities(self)
+
+    @property
+    def exact(self) -> Float[np.ndarray, "*rows V"]:
+        """A known `value`, in NumPy's float64. That compiles nothing."""
+        weights = np.asarray(self.raw).astype(np.float64)
+        if self.zeros is not None:
+            weights[~self.support] = -np.inf
+        weights -= weights.max(-1, keepdims=True)
+        np.exp(weights, out=weights)
+        weights /= weights.sum(-1, keepdims=True)
+        return weights
 
     def from_counts(self, counts: Float[Array, "*rows V"]) -> Self:
         """Laws in proportion to `counts`, with the same zeros. A row of no counts is kept."""
@@ -115,17 +128,35 @@ class Covariance(AbstractParameter):
         factor = xp.linalg.cholesky(value)
         diagonal = xp.diagonal(factor, axis1=-2, axis2=-1)[..., None]
         on_diagonal = np.broadcast_to(np.eye(value.shape[-1], dtype=bool), value.shape)
-        self.raw = to_device(xp.where(on_diagonal, xp.log(diagonal), factor / diagonal))
+        # A column that the others nearly determine has large entries, whose squares must cancel.
+        self.raw = stored(
+            xp.where(on_diagonal, xp.log(diagonal), factor / diagonal),
+            condition_number((factor / diagonal) ** 2, 1),
+        )
 
     @property
     def cholesky(self) -> Float[Array, "*batch D D"]:
-        identity = jnp.broadcast_to(jnp.eye(self.shape[-1], dtype=self.raw.dtype), self.shape)
-        diagonal = jnp.exp(jnp.diagonal(self.raw, axis1=-2, axis2=-1))
-        return diagonal[..., None] * (jnp.tril(self.raw, -1) + identity)
+        xp = exact_namespace(self)
+        identity = xp.broadcast_to(xp.eye(self.shape[-1], dtype=self.raw.dtype), self.shape)
+        diagonal = xp.exp(xp.diagonal(self.raw, axis1=-2, axis2=-1))
+        return diagonal[..., None] * (xp.tril(self.raw, -1) + identity)
 
     @property
     def value(self) -> Float[Array, "*batch D D"]:
-        return einsum("...ik,...jk->...ij", self.cholesky, self.cholesky)
+        factor = self.cholesky
+        if isinstance(factor, np.ndarray):
+            return factor @ factor.mT
+        return einsum("...ik,...jk->...ij", factor, factor)
+
+
+class Anchor(AbstractParameter):
+    """An origin that other parameters are measured from. It adds no freedom to the model."""
+
+    raw: Float[Array, "*shape"]
+
+    @property
+    def value(self) -> Float[Array, "*shape"]:
+        return self.raw
 
 
 def check_probabilities(value: Any, name: str) -> Any:

@@ -1,7 +1,7 @@
 """Many sequences of any lengths, and the reading of users' data into them."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
 import jax
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
+from jaxhmm.core.arrays import AnyArray, is_traced, namespace, require
 from jaxhmm.core.devices import without_explicit_axes
+
+_NUMBERS_ONLY = "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -119,14 +121,12 @@ def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
     """
     if isinstance(data, Sequences):
         return data, True
-    if hasattr(data, "ngroups"):  # pandas' groupby
-        data = [group for _, group in data]
-    if not (isinstance(data, list | tuple) and len(data) and _is_sequence(data[0])):
+    if not (parts := split_sequences(data)):
         values = as_array(data, name)
         if values.ndim == 0:
             raise ValueError(f"{name} must be a sequence with time first, but it is one number.")
         return Sequences.packed(values, np.array([len(values)]), len(values)), False
-    parts = [x if _is_plain(x) else as_array(x, f"{name}[{i}]") for i, x in enumerate(data)]
+    parts = [x if _is_plain(x) else as_array(x, f"{name}[{i}]") for i, x in enumerate(parts)]
     return _concatenate(parts, name), True
 
 
@@ -138,6 +138,10 @@ def as_array(data: Any, name: str) -> AnyArray:
         return without_explicit_axes(data)
     if is_traced(data):
         return jnp.asarray(data)
+    # A polars frame would turn its dates into numbers of days.
+    for label, kind in getattr(data, "schema", {}).items():
+        if kind.is_temporal():
+            raise ValueError(f"The column {label!r} of {name} has type {kind}. {_NUMBERS_ONLY}")
     try:
         if np.ma.isMaskedArray(data):
             return np.ma.filled(data.astype(np.float64), np.nan)
@@ -154,8 +158,7 @@ def as_array(data: Any, name: str) -> AnyArray:
         for label, column in columns():  # of pandas' DataFrame
             as_array(column, f"The column {label!r} of {name}")
         raise ValueError(
-            f"{name} must be a rectangular array of real numbers ({error}). "
-            "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
+            f"{name} must be a rectangular array of real numbers ({error}). {_NUMBERS_ONLY}"
         ) from None
 
 
@@ -169,22 +172,41 @@ def require_entries(valid: np.ndarray, data: Sequences, name: str, rule: str) ->
     raise ValueError(f"{data.place(int(row), name)}{within} is {value:.10g}, but {rule}.")
 
 
-def check_resolution(values: AnyArray, name: str) -> None:
-    """Refuses data whose variation the working precision would round away."""
-    dtype = float_dtype()
-    if not isinstance(values, np.ndarray) or values.itemsize < 4 or values.dtype == dtype:
-        return
-    sample = values[:: len(values) // 512 + 1].astype(np.float64)
-    if sample.size == 0 or dtype == np.float64:
-        return
-    with np.errstate(all="ignore"):
-        rounding = np.fmax.reduce(np.abs(sample.astype(dtype) - sample))
-        spread = np.fmax.reduce(sample) - np.fmin.reduce(sample)
-    if np.any((rounding > 2e-3 * spread) & (spread > 0)):
-        raise ValueError(
-            f"{name} varies too little about its offset, or is too large, for float32. Centre and "
-            "scale it, or call jax.config.update('jax_enable_x64', True) first."
-        )
+def require_same_order(y: Any, other: Any, name: str) -> None:
+    """Refuses pandas objects whose rows have the same labels in different orders."""
+    for ours, theirs in zip(_indexes(y), _indexes(other), strict=False):
+        shuffled = len(ours) == len(theirs) and not ours.equals(theirs)
+        if shuffled and ours.isin(theirs).all() and theirs.isin(ours).all():
+            raise ValueError(
+                f"The indexes of y and {name} hold the same labels in different orders, but rows "
+                f"are paired by position. Pass {name}.loc[y.index], or plain arrays."
+            )
+
+
+def split_sequences(data: Any) -> list | None:
+    """The sequences of `data`, or `None` if it is one sequence itself."""
+    if hasattr(data, "ngroups"):  # pandas' groupby
+        return [_without_keys(group, data.keys) for _, group in data]
+    # A column of a table, or an object array, may hold a sequence in each entry.
+    column = len(getattr(data, "shape", ())) == 1 and not isinstance(data, jax.Array)
+    if column and getattr(data.dtype, "kind", "O") == "O":
+        return list(data) if len(data) and _is_sequence(next(iter(data))) else None
+    listed = isinstance(data, list | tuple) and len(data) and _is_sequence(data[0])
+    return list(data) if listed else None
+
+
+def _without_keys(group: Any, keys: Any) -> Any:
+    """A group of a whole frame still holds the columns that it was grouped by."""
+    keys = keys if isinstance(keys, list) else [keys]
+    names = [key.key if hasattr(key, "freq") and hasattr(key, "key") else key for key in keys]
+    names = [name for name in names if isinstance(name, Hashable)]
+    return group.drop(columns=names, errors="ignore") if hasattr(group, "columns") else group
+
+
+def _indexes(data: Any) -> list:
+    """The pandas index of `data`, and those of its sequences."""
+    parts = [data, *(split_sequences(data) or ())]
+    return [part.index for part in parts if hasattr(getattr(part, "index", None), "equals")]
 
 
 def _is_plain(data: Any) -> bool:

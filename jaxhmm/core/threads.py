@@ -4,9 +4,9 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
+from jaxhmm.core.settings import with_settings
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,7 +23,7 @@ def thread_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> 
     """`map`, on several threads. They are shared, so `function` must not wait for them itself."""
     if threads == 1:
         return map(function, items)
-    return _pool(threads).map(_with_settings(function), items)
+    return _pool(threads).map(with_settings(function), items)
 
 
 def side_by_side(job: Callable[[T], R], items: Iterable[T], alone: bool) -> list[R]:
@@ -31,25 +31,15 @@ def side_by_side(job: Callable[[T], R], items: Iterable[T], alone: bool) -> list
     if alone:
         return list(map(job, items))
     with ThreadPoolExecutor(min(count_cores(), _MOST_JOBS)) as pool:
-        return list(pool.map(_with_settings(job), items))
+        return list(pool.map(with_settings(job), items))
 
 
 def meanwhile(job: Callable[[], R]) -> Future[R]:
     """Starts `job` on a thread of its own, so that its programs compile beside the caller's."""
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(_with_settings(job))
+    future = pool.submit(with_settings(job))
     pool.shutdown(wait=False)
     return future
-
-
-def _with_settings(function: Callable[..., R]) -> Callable[..., R]:
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def call(*arguments: Any) -> R:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return function(*arguments)
-
-    return call
 
 
 @functools.cache

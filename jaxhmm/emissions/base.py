@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.buckets import bucket, pad_rows
+from jaxhmm.core.arrays import AnyArray
+from jaxhmm.core.basis import Basis
+from jaxhmm.core.buckets import bucket, repeat_rows
+from jaxhmm.core.precision import data_condition
 from jaxhmm.core.sequences import Sequences, require_entries
 from jaxhmm.core.summary import describe
 from jaxhmm.core.transforms import compiled
@@ -24,6 +26,8 @@ Inputs = Float[Array, "F T"] | None
 Weights = Float[Array, "K T"]
 PerColumn = Float[Array, "K D T"]
 Frozen = frozenset[str]
+# Data as the user gives it, with time first.
+Rows = Float[AnyArray, "N _"]
 # The steps that `why_impossible` scores at once.
 _SEARCHED = 4096
 
@@ -65,7 +69,10 @@ class AbstractEmission(eqx.Module):
 
     @abc.abstractmethod
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
-        """log p(y_t | state). NaN entries are marginalised; an invalid entry gives NaN."""
+        """log p(y_t | state). NaN entries are marginalised; an invalid entry gives NaN.
+
+        Every column is a step of the data, so y holds NaN only if the data does.
+        """
 
     def check(self, data: Sequences, name: str) -> None:
         """Raises `ValueError` for the first invalid entry of `data.values`, of shape (N, D)."""
@@ -127,6 +134,22 @@ class AbstractEmission(eqx.Module):
         """The states whose spread `m_step` would hold at a floor."""
         return jnp.zeros(self.num_states, bool)
 
+    def with_floor(self, statistics: PyTree, floor: Float[Array, " D"]) -> PyTree:
+        """`statistics` that also tell `m_step` the least spread to allow in each column."""
+        return statistics
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        """The size of the numbers that `log_density` subtracts, in units of the noise.
+
+        Above 1,000, a plain call works in float64. By default it is judged from the data.
+        """
+        read = [y, inputs] if self.reads_inputs and inputs is not None else [y]
+        return max(map(data_condition, read))
+
+    def rebased(self, basis: Basis) -> Self | None:
+        """The same law as a function of other covariates, or `None` if the family cannot tell."""
+        return None if self.reads_inputs else self
+
     def pinned(self, frozen: Frozen) -> Self:
         """The same law, stored so that holding the `frozen` leaves holds those parameters."""
         return self
@@ -174,14 +197,22 @@ class AbstractEmission(eqx.Module):
         return describe(self)
 
     def _impossible(self, y: np.ndarray, inputs: np.ndarray | None) -> Bool[np.ndarray, " N"]:
-        def block(rows: np.ndarray) -> Any:
-            return pad_rows(rows.reshape(len(rows), -1), bucket(len(rows)), float_dtype()).T
-
-        scores = _log_density(self, block(y), None if inputs is None else block(inputs))
-        return np.all(np.asarray(scores) == -np.inf, 0)[: len(y)]
+        return np.all(scores_on_host(self, y, inputs) == -np.inf, 0)
 
     def _lacks(self, method: str, purpose: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} needs a `{method}` for {purpose}.")
+
+
+def scores_on_host(
+    emission: AbstractEmission, y: np.ndarray, inputs: np.ndarray | None
+) -> Float[np.ndarray, "K N"]:
+    """`log_density` for known data with time first."""
+
+    def block(rows: np.ndarray) -> Any:
+        return repeat_rows(rows.reshape(len(rows), -1), bucket(len(rows))).T
+
+    scores = _log_density(emission, block(y), None if inputs is None else block(inputs))
+    return np.asarray(scores)[:, : len(y)]
 
 
 @compiled

@@ -1,6 +1,6 @@
 """Successes out of a known number of trials."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -10,7 +10,18 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.arrays import finite_array, require
-from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
+from jaxhmm.core.draws import draw_binomial
+from jaxhmm.core.tails import beta_cdf
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    Imaginary,
+    Inputs,
+    PerColumn,
+    Rows,
+    Weights,
+    replace,
+)
 from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state
 from jaxhmm.emissions.parameters import Chance
 
@@ -20,6 +31,7 @@ class AbstractTrials(AbstractEntrywise):
 
     _probs: eqx.AbstractVar[Chance]
     trials: eqx.AbstractVar[int | tuple[int, ...]]
+    stand_in: ClassVar[float] = 1.0
 
     @property
     def probs(self) -> Float[Array, "K *event"]:
@@ -34,12 +46,13 @@ class AbstractTrials(AbstractEntrywise):
 
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         probs = self.columns(self.probs)[states]
-        return jax.random.binomial(key, self._trials, probs).reshape(-1, *self.event_shape)
+        return draw_binomial(key, self._trials, probs).reshape(-1, *self.event_shape)
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         def below(count: Array) -> PerColumn:
-            failure = jax.nn.sigmoid(-self.columns(self._probs.raw))
-            inside = jax.scipy.special.betainc(self._trials - count + 1, count, failure)
+            logit = self.columns(self._probs.raw)
+            chances = jax.nn.sigmoid(-logit), jax.nn.sigmoid(logit)
+            inside = beta_cdf(self._trials - count + 1, count, *chances)
             return jnp.where(count == 0, 0, jnp.where(count > self._trials, 1, inside))
 
         return below(y[None]), below(y[None] + 1)
@@ -55,6 +68,9 @@ class AbstractTrials(AbstractEntrywise):
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         return replace(self, _probs=self._probs.from_counts(*statistics))
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return float(np.max(self.trials)) ** 0.5
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         # One trial's worth of failure and one of success.

@@ -17,6 +17,7 @@ from jaxhmm.emissions.base import (
     Imaginary,
     Inputs,
     PerColumn,
+    Rows,
     Weights,
     replace,
 )
@@ -103,6 +104,9 @@ class Categorical(AbstractEmission):
 
     def m_step(self, statistics: Float[Array, "K V"], frozen: Frozen = frozenset()) -> Self:
         return replace(self, _probs=self._probs.from_counts(statistics))
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return 1.0
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         symbols = np.arange(self.num_symbols, dtype=float)

@@ -2,8 +2,9 @@
 
 import abc
 import math
-from typing import Any
+from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +23,15 @@ class AbstractEntrywise(AbstractEmission):
     """A family given by the density of one entry. It handles columns and missing entries.
 
     Each parameter has shape (K,) or (K, D). `log_prob` sees a copy of the family whose parameters
-    broadcast against `y`, so it is written as if for one state and one number.
+    broadcast against `y`, so it is written as if for one state and one number. A parameter that is
+    one number is shared by the states.
+
+    Attributes:
+        stand_in: a value in the support, which `log_prob` sees in place of a missing entry. By
+            default it sees another entry of the same column.
     """
+
+    stand_in: ClassVar[float | None] = None
 
     @abc.abstractmethod
     def log_prob(self, y: Array) -> Array:
@@ -40,18 +48,18 @@ class AbstractEntrywise(AbstractEmission):
 
     @property
     def num_states(self) -> int:
-        return jax.tree.leaves(self)[0].shape[0]
+        return self._shape_by_state[0]
 
     @property
     def event_shape(self) -> tuple[int, ...]:
-        return jax.tree.leaves(self)[0].shape[1:]
+        return self._shape_by_state[1:]
 
     @property
     def reads_inputs(self) -> bool:
         return False
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
-        spread = jax.tree.map(self.columns, self)
+        spread = jax.tree.map(lambda x: self.columns(x) if eqx.is_array(x) else x, self)
         seen, y = self.observed(y)
         terms = jnp.where(seen, spread.log_prob(y), 0)
         return sum_columns(terms + jnp.where(seen & ~self.supports(y), jnp.nan, 0))
@@ -62,12 +70,17 @@ class AbstractEntrywise(AbstractEmission):
 
     def columns(self, parameter: Array) -> Float[Array, "K D 1"]:
         """A parameter, shaped to broadcast against a block."""
+        if np.ndim(parameter) == 0:
+            return jnp.reshape(parameter, (1, 1, 1))
         return parameter.reshape(-1, math.prod(self.event_shape), 1)
 
     def observed(self, y: Block) -> tuple[Bool[Array, "1 D T"], Float[Array, "1 D T"]]:
-        """Which entries are seen, and y with a harmless 1 in the others, for finite gradients."""
-        seen = ~jnp.isnan(y[None])
-        return seen, jnp.where(seen, y[None], 1)
+        """Which entries are seen, and y with `stand_in` in the others, for finite gradients."""
+        seen, stand_in = ~jnp.isnan(y[None]), self.stand_in
+        if stand_in is None:
+            first = jnp.take_along_axis(y[None], jnp.argmax(seen, 2, keepdims=True), 2)
+            stand_in = jax.lax.stop_gradient(jnp.where(jnp.isnan(first), 0.5, first))
+        return seen, jnp.where(seen, y[None], stand_in)
 
     def totals(self, weights: Weights, seen: Array, *terms: Array) -> tuple[Array, ...]:
         """The seen entries' weight, then their weighted sum of each term: each (K, *event)."""
@@ -75,6 +88,16 @@ class AbstractEntrywise(AbstractEmission):
             weighted_sum(weights, jnp.where(seen, term, 0)) for term in (seen.astype(float), *terms)
         ]
         return tuple(total.reshape(-1, *self.event_shape) for total in sums)
+
+    @property
+    def _shape_by_state(self) -> tuple[int, ...]:
+        for leaf in jax.tree.leaves(self):
+            if getattr(leaf, "shape", ()):
+                return leaf.shape
+        raise ValueError(
+            f"{type(self).__name__} needs an array of shape (K,) or (K, D) among its parameters, "
+            "to give the number of states."
+        )
 
 
 def sum_columns(terms: Float[Array, "K D T"], axis: int = 1) -> Float[Array, "K T"]:

@@ -1,20 +1,30 @@
 """Positive amounts, such as step lengths or rainfall."""
 
-from typing import Any, Self
+import math
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core import densities
+from jaxhmm.core import densities, devices, mapped
 from jaxhmm.core.parameters import Positive
-from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
+from jaxhmm.core.precision import condition_number, host_exp
+from jaxhmm.core.tails import gamma_cdf
+from jaxhmm.emissions import gaussian
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    Imaginary,
+    Inputs,
+    PerColumn,
+    Rows,
+    Weights,
+    replace,
+)
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
 from jaxhmm.emissions.parameters import Chance
-
-# The likelihood is unbounded, so a state's spread stays above 1e-4 of its mean.
-_LARGEST_SHAPE = 1e8
 
 
 class Gamma(AbstractEntrywise):
@@ -33,10 +43,12 @@ class Gamma(AbstractEntrywise):
     _mean: Positive
     _shape: Positive
     _zero_probability: Chance | None
+    stand_in: ClassVar[float] = 1.0
 
     def __init__(self, mean: Any, shape: Any, zero_probability: Any = None) -> None:
-        self._mean = Positive(per_state(mean, "mean"), "mean")
-        self._shape = Positive(per_state(shape, "shape", self._mean.shape), "shape")
+        mean = per_state(mean, "mean")
+        self._shape = Positive(per_state(shape, "shape", mean.shape), "shape")
+        self._mean = Positive(mean, "mean", self._condition)
         self._zero_probability, name = None, "zero_probability"
         if zero_probability is not None:
             self._zero_probability = Chance(
@@ -79,7 +91,7 @@ class Gamma(AbstractEntrywise):
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         mean, shape, zero = map(self.columns, (self.mean, self.shape, self._zero))
-        upto = zero + (1 - zero) * jax.scipy.special.gammainc(shape, y[None] * shape / mean)
+        upto = zero + (1 - zero) * gamma_cdf(shape, y[None] / mean * shape)
         return jnp.where(y[None] == 0, 0, upto), upto
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
@@ -103,8 +115,16 @@ class Gamma(AbstractEntrywise):
         return replace(new, _zero_probability=chance)
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
-        low = self._estimates(statistics, frozenset())[1] < 1 / _LARGEST_SHAPE
+        gap = self._estimates(statistics, frozenset())[1]
+        low = gap < gaussian.least_relative_variance(gap)
         return jnp.any(self.columns(low & (statistics[0] > NO_WEIGHT)), (1, 2))
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        # A small shape gives amounts below float32's range, whose logarithms still count.
+        for _, part in devices.local_parts(y):
+            if any(np.any((part[rows] > 0) & (part[rows] < 1e-30)) for rows in mapped.blocks(part)):
+                return math.inf
+        return max(self._condition, condition_number(0, host_exp(self._mean.raw)))
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         y = sample.y.copy()
@@ -121,6 +141,11 @@ class Gamma(AbstractEntrywise):
         return cls(np.where(mean > 0, mean, 1), 1.0, 0.1 if np.any(y == 0) else None)
 
     @property
+    def _condition(self) -> float:
+        # The mean is stored as a logarithm, which rounds some ten times as coarsely.
+        return 10 * condition_number(host_exp(self._shape.raw), 1) ** 0.5
+
+    @property
     def _zero(self) -> Float[Array, "K *event"]:
         return jnp.zeros_like(self.mean) if self.zero_probability is None else self.zero_probability
 
@@ -131,7 +156,9 @@ class Gamma(AbstractEntrywise):
         misfit = ratio(misfit, weight, 1)
         gap = misfit - densities.deviance(jnp.ones_like(growth), growth, jnp.log(growth))
         rounding = 16 * jnp.finfo(gap.dtype).eps * misfit
-        return self.mean * growth, jnp.maximum(gap, jnp.maximum(rounding, 0.5 / _LARGEST_SHAPE))
+        return self.mean * growth, jnp.maximum(
+            gap, jnp.maximum(rounding, gaussian.least_relative_variance(gap) / 2)
+        )
 
 
 def _shape_for(gap: Array) -> Array:

@@ -5,24 +5,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.arrays import AnyArray, einsum
 from jaxhmm.core.densities import HALF_LOG_2PI
+from jaxhmm.core.devices import sample_rows
 from jaxhmm.emissions.base import Block, PerColumn, Weights
 from jaxhmm.emissions.entrywise import (
     count_seen,
     multiply,
     over_time,
-    ratio,
     sum_columns,
     under_ones,
     weighted_sum,
 )
 
 Matrices = Float[Array, "K D D"]
-# A state's scale stays above this share of the data's, since the likelihood is unbounded.
-_FLOOR = 1e-6
+# A spread of fewer than so many units of rounding is none at all.
+_ROUNDINGS = 64
 # The entries of conditional covariances that are held at once.
 _WORKSPACE = 2**18
 
@@ -96,26 +97,39 @@ def less(square: Array, part: Array) -> Array:
     return jnp.maximum(square - part, 16 * jnp.finfo(square.dtype).eps * jnp.abs(square))
 
 
-def scale_floor(weight: Array, mean: Array, variance: Array) -> Float[Array, "*event"]:
-    """The least scale allowed in each column, from every state's weight, mean and variance."""
-    share = ratio(weight, jnp.sum(weight, 0, keepdims=True), 0)
-    centre = jnp.sum(share * mean, 0)
-    spread = jnp.sqrt(jnp.sum(share * (variance + (mean - centre[None]) ** 2), 0))
-    floor = jnp.maximum(_FLOOR * spread, jnp.finfo(spread.dtype).eps * jnp.abs(centre) / 4)
-    return jnp.where(floor > 1e-18, floor, _FLOOR)
+def resolution_floor(y: Float[AnyArray, "N D"]) -> Float[np.ndarray, " D"]:
+    """For each column, a spread so far below the gaps between values that it fits only one."""
+    sample = np.sort(sample_rows(y, 4096), 0)
+    with np.errstate(invalid="ignore"):
+        gaps = np.diff(sample, axis=0)
+    least = np.min(gaps, 0, initial=np.inf, where=gaps > 0)
+    size = np.fmax.reduce(abs(sample), initial=0)
+    return 1e-6 * np.where(least < np.inf, least, np.where((size > 0) & (size < np.inf), size, 1))
 
 
-def floored(covariance: Matrices, floor: Float[Array, " D"]) -> tuple[Matrices, Bool[Array, " K"]]:
+def scale_floor(floor: Float[Array, " D"], size: Float[Array, "K *event"]) -> Array:
+    """The least scale allowed: the data's `floor`, or the rounding of values of this `size`."""
+    limits = jnp.finfo(size.dtype)
+    floor = jnp.maximum(floor, limits.tiny**0.5 / limits.eps**0.25).reshape(1, *size.shape[1:])
+    return jnp.maximum(floor, _ROUNDINGS * limits.eps * jnp.abs(size))
+
+
+def least_relative_variance(like: Array) -> float:
+    """The same floor for a variance relative to the mean's square, or for that of an angle."""
+    return 1e-8 if like.dtype == jnp.float32 else 1e-22
+
+
+def floored(covariance: Matrices, floor: Float[Array, "K D"]) -> tuple[Matrices, Bool[Array, " K"]]:
     """Covariances kept from singular in scale and in correlation, and which needed it."""
     scale = jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2))
-    kept = jnp.maximum(scale, floor[None])
+    kept = jnp.maximum(scale, floor)
     outer = kept[:, :, None] * kept[:, None]
-    identity = jnp.eye(len(floor), dtype=bool)[None]
+    identity = jnp.eye(scale.shape[1], dtype=bool)[None]
     correlation = jnp.where(identity, 1, covariance / outer)
     values, vectors = jnp.linalg.eigh(correlation)
-    least = max(100 * float(jnp.finfo(scale.dtype).eps), 1e-10)
+    least = max(100 * float(jnp.finfo(scale.dtype).eps), 1e-12)
     lift = einsum("kde,ke,kfe->kdf", vectors, jnp.maximum(least - values, 0), vectors)
-    low = jnp.any(scale < 2 * floor[None], 1) | (values[:, 0] < least)
+    low = jnp.any(scale < 2 * floor, 1) | (values[:, 0] < least)
     return (correlation + lift) * outer, low
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxhmm.core.basis import Basis
 from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.core.names import within
 from jaxhmm.core.parameters import Probabilities
@@ -17,6 +18,7 @@ from jaxhmm.emissions.base import (
     Imaginary,
     Inputs,
     PerColumn,
+    Rows,
     Weights,
     make_template,
     replace,
@@ -105,6 +107,16 @@ class Mixture(AbstractEmission):
 
     def collapsed(self, statistics: PyTree) -> Bool[Array, " K"]:
         return self.components.collapsed(statistics[1]).reshape(self._weights.shape).any(1)
+
+    def with_floor(self, statistics: PyTree, floor: Float[Array, " D"]) -> PyTree:
+        return statistics[0], self.components.with_floor(statistics[1], floor)
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return self.components.condition(y, inputs)
+
+    def rebased(self, basis: Basis) -> Self | None:
+        components = self.components.rebased(basis)
+        return None if components is None else replace(self, components=components)
 
     def pinned(self, frozen: Frozen) -> Self:
         return replace(self, components=self.components.pinned(within(frozen, "components")))

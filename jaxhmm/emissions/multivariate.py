@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import einsum, finite_array, to_device
+from jaxhmm.core.arrays import einsum, finite_array, is_traced
 from jaxhmm.core.parameters import Covariance
+from jaxhmm.core.precision import condition_number, host_exp, stored
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import (
     AbstractEmission,
@@ -18,6 +19,7 @@ from jaxhmm.emissions.base import (
     Frozen,
     Inputs,
     PerColumn,
+    Rows,
     Weights,
     replace,
 )
@@ -53,6 +55,9 @@ class AbstractGaussian(AbstractEmission):
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         return self.centres(inputs), jnp.sum(self._cholesky**2, -1, keepdims=True)
 
+    def with_floor(self, statistics: tuple[Array, ...], floor: Array) -> tuple[Array, ...]:
+        return *statistics[:-1], floor
+
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         moved = super().reorder(order)
         return replace(moved, _covariance=self._covariance) if self.tied else moved
@@ -67,8 +72,19 @@ class AbstractGaussian(AbstractEmission):
         factor = self._covariance.cholesky
         return jnp.broadcast_to(factor, (self.num_states, *factor.shape[-2:]))
 
+    def _condition(self, size: Any) -> float:
+        """The condition number, if the terms of the means have this `size`."""
+        if is_traced(size, self._covariance):
+            return 0.0
+        raw = np.asarray(self._covariance.raw, np.float64)
+        # Each column's noise given those before it, and how far those amplify its rounding.
+        noise = host_exp(np.diagonal(raw, axis1=-2, axis2=-1))
+        gain = 1 + abs(np.tril(raw, -1)).max(initial=0)
+        size = np.reshape(size, (-1, raw.shape[-1]))
+        return max(condition_number(size, noise), gain**2 / 10)
+
     def _noise(
-        self, weight: Array, mean: Array, square: Array, explained: Array
+        self, weight: Array, floor: Array, square: Array, explained: Array
     ) -> tuple[Covariance, Bool[Array, " K"]]:
         """The M-step's covariance, square - explained, and the states that it floors."""
         some = weight > NO_WEIGHT
@@ -76,12 +92,12 @@ class AbstractGaussian(AbstractEmission):
         covariance = jnp.where(some[:, None, None], square - explained, old)
         square, explained = (jnp.diagonal(x, axis1=1, axis2=2) for x in (square, explained))
         variance = gaussian.less(square, explained)
-        floor = gaussian.scale_floor(weight[:, None], mean, variance)
-        diagonal = jnp.eye(len(floor), dtype=bool)[None] & some[:, None, None]
+        diagonal = jnp.eye(floor.shape[1], dtype=bool)[None] & some[:, None, None]
         covariance = jnp.where(diagonal, variance[:, None], covariance)
         if self.tied:
             share = ratio(weight, weight.sum(), 1 / len(weight))
             covariance = einsum("k,kde->de", share, covariance)[None]
+            floor = jnp.min(floor, 0, keepdims=True)
         covariance, low = gaussian.floored(covariance, floor)
         return Covariance(covariance.reshape(self._covariance.shape), "covariance"), low & some
 
@@ -104,13 +120,14 @@ class MultivariateNormal(AbstractGaussian):
         mean = finite_array(mean, "mean")
         if mean.ndim != 2 or mean.size == 0:
             raise ValueError(f"mean must have shape (K, D), but has shape {mean.shape}.")
-        self.mean, self._covariance = to_device(mean), Covariance(covariance, "covariance")
+        self._covariance = Covariance(covariance, "covariance")
         full = (*mean.shape, mean.shape[1])
         if self._covariance.shape not in (full, full[1:]):
             raise ValueError(
                 f"covariance must have shape {full}, or {full[1:]} if tied, to match mean, but has "
                 f"shape {self._covariance.shape}."
             )
+        self.mean = stored(mean, self._condition(mean))
 
     @property
     def covariance(self) -> Float[Array, "... D D"]:
@@ -132,7 +149,7 @@ class MultivariateNormal(AbstractGaussian):
         return self.mean[..., None]
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        return gaussian.sums(y, self.centres(None), self._cholesky, weights)
+        return *gaussian.sums(y, self.centres(None), self._cholesky, weights), jnp.zeros(len(y))
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         mean, covariance, _ = self._estimates(statistics, frozen)
@@ -140,6 +157,9 @@ class MultivariateNormal(AbstractGaussian):
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
         return self._estimates(statistics, frozenset())[2]
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return self._condition(np.asarray(self.mean))
 
     def units(self, spread: Any) -> dict[str, Any]:
         """The natural size of a change in each parameter that has units."""
@@ -154,8 +174,9 @@ class MultivariateNormal(AbstractGaussian):
     def _estimates(
         self, statistics: tuple[Array, ...], frozen: Frozen
     ) -> tuple[Array, Covariance, Array]:
-        weight, first, second = statistics
+        weight, first, second, floor = statistics
         shift = ratio(first, weight[:, None], 0) * ("mean" not in frozen)
         square = ratio(second, weight[:, None, None], 0)
         mean = self.mean + shift
-        return mean, *self._noise(weight, mean, square, shift[:, :, None] * shift[:, None])
+        floor = gaussian.scale_floor(floor, mean)
+        return mean, *self._noise(weight, floor, square, shift[:, :, None] * shift[:, None])

@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
+from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.parameters import Positive
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.core.tails import beta_cdf
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import per_state, pooled, ratio
 from jaxhmm.emissions.parameters import NonNegative
-from jaxhmm.emissions.poisson import AbstractCounts, draw_poisson
+from jaxhmm.emissions.poisson import AbstractCounts
 
 
 class NegativeBinomial(AbstractCounts):
@@ -55,11 +57,8 @@ class NegativeBinomial(AbstractCounts):
         mean, shape, y = self.columns(self.mean), self.columns(self.shape), y[None]
 
         def below(count: Array) -> PerColumn:
-            # The beta function loses its digits at a large shape, where the law is Poisson's.
-            beta = jax.scipy.special.betainc(shape, count, shape / (shape + mean))
-            poisson = jax.scipy.special.gammaincc(count, mean)
-            close = mean < shape * jnp.sqrt(jnp.finfo(mean.dtype).eps) * 10
-            return jnp.where(count == 0, 0, jnp.where(close, poisson, beta))
+            beta = beta_cdf(shape, count, shape / (shape + mean), mean / (shape + mean))
+            return jnp.where(count == 0, 0, beta)
 
         return below(y), below(y + 1)
 
@@ -82,9 +81,12 @@ class NegativeBinomial(AbstractCounts):
         weight, total, slope, curvature = statistics
         mean = ratio(total, weight, self.mean)
         step = ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0)
-        # Beyond this the variance is Poisson's to four digits.
-        shape = jnp.minimum(self.shape * jnp.exp(step), jnp.maximum(1e4 * (1 + mean), self.shape))
+        # Beyond this the variance is Poisson's to eight digits.
+        shape = jnp.minimum(self.shape * jnp.exp(step), jnp.maximum(1e8 * (1 + mean), self.shape))
         return replace(self, _mean=NonNegative(mean, "mean"), _shape=Positive(shape, "shape"))
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return self._mean.condition
 
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:

@@ -1,6 +1,6 @@
 """Normal emissions with independent columns."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import to_device
 from jaxhmm.core.parameters import Positive
+from jaxhmm.core.precision import condition_number, host_exp, stored
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
 
 
@@ -31,11 +31,13 @@ class Normal(AbstractEntrywise):
     mean: Float[Array, "K *event"]
     _scale: Positive
     tied: bool = eqx.field(static=True)
+    stand_in: ClassVar[float] = 1.0
 
     def __init__(self, mean: Any, scale: Any, tied: bool = False) -> None:
-        self.mean, self.tied = to_device(per_state(mean, "mean")), bool(tied)
-        shape = self.mean.shape[1:] if tied else self.mean.shape
-        self._scale = Positive(per_state(scale, "scale", shape), "scale")
+        mean, self.tied = per_state(mean, "mean"), bool(tied)
+        scale = per_state(scale, "scale", mean.shape[1:] if tied else mean.shape)
+        self._scale = Positive(scale, "scale")
+        self.mean = stored(mean, condition_number(mean, scale))
 
     @property
     def scale(self) -> Float[Array, "..."]:
@@ -60,7 +62,7 @@ class Normal(AbstractEntrywise):
         return self.columns(self.mean), self.columns(self._scales) ** 2
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        """The weight, and the weighted first and second powers of y less each state's mean."""
+        """The weighted powers 0, 1 and 2 of y less each state's mean, and room for a floor."""
         seen, y = self.observed(y)
         mean, scale = self.columns(self.mean), self.columns(self._scales)
         centre = gaussian.common_centre(mean, scale)
@@ -76,7 +78,8 @@ class Normal(AbstractEntrywise):
 
         # From one centre the sums are matrix products, but a distant state's would cancel.
         reach = 8 if y.dtype == jnp.float32 else 256
-        return jax.lax.cond(jnp.all(jnp.abs(mean - centre) < reach * scale), together, apart)
+        sums = jax.lax.cond(jnp.all(jnp.abs(mean - centre) < reach * scale), together, apart)
+        return *sums, jnp.zeros(y.shape[1])
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         mean, scale, floor = self._estimates(statistics, frozen)
@@ -86,6 +89,12 @@ class Normal(AbstractEntrywise):
         _, scale, floor = self._estimates(statistics, frozenset())
         low = jnp.broadcast_to(scale < 2 * floor, self.mean.shape) & (statistics[0] > 0)
         return low.reshape(self.num_states, -1).any(1)
+
+    def with_floor(self, statistics: tuple[Array, ...], floor: Array) -> tuple[Array, ...]:
+        return *statistics[:-1], floor
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return condition_number(self.mean, host_exp(self._scale.raw))
 
     def units(self, spread: Any) -> dict[str, Any]:
         """The natural size of a change in each parameter that has units."""
@@ -108,10 +117,11 @@ class Normal(AbstractEntrywise):
         return (y - self.columns(self.mean)) / self.columns(self._scales)
 
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
-        weight, first, second = statistics
+        weight, first, second, floor = statistics
         shift = ratio(first, weight, 0) * ("mean" not in frozen)
         variance = gaussian.less(ratio(second, weight, self._scales**2), shift**2)
-        floor = gaussian.scale_floor(weight, self.mean + shift, variance)
+        floor = gaussian.scale_floor(floor, self.mean + shift)
         if self.tied:
             variance = ratio(jnp.sum(weight * variance, 0), weight.sum(0), self.scale**2)
-        return self.mean + shift, jnp.sqrt(variance), jnp.broadcast_to(floor, variance.shape)
+            floor = jnp.min(floor, 0)
+        return self.mean + shift, jnp.sqrt(variance), floor

@@ -19,7 +19,7 @@ from jaxhmm.core.names import covers, leaf_names
 
 Emission = TypeVar("Emission")
 Derivatives = tuple[Float[Array, " P"], Float[Array, "P P"], Float[Array, " P"]]
-_MOST_PARAMETERS = 500
+MOST_PARAMETERS = 500
 
 
 def derivatives(
@@ -28,10 +28,10 @@ def derivatives(
     """The gradient and Hessian of Σ weights · log_density, and the weighted squared scores."""
     arrays, rest = eqx.partition(emission, eqx.is_inexact_array)
     flat, unravel = ravel_pytree(arrays)
-    if flat.size > _MOST_PARAMETERS:
+    if flat.size > MOST_PARAMETERS:
         raise ValueError(
             f"{type(emission).__name__} has {flat.size} parameters, but the numerical M-step takes "
-            f"at most {_MOST_PARAMETERS}. Use jaxhmm.fit_gradient, or give the family an `m_step`."
+            f"at most {MOST_PARAMETERS}. Use jaxhmm.fit_gradient, or give the family an `m_step`."
         )
 
     def terms(x: Array) -> Array:

@@ -5,10 +5,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.arrays import finite_array, float_dtype, namespace, require, to_device
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
+from jaxhmm.core.precision import condition_number, exact_namespace, stored
 
 # Stands for infinity, which weight decay would turn into NaN.
 FAR = 1e4
@@ -30,11 +31,17 @@ class NonNegative(AbstractParameter):
         xp = namespace(value)
         zero = value / _KNEE < np.finfo(float_dtype()).tiny
         x = xp.where(zero, 1, value / _KNEE)
-        self.raw = to_device(xp.where(zero, -FAR, x + xp.log(-xp.expm1(-x))))
+        raw = xp.where(zero, -FAR, x + xp.log(-xp.expm1(-x)))
+        self.raw = stored(raw, condition_number(xp.sqrt(value), 1))
 
     @property
     def value(self) -> Float[Array, "*shape"]:
-        return _KNEE * jax.nn.softplus(self.raw)
+        return _KNEE * exact_namespace(self).logaddexp(self.raw, 0)
+
+    @property
+    def condition(self) -> float:
+        """That of counts with these means, whose noise is their root."""
+        return (_KNEE * condition_number(np.maximum(np.asarray(self.raw), 0), 1)) ** 0.5
 
 
 class Chance(AbstractParameter):
@@ -66,14 +73,23 @@ class Chance(AbstractParameter):
         return jax.tree.map(lambda raw: jnp.where(successes + failures > 0, logit, raw), self)
 
 
-class Anchor(AbstractParameter):
-    """An origin that other parameters are measured from. It adds no freedom to the model."""
+def off_boundary(model: PyTree, limit: float) -> PyTree:
+    """`model` with each rate above e^-limit, and each odds within that factor of even.
 
-    raw: Float[Array, "*shape"]
+    Structural zeros stay zero.
+    """
 
-    @property
-    def value(self) -> Float[Array, "*shape"]:
-        return self.raw
+    def move(part: Any) -> Any:
+        if isinstance(part, Probabilities):
+            least = np.max(np.asarray(part.raw), -1, keepdims=True) - limit
+        elif isinstance(part, NonNegative | Chance):
+            least = -limit - np.log(_KNEE) * isinstance(part, NonNegative)
+        else:
+            return part
+        most = limit if isinstance(part, Chance) else np.inf
+        return jax.tree.map(lambda raw: np.clip(np.asarray(raw), least, most), part)
+
+    return jax.tree.map(move, model, is_leaf=lambda part: isinstance(part, AbstractParameter))
 
 
 def select_rows(laws: Probabilities, rows: np.ndarray) -> Probabilities:

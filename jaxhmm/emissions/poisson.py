@@ -1,6 +1,6 @@
 """Poisson counts."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,19 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy import special
 
 from jaxhmm.core import densities
+from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.logspace import safe_log
-from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Weights, replace
+from jaxhmm.core.tails import gamma_cdf
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    Imaginary,
+    Inputs,
+    PerColumn,
+    Rows,
+    Weights,
+    replace,
+)
 from jaxhmm.emissions.entrywise import (
     AbstractEntrywise,
     multiply,
@@ -28,6 +39,8 @@ _LOG_ZERO = -1e30
 
 class AbstractCounts(AbstractEntrywise):
     """A family on 0, 1, 2, ..."""
+
+    stand_in: ClassVar[float] = 1.0
 
     @property
     def support(self) -> str:
@@ -105,6 +118,9 @@ class Poisson(AbstractCounts):
         rate = jnp.maximum(origin + ratio(total, weight, self.rate - origin), 0)
         return replace(self, _rate=NonNegative(rate, "rate"))
 
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return self._rate.condition
+
     @classmethod
     def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
         return cls(np.maximum(pooled(y, num_states)[0], 1e-3))
@@ -118,19 +134,5 @@ class Poisson(AbstractCounts):
 
 def poisson_cdf(y: Array, rate: Array) -> tuple[Array, Array]:
     """P(Y < y) and P(Y ≤ y)."""
-    below = jnp.where(y == 0, 0, jax.scipy.special.gammaincc(y, rate))
-    return below, jax.scipy.special.gammaincc(y + 1, rate)
-
-
-def draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
-    """Poisson draws that are right at any rate."""
-    # JAX's rejection test is evaluated in float32, and goes wrong at large rates. There the
-    # Cornish-Fisher expansion is closer to the law than float32 can tell.
-    small, large = jax.random.split(key)
-    z = jax.random.normal(large, rate.shape, rate.dtype)
-    root = jnp.sqrt(rate)
-    expansion = rate + root * z + (z * z - 1) / 6 - z * (z * z + 2) / (72 * root)
-    # JAX draws Poisson variates from one kind of key only.
-    small = jax.random.wrap_key_data(jax.random.bits(small, (2,), "uint32"), impl="threefry2x32")
-    exact = jax.random.poisson(small, jnp.minimum(rate, 2e3))
-    return jnp.where(rate < 2e3, exact, jnp.round(expansion))
+    below = jnp.where(y == 0, 0, gamma_cdf(y, rate, upper=True))
+    return below, gamma_cdf(y + 1, rate, upper=True)

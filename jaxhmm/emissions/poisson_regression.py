@@ -8,7 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import einsum, to_device
+from jaxhmm.core.arrays import einsum
+from jaxhmm.core.basis import Basis
+from jaxhmm.core.draws import draw_poisson
+from jaxhmm.core.precision import condition_number, magnitudes, stored
 from jaxhmm.emissions import numerical
 from jaxhmm.emissions.base import (
     AbstractEmission,
@@ -16,12 +19,13 @@ from jaxhmm.emissions.base import (
     Frozen,
     Inputs,
     PerColumn,
+    Rows,
     Weights,
     replace,
 )
 from jaxhmm.emissions.entrywise import multiply, per_state, pooled, sum_columns, under_ones
-from jaxhmm.emissions.poisson import COUNT, draw_poisson, poisson_cdf
-from jaxhmm.emissions.regression import read_coefficients, require_inputs
+from jaxhmm.emissions.poisson import COUNT, poisson_cdf
+from jaxhmm.emissions.regression import largest_effects, read_coefficients, require_inputs
 
 
 class PoissonRegression(AbstractEmission):
@@ -39,8 +43,11 @@ class PoissonRegression(AbstractEmission):
     coefficients: Float[Array, "K *event F"]
 
     def __init__(self, intercept: Any, coefficients: Any) -> None:
-        self.intercept = to_device(per_state(intercept, "intercept"))
-        self.coefficients = read_coefficients(coefficients, self.intercept.shape)
+        intercept = per_state(intercept, "intercept")
+        # An intercept that is no plausible log rate cancels against covariates that are far from 0.
+        condition = 50 * condition_number(intercept, 1)
+        self.intercept = stored(intercept, condition)
+        self.coefficients = stored(read_coefficients(coefficients, intercept.shape), condition)
 
     @property
     def num_states(self) -> int:
@@ -94,6 +101,14 @@ class PoissonRegression(AbstractEmission):
             self.coefficients + change[..., 1:],
         )
         return replace(self, intercept=intercept, coefficients=coefficients)
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        size = abs(np.asarray(self.intercept)) + largest_effects(self.coefficients, inputs)
+        return condition_number(size, 1) * float(magnitudes(y).max(initial=1)) ** 0.5
+
+    def rebased(self, basis: Basis) -> Self:
+        intercept = self.intercept + basis.shift(self.coefficients)
+        return replace(self, intercept=intercept, coefficients=basis.slopes(self.coefficients))
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.sqrt(y)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxhmm.core.basis import Basis
+from jaxhmm.core.buckets import stays_on_device
 from jaxhmm.core.names import within
 from jaxhmm.emissions.base import (
     AbstractEmission,
@@ -17,6 +19,7 @@ from jaxhmm.emissions.base import (
     Imaginary,
     Inputs,
     PerColumn,
+    Rows,
     Weights,
     make_template,
 )
@@ -92,6 +95,18 @@ class Product(AbstractEmission):
     def collapsed(self, statistics: PyTree) -> Bool[Array, " K"]:
         each = [part.collapsed(own) for part, own in zip(self.parts, statistics, strict=True)]
         return jnp.stack(each).any(0)
+
+    def with_floor(self, statistics: PyTree, floor: Float[Array, " D"]) -> PyTree:
+        pairs = zip(self._columns(), statistics, strict=True)
+        return [part.with_floor(sums, floor[own]) for (part, own), sums in pairs]
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        y = y if stays_on_device(y) else np.asarray(y)
+        return max(part.condition(y[:, own], inputs) for part, own in self._columns())
+
+    def rebased(self, basis: Basis) -> Self | None:
+        parts = [new for part in self.parts if (new := part.rebased(basis)) is not None]
+        return type(self)(parts) if len(parts) == len(self.parts) else None
 
     def pinned(self, frozen: Frozen) -> Self:
         return type(self)(p.pinned(within(frozen, f"parts.{i}")) for i, p in enumerate(self.parts))

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import einsum, finite_array, namespace, to_device
-from jaxhmm.core.parameters import Covariance
+from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace, to_device
+from jaxhmm.core.basis import Basis
+from jaxhmm.core.parameters import Anchor, Covariance
+from jaxhmm.core.precision import exact_namespace, magnitudes, stored
 from jaxhmm.core.sequences import read_sequences
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
 from jaxhmm.emissions.multivariate import AbstractGaussian
-from jaxhmm.emissions.parameters import Anchor
 
 
 class Regression(AbstractGaussian):
@@ -37,21 +38,25 @@ class Regression(AbstractGaussian):
     _origin: Anchor
 
     def __init__(self, intercept: Any, coefficients: Any, covariance: Any) -> None:
-        self._intercept = to_device(per_state(intercept, "intercept"))
-        shape, covariance = self._intercept.shape, finite_array(covariance, "covariance")
-        self.coefficients = read_coefficients(coefficients, shape)
+        intercept = per_state(intercept, "intercept")
+        shape, covariance = intercept.shape, finite_array(covariance, "covariance")
+        coefficients = read_coefficients(coefficients, shape)
         if covariance.shape not in (shape + shape[1:], shape[1:] * 2):
             raise ValueError(
                 f"covariance must have shape {shape + shape[1:]}, or {shape[1:] * 2} if tied, but "
                 f"has shape {covariance.shape}."
             )
-        matrices = covariance if self.event_shape else covariance[..., None, None]
+        matrices = covariance if shape[1:] else covariance[..., None, None]
         self._covariance = Covariance(matrices, "covariance")
-        self._origin = Anchor(to_device(np.zeros((shape[0], self.coefficients.shape[-1]))))
+        condition = self._condition(intercept)
+        self._intercept, self.coefficients = (
+            stored(x, condition) for x in (intercept, coefficients)
+        )
+        self._origin = Anchor(to_device(np.zeros((shape[0], coefficients.shape[-1]))))
 
     @property
     def intercept(self) -> Float[Array, "K *event"]:
-        return self._intercept - einsum("k...f,kf->k...", self.coefficients, self._origin.value)
+        return self._mean_at(np.zeros(self.coefficients.shape[-1]), exact_namespace(self))
 
     @property
     def covariance(self) -> Float[Array, "..."]:
@@ -94,15 +99,26 @@ class Regression(AbstractGaussian):
         return jax.lax.scan(step, first, (jnp.asarray(states), shocks))[1].reshape(shocks.shape)
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        return gaussian.sums(
-            y, self.centres(inputs), self._cholesky, weights, self._centred(inputs)
-        )
+        centres, centred = self.centres(inputs), self._centred(inputs)
+        return *gaussian.sums(y, centres, self._cholesky, weights, centred), jnp.zeros(len(y))
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         return self._estimates(statistics, frozen)[0]
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
         return self._estimates(statistics, frozenset())[1]
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        level = abs(np.asarray(self._intercept))
+        return self._condition(level + largest_effects(self.coefficients, inputs))
+
+    def rebased(self, basis: Basis) -> Self:
+        return replace(
+            self,
+            _intercept=self._mean_at(basis.origin, namespace(self, basis)),
+            coefficients=basis.slopes(self.coefficients),
+            _origin=Anchor(namespace(basis).tile(basis.centre, (self.num_states, 1))),
+        )
 
     def pinned(self, frozen: Frozen) -> Self:
         if "intercept" not in frozen:
@@ -128,12 +144,17 @@ class Regression(AbstractGaussian):
     def _slopes(self) -> Float[Array, "K D F"]:
         return self.coefficients.reshape(self.num_states, -1, self.coefficients.shape[-1])
 
+    def _mean_at(self, x: Float[AnyArray, " F"], xp: Any) -> Float[Array, "K *event"]:
+        distance = xp.asarray(x)[None] - xp.asarray(self._origin.value)
+        effects = xp.sum(xp.asarray(self._slopes) * distance[:, None], -1)
+        return xp.asarray(self._intercept) + effects.reshape(self._intercept.shape)
+
     def _centred(self, inputs: Inputs) -> Float[Array, "K F T"]:
         return require_inputs(inputs, self.coefficients)[None] - self._origin.value[..., None]
 
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Self, Array]:
         """Regresses the old residuals on the inputs, so that each step refines the last."""
-        weight, first, second = statistics
+        weight, first, second, floor = statistics
         d = self._slopes.shape[1]
         first = ratio(first, weight[:, None], 0) * ("intercept" not in frozen)
         second = ratio(second, weight[:, None, None], 0)
@@ -148,7 +169,9 @@ class Regression(AbstractGaussian):
         level = self._intercept.reshape(-1, d) + first[:, :d]
         level += einsum("kdf,kf->kd", self._slopes, first[:, d:])
         explained = outer[:, :d, :d] + einsum("kdf,kef->kde", change, cross)
-        covariance, low = self._noise(weight, level, second[:, :d, :d], explained)
+        effects = einsum("kdf,kf->kd", jnp.abs(self._slopes), ratio(1.0, unit, 0))
+        floor = gaussian.scale_floor(floor, jnp.abs(level) + effects)
+        covariance, low = self._noise(weight, floor, second[:, :d, :d], explained)
         return replace(
             self,
             _intercept=level.reshape(self._intercept.shape),
@@ -158,7 +181,7 @@ class Regression(AbstractGaussian):
         ), low
 
 
-def read_coefficients(coefficients: Any, shape: tuple[int, ...]) -> Float[Array, "K *event F"]:
+def read_coefficients(coefficients: Any, shape: tuple[int, ...]) -> Float[AnyArray, "K *event F"]:
     """A regression's coefficients, checked against the `shape` of its intercept."""
     coefficients = finite_array(coefficients, "coefficients")
     if coefficients.shape[:-1] != shape:
@@ -166,7 +189,13 @@ def read_coefficients(coefficients: Any, shape: tuple[int, ...]) -> Float[Array,
             f"coefficients must have the shape of intercept, {shape}, and then an axis of "
             f"features, but has shape {coefficients.shape}."
         )
-    return to_device(coefficients)
+    return coefficients
+
+
+def largest_effects(coefficients: Array, inputs: Rows | None) -> Float[np.ndarray, "..."]:
+    """The size of the terms that known `inputs` add to a linear predictor."""
+    sizes = require_inputs(None if inputs is None else magnitudes(inputs), coefficients)
+    return abs(np.asarray(coefficients)) @ sizes
 
 
 def require_inputs(inputs: Any, coefficients: Array | None = None) -> Any:

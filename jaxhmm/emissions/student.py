@@ -1,6 +1,6 @@
 """Heavy tails, as in the returns of a market."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +8,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import to_device
 from jaxhmm.core.parameters import Positive
+from jaxhmm.core.precision import condition_number, host_exp, stored
+from jaxhmm.core.tails import beta_cdf
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
 
-# Below 1 the likelihood of any data is soon unbounded. At the other end the law is normal.
-_LEAST_DF, _MOST_DF = 1.0, 1e4
+# As df nears 0 the likelihood of any data is unbounded. At the other end the law is normal.
+_LEAST_DF, _MOST_DF = 0.1, 1e8
 
 
 class StudentT(AbstractEntrywise):
@@ -33,11 +34,14 @@ class StudentT(AbstractEntrywise):
     location: Float[Array, "K *event"]
     _scale: Positive
     _df: Positive
+    stand_in: ClassVar[float] = 1.0
 
     def __init__(self, location: Any, scale: Any, df: Any) -> None:
-        self.location = to_device(per_state(location, "location"))
-        self._scale = Positive(per_state(scale, "scale", self.location.shape), "scale")
-        self._df = Positive(per_state(df, "df", self.location.shape), "df")
+        location = per_state(location, "location")
+        scale = per_state(scale, "scale", location.shape)
+        self._scale = Positive(scale, "scale")
+        self._df = Positive(per_state(df, "df", location.shape), "df")
+        self.location = stored(location, condition_number(location, scale))
 
     @property
     def scale(self) -> Float[Array, "K *event"]:
@@ -59,12 +63,10 @@ class StudentT(AbstractEntrywise):
         # Each form loses its digits where its argument nears 1.
         near = z * z < 1
         halves = jnp.where(near, 0.5, df / 2), jnp.where(near, df / 2, 0.5)
-        mass = jax.scipy.special.betainc(*halves, jnp.where(near, z * z, df) / (df + z * z))
+        shares = (jnp.where(side, z * z, df) / (df + z * z) for side in (near, ~near))
+        mass = beta_cdf(*halves, *shares)
         tail = jnp.where(near, 1 - mass, mass) / 2
-        # The beta function loses its digits at a large df too, where the law is nearly normal.
-        normal = jax.scipy.special.ndtr(z * (1 - 0.25 / df) / jnp.sqrt(1 + z * z / (2 * df)))
-        close = df**3 * jnp.finfo(df.dtype).eps > 1
-        below = jnp.where(close, normal, jnp.where(z < 0, tail, 1 - tail))
+        below = jnp.where(z < 0, tail, 1 - tail)
         return below, below
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
@@ -82,11 +84,11 @@ class StudentT(AbstractEntrywise):
         slope = df / 2 * (before[0] - after[0] - misfit)
         bend = (before[1] - after[1]) / 2 + (precision - 1) ** 2 / (df + 1)
         terms = precision, precision * z, precision * z * z, slope, slope + df**2 / 2 * bend
-        return self.totals(weights, seen, *terms)
+        return *self.totals(weights, seen, *terms), jnp.zeros(y.shape[1])
 
     def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
         location, scale, floor = self._estimates(statistics, frozen)
-        slope, curvature = statistics[4:]
+        slope, curvature = statistics[4:6]
         df = self.df * jnp.exp(ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0))
         df = jnp.clip(df, jnp.minimum(self.df, _LEAST_DF), jnp.maximum(self.df, _MOST_DF))
         scale = Positive(jnp.maximum(scale, floor), "scale")
@@ -95,6 +97,12 @@ class StudentT(AbstractEntrywise):
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
         _, scale, floor = self._estimates(statistics, frozenset())
         return jnp.any(self.columns((scale < 2 * floor) & (statistics[0] > NO_WEIGHT)), (1, 2))
+
+    def with_floor(self, statistics: tuple[Array, ...], floor: Array) -> tuple[Array, ...]:
+        return *statistics[:-1], floor
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return condition_number(self.location, host_exp(self._scale.raw))
 
     def units(self, spread: Any) -> dict[str, Any]:
         return {"location": self.scale}
@@ -107,9 +115,9 @@ class StudentT(AbstractEntrywise):
         return (y - self.columns(self.location)) / self.columns(self.scale)
 
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
-        weight, precision, first, second = statistics[:4]
+        precision, first, second = statistics[1:4]
         shift = ratio(first, precision, 0) * ("location" not in frozen)
         # Dividing by the precisions has the same fixed point as by the weights, and is faster.
         variance = self.scale**2 * gaussian.less(ratio(second, precision, 1), shift**2)
         location = self.location + shift * self.scale
-        return location, jnp.sqrt(variance), gaussian.scale_floor(weight, location, variance)[None]
+        return location, jnp.sqrt(variance), gaussian.scale_floor(statistics[-1], location)

@@ -1,7 +1,7 @@
 """Angles, such as an animal's turns."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,12 @@ from jax.scipy.special import i0e, i1e
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import to_device
 from jaxhmm.core.parameters import Positive
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Weights, replace
+from jaxhmm.core.precision import condition_number, exact_namespace, host_exp, stored
+from jaxhmm.emissions import gaussian
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, ratio
 
-# The likelihood is unbounded, so a state's spread stays above 1e-4 radians.
-_LARGEST = 1e8
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 
 
@@ -33,14 +32,16 @@ class VonMises(AbstractEntrywise):
 
     _mean: Float[Array, "K *event"]
     _concentration: Positive
+    stand_in: ClassVar[float] = 1.0
 
     def __init__(self, mean: Any, concentration: Any) -> None:
-        self._mean, name = to_device(per_state(mean, "mean")), "concentration"
-        self._concentration = Positive(per_state(concentration, name, self._mean.shape), name)
+        mean, name = per_state(mean, "mean"), "concentration"
+        self._concentration = Positive(per_state(concentration, name, mean.shape), name)
+        self._mean = stored(mean, self._condition)
 
     @property
     def mean(self) -> Float[Array, "K *event"]:
-        return _wrap(self._mean)
+        return _wrap(self._mean, exact_namespace(self))
 
     @property
     def concentration(self) -> Float[Array, "K *event"]:
@@ -113,8 +114,12 @@ class VonMises(AbstractEntrywise):
         return replace(self, _mean=self._mean + turn, _concentration=kappa)
 
     def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
-        low = self._estimates(statistics, frozenset())[2] < 1 / _LARGEST
+        slack = self._estimates(statistics, frozenset())[2]
+        low = slack < gaussian.least_relative_variance(slack)
         return jnp.any(self.columns(low & (statistics[0] > NO_WEIGHT)), (1, 2))
+
+    def condition(self, y: Rows, inputs: Rows | None) -> float:
+        return self._condition
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         return np.hstack([np.cos(y), np.sin(y)])
@@ -126,6 +131,10 @@ class VonMises(AbstractEntrywise):
     def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
         return cls(np.zeros((num_states, *y.shape[1:])), 1.0)
 
+    @property
+    def _condition(self) -> float:
+        return math.pi * condition_number(host_exp(self._concentration.raw), 1) ** 0.5
+
     def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
         """The turn of the mean, the length of the mean vector, and 1 less that length."""
         weight, across, short = statistics
@@ -133,12 +142,14 @@ class VonMises(AbstractEntrywise):
         length = 1 - short if "mean" in frozen else jnp.hypot(across, 1 - short)
         slack = short if "mean" in frozen else (short * (2 - short) - across**2) / (1 + length)
         rounding = 16 * jnp.finfo(slack.dtype).eps * short
-        slack = jnp.maximum(slack, jnp.maximum(rounding, 0.5 / _LARGEST))
+        slack = jnp.maximum(
+            slack, jnp.maximum(rounding, gaussian.least_relative_variance(slack) / 2)
+        )
         return jnp.arctan2(across, 1 - short), jnp.maximum(length, 1e-8), slack
 
 
-def _wrap(angle: Array) -> Array:
-    return angle - math.tau * jnp.round(angle / math.tau)
+def _wrap(angle: Array, xp: Any = jnp) -> Array:
+    return angle - math.tau * xp.round(angle / math.tau)
 
 
 def _concentration_for(length: Array, slack: Array) -> Array:

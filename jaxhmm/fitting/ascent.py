@@ -1,203 +1,197 @@
-"""Gradient ascent with any optax optimiser, for any model."""
+"""Gradient ascent to a maximum: runs an optimiser until it rests, and checks what is left."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.transforms import compiled
+from jaxhmm.core.identity import program
 from jaxhmm.fitting import freedom
-from jaxhmm.fitting.runs import BLOCK, History, Run, block_size
+from jaxhmm.fitting.newton import Outlook, look_ahead
+from jaxhmm.fitting.optimiser import Limits, Loss, Objective, State, advance, initial_memory
+from jaxhmm.fitting.runs import History, Run, block_size
 
-Objective = Callable[[Any, PyTree, PyTree], tuple[Float[Array, ""], PyTree]]
-"""(model, data, carry) -> (log-likelihood, carry). The carry is a warm start for the next call."""
+# The default optimiser. It is one object, so that calls share their compiled loop.
+LBFGS = optax.lbfgs()
+# The steps without change after which L-BFGS is at rest, and after which any other optimiser is.
+_LBFGS_PATIENCE, _PATIENCE = 5, 20
+# Other optimisers, and minibatches, close in slowly. They may leave so many times `tol` to gain.
+_SLACK, _MINIBATCH_SLACK = 100, 500
+# Up to so many parameters, the curvature is measured, at two gradients for each.
+_MOST_CHECKED = 100
+_NEVER = np.int32(2**30)
 
-# An optimiser has settled when this many steps have stayed within the tolerance of each other.
-_PATIENCE = 20
-# It has stalled instead if the mean log-likelihood still has this slope, in natural steps.
-_STEEP = 0.01
+
+class Goal(NamedTuple):
+    """What an ascent maximises: `objective` plus `log_prior`, by `optimizer`.
+
+    Attributes:
+        data: gives the data, in the precision that is set.
+        size: the steps in the data. The optimiser sees the mean over them.
+        units: gives the size of a natural step in each leaf of a model.
+        alone: whether programs must run one at a time, as on a mesh.
+    """
+
+    objective: Objective
+    data: Callable[[], PyTree]
+    optimizer: optax.GradientTransformation
+    size: int
+    frozen: frozenset[str]
+    log_prior: Callable | None
+    units: Callable[[Any], PyTree]
+    shuffle: Array | None = None
+    alone: bool = False
+
+    def begin(self, model: Any, carry: PyTree) -> tuple[Loss, State]:
+        free, fixed = freedom.split(jax.device_get(model), self.frozen)
+        # Powers of two, so that a parameter that does not move comes back exactly.
+        units = freedom.split(self.units(model), self.frozen)[0]
+        units = jax.tree.map(lambda unit: 2 ** np.round(np.log2(unit)), units)
+        size: Any = float_dtype().type(max(self.size, 1))
+        point = jax.tree.map(np.divide, free, units)
+        loss = Loss(self.objective, self.log_prior, fixed, units, size)
+        return loss, State.at(point, initial_memory(self.optimizer, point), carry)
+
+    def optimizer_program(self, model: Any) -> str:
+        """What identifies the optimiser, with its settings."""
+
+        def step(point: PyTree) -> tuple:
+            optimizer: Any = optax.with_extra_args_support(self.optimizer)
+            extra = {"value": jnp.zeros(()), "grad": point, "value_fn": optax.tree.sum}
+            return optimizer.update(point, optimizer.init(point), point, **extra)
+
+        return program(step, freedom.split(model, self.frozen)[0])
 
 
 class Ascent(NamedTuple):
-    """The best model that an ascent met, and its log-likelihood without the prior."""
+    """The best model that an ascent met, and its log-likelihood without the prior.
+
+    Attributes:
+        exact: whether that was computed in the precision that is set.
+        obstacle: why it stopped short, if that was not for the step limit.
+        slope: the gradient, if it or the value is not finite at the start.
+    """
 
     model: Any
     log_likelihood: float
     history: Float[np.ndarray, " steps+1"]
     converged: bool
     carry: PyTree
-    stuck: bool = False  # the start has no finite value or gradient
+    exact: bool = True
+    obstacle: str = ""
+    slope: PyTree = None
 
-
-class _Problem(eqx.Module):
-    """The loss of a `point`: the free leaves, measured in natural steps."""
-
-    objective: Objective
-    log_prior: Callable | None
-    fixed: PyTree
-    units: PyTree
-    size: Float[Array, ""]
-    tol: Float[Array, ""]
-
-    def model(self, point: PyTree) -> Any:
-        return eqx.combine(jax.tree.map(jnp.multiply, point, self.units), self.fixed)
-
-    def loss(self, point: PyTree, data: PyTree, carry: PyTree, batches: int = 1) -> tuple:
-        model = self.model(point)
-        log_likelihood, carry = self.objective(model, data, carry)
-        value = batches * log_likelihood + (0 if self.log_prior is None else self.log_prior(model))
-        return -value / self.size, (value, log_likelihood, carry)
-
-
-class _State(NamedTuple):
-    point: PyTree
-    memory: optax.OptState
-    carry: PyTree
-    best: tuple[Array, Array, PyTree]  # the value, the log-likelihood and the point
-    mark: Array
-    idle: Array
-    steps: Array
-    converged: Array
-    broken: Array
+    def standing(self, preferred: bool) -> tuple[bool, float]:
+        """Higher is better. A `preferred` ascent wins unless it is clearly worse."""
+        return self.converged, np.nanmax(self.history, initial=-np.inf) + 0.01 * preferred
 
 
 def ascend(
-    objective: Objective,
+    goal: Goal,
     model: Any,
-    data: PyTree,
-    optimizer: optax.GradientTransformation,
-    *,
     max_steps: int,
     tol: float,
-    size: int,
+    run: Run,
     carry: PyTree = None,
-    frozen: frozenset[str] = frozenset(),
-    log_prior: Callable | None = None,
-    units: PyTree = None,
-    shuffle: Array | None = None,
-    progress: bool | None = None,
-    checkpoint: Any = None,
+    rough: bool = False,
 ) -> Ascent:
-    """Maximises `objective` plus `log_prior`. The optimiser sees their mean over `size` steps.
+    """Maximises the goal from `model`. If `rough`, the first stage is in float32.
 
-    With a key to `shuffle` by, the leaves of `data` are stacks of minibatches, and a step is one
-    pass over them.
+    L-BFGS starts again, in the units of where it stands, after each of Newton's steps. The user's
+    own optimiser is only checked, since it may hold or pull on parameters by design.
     """
-    real: Any = float_dtype().type
-    zero, no = cast(Array, np.int32(0)), cast(Array, np.False_)
-    free, fixed = freedom.split(model, frozen)
-    units = freedom.units(model) if units is None else units
-    units = jax.tree.map(
-        lambda x, u: None if x is None else u, free, units, is_leaf=lambda x: x is None
-    )
-    # Powers of two, so that a parameter that does not move comes back exactly.
-    units = jax.tree.map(lambda unit: 2 ** np.round(np.log2(unit)), units)
-    point = jax.tree.map(lambda x, unit: np.asarray(x) / unit, free, units)
-    problem = _Problem(objective, log_prior, fixed, units, real(max(size, 1)), real(tol))
-    low = real(-np.inf)
-    state = _State(
-        point, _init(optimizer, point), carry, (low, low, point), low, zero, zero, no, no
-    )
+    ours, history = goal.optimizer is LBFGS and goal.shuffle is None, History.empty(max_steps)
+    slack = 1 if ours else _SLACK if goal.shuffle is None else _MINIBATCH_SLACK
+    patience = _NEVER if tol == 0 else _LBFGS_PATIENCE if ours else _PATIENCE
+    loss, state = goal.begin(model, carry)
 
-    identity = model, data, log_prior, shuffle, sorted(frozen), tol
-    with Run("Fitting", max_steps + 1, progress, checkpoint, identity) as run:
-        state, history = run.resume((state, History.empty(max_steps)))
-        while history.room and not (state.converged or state.broken):
-            count = min(block_size(4 * size), history.room)
-            state, values = _advance(state, problem, data, optimizer, shuffle, np.int32(count))
-            history = history.extended(np.asarray(values)[: int(state.steps) - history.size])
+    def until_rest(loss: Loss, state: State, history: History, data: PyTree) -> tuple:
+        state, history = run.resume("Fitting", max_steps + 1, (state, history))
+        band = float_dtype().type(tol * slack**0.5)
+        while history.room and state.idle < patience and not state.broken:
+            count, before = min(block_size(4 * goal.size), history.room), int(state.steps)
+            limits = Limits(np.int32(count), band, np.int32(patience))
+            state, values = advance(state, loss, data, goal.optimizer, goal.shuffle, limits)
+            history = history.extended(np.asarray(values)[: int(state.steps) - before])
             run.reach(history.size, (state, history))
-    if state.broken and history.size > 1:
-        raise ValueError(
-            f"The optimiser diverged: the log-likelihood or its gradient is not finite at step "
-            f"{history.size - 1}. Lower its learning rate."
-        )
-    _, log_likelihood, point = jax.device_get(state.best)
-    fitted = eqx.combine(jax.device_put(jax.tree.map(np.multiply, point, units)), fixed)
-    summary = fitted, float(log_likelihood), history.values, bool(state.converged)
-    return Ascent(*summary, state.carry, bool(state.broken))
+        return jax.device_get(state), history
+
+    def result(converged: bool = False, **details: Any) -> Ascent:
+        _, log_likelihood, point = state.best
+        summary = loss.model(point), float(log_likelihood), history.values, converged
+        return Ascent(*summary, state.carry, **details)
+
+    if rough:
+        with jax.enable_x64(False):
+            ended, steps = until_rest(*precision.narrowed((loss, state)), history, goal.data())
+        if not ended.broken:
+            state, history = precision.cast(ended), steps
+            if not history.room:
+                return result(exact=False)
+            state = State.at(*state[:3], state.steps)
+
+    data, before = goal.data(), -np.inf
+    while True:
+        state, history = until_rest(loss, state, history, data)
+        if state.broken and history.size == 1:
+            return result(slope=loss.model(state.slope))
+        if state.broken and not ours:
+            raise ValueError(
+                f"The optimiser diverged: the log-likelihood or its gradient is not finite at step "
+                f"{history.size - 1}. Lower its learning rate."
+            )
+        if state.idle < patience and not state.broken:
+            return result()
+        gain, before = state.best[0] - before, state.best[0]
+        left, better = _outlook(goal, loss, state, data, tol * slack, gain, ours)
+        if left < tol * slack:
+            return result(converged=True)
+        if goal.shuffle is not None or not history.room or (ours and better is None and gain < tol):
+            # What no step can gain, and matters to no estimate, is rounding.
+            settled = ours and history.room > 0 and left < 10 * tol
+            return result(settled, obstacle=_obstacle(left, ours, goal.shuffle is not None))
+        if ours:
+            loss, state = goal.begin(better or loss.model(state.best[2]), state.carry)
+        else:
+            patience *= 2
+            if history.room < patience - state.idle and np.ptp(history.values) < tol:
+                return result(obstacle=_obstacle(left, ours, False))
 
 
-@compiled
-def _init(optimizer: optax.GradientTransformation, point: PyTree) -> optax.OptState:
-    # Weakly typed entries would change type in the first step, and compile the loop twice.
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(point))
+def _outlook(
+    goal: Goal, loss: Loss, state: State, data: PyTree, tol: float, gain: float, ours: bool
+) -> Outlook:
+    """What is left at the best point: by its curvature, or for a large model by rougher signs."""
+    model = loss.model(state.best[2])
+    coordinates = freedom.Coordinates.of(model, goal.frozen, goal.units(model))
+
+    def evaluate(model: Any) -> tuple[float, PyTree]:
+        point = jax.tree.map(np.divide, freedom.split(model, goal.frozen)[0], loss.units)
+        fresh = State.at(point, state.memory, state.carry)
+        limits = Limits(np.int32(1), float_dtype().type(0), _NEVER, np.False_)
+        found = jax.device_get(advance(fresh, loss, data, goal.optimizer, goal.shuffle, limits)[0])
+        slope = jax.tree.map(lambda x, unit: -x * loss.size / unit, found.slope, loss.units)
+        return float(found.best[0]), slope
+
+    if 0 < coordinates.size <= _MOST_CHECKED:
+        return look_ahead(evaluate, coordinates, tol, goal.alone)
+    # A natural step has an information of at most about one for each step of the data.
+    least = np.sum(coordinates.slope(evaluate(model)[1]) ** 2) / (2 * goal.size)
+    return Outlook(max(least, gain) if ours and coordinates.size else least, None)
 
 
-@compiled
-def _advance(
-    state: _State,
-    problem: _Problem,
-    data: PyTree,
-    optimizer: optax.GradientTransformation,
-    shuffle: Array | None,
-    count: Array | np.int32,
-) -> tuple[_State, Float[Array, " BLOCK"]]:
-    """At most `count` steps, and the value before each."""
-    optimizer = optax.with_extra_args_support(optimizer)
-
-    def update(state: _State, data: PyTree, batches: int) -> tuple[_State, Array, Array, Array]:
-        evaluate = jax.value_and_grad(problem.loss, has_aux=True)
-        (loss, (value, log_likelihood, carry)), slope = evaluate(
-            state.point, data, state.carry, batches
-        )
-        change, memory = optimizer.update(
-            slope,
-            state.memory,
-            state.point,
-            value=loss,  # pyright: ignore[reportCallIssue]
-            grad=slope,  # pyright: ignore[reportCallIssue]
-            value_fn=lambda point: problem.loss(point, data, carry, batches)[0],  # pyright: ignore
-        )
-        point = optax.apply_updates(state.point, change)
-        steepness = optax.tree.norm(slope, ord="inf") if jax.tree.leaves(slope) else 0 * loss
-        return (
-            state._replace(point=point, memory=memory, carry=carry),
-            value,
-            log_likelihood,
-            steepness,
-        )
-
-    def epoch(state: _State) -> tuple[_State, Array, Array, Array]:
-        batches = len(jax.tree.leaves(data)[0])
-        values, terms, _ = jax.lax.map(
-            lambda x: problem.loss(state.point, x, state.carry, batches)[1], data
-        )
-
-        def visit(state: _State, index: Array) -> tuple[_State, None]:
-            return update(state, jax.tree.map(lambda x: x[index], data), batches)[0], None
-
-        order = jax.random.permutation(jax.random.fold_in(shuffle, state.steps), batches)  # pyright: ignore
-        return jax.lax.scan(visit, state, order)[0], values.mean(), terms.sum(), 0 * values[0]
-
-    def turn(carry: tuple[_State, Array]) -> tuple[_State, Array]:
-        old, values = carry
-        new, value, log_likelihood, steepness = (
-            update(old, data, 1) if shuffle is None else epoch(old)
-        )
-        better = (value > old.best[0]) | (old.steps == 0)
-        best = optax.tree.where(better, (value, log_likelihood, old.point), old.best)
-        band = jnp.maximum(_PATIENCE * problem.tol, 4 * jnp.finfo(value.dtype).eps)
-        # Minibatches never come to rest, so there it is the best value that must.
-        level = value if shuffle is None else best[0]
-        moved = ~(jnp.abs(level - old.mark) <= band * jnp.maximum(jnp.abs(value), problem.size))
-        idle = jnp.where(moved, 0, old.idle + 1)
-        return new._replace(
-            best=best,
-            mark=jnp.where(moved, level, old.mark),
-            idle=idle,
-            steps=old.steps + 1,
-            converged=(problem.tol > 0) & (idle >= _PATIENCE) & (steepness < _STEEP),
-            broken=~jnp.isfinite(value + steepness),
-        ), values.at[old.steps - state.steps].set(value)
-
-    def going(carry: tuple[_State, Array]) -> Array:
-        return (carry[0].steps < state.steps + count) & ~carry[0].converged & ~carry[0].broken
-
-    return jax.lax.while_loop(going, turn, (state, jnp.zeros(BLOCK, state.mark.dtype)))
+def _obstacle(left: float, ours: bool, minibatches: bool) -> str:
+    if not np.isfinite(left):
+        return "The log-likelihood has no finite curvature there: a spread may have collapsed."
+    where = f"It came to rest about {left:.2g} below the maximum log-likelihood."
+    if minibatches:
+        return f"{where} Go on from fit.model with a lower learning rate or larger batches."
+    if ours:
+        return f"{where} No step gains that: the likelihood may be unbounded, or not smooth."
+    return f"{where} The optimiser hardly moves: raise its learning rate."

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
+from jaxhmm.core.settings import entry_point
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.search import fit
 
@@ -36,6 +37,7 @@ class Comparison:
         return "\n".join(lines)
 
 
+@entry_point
 def compare_states(
     y: Any, family: Any, num_states: Iterable[int], key: PRNGKeyArray, **options: Any
 ) -> Comparison:

@@ -1,48 +1,83 @@
 """What the fits of an HMM share: reading the problem, and turning a result into a `Fit`."""
 
-import functools
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from jaxhmm.core.arrays import float_dtype, is_traced
-from jaxhmm.core.devices import count_devices, require_memory
+from jaxhmm.core import precision
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.devices import count_devices, require_memory, sample_rows
+from jaxhmm.core.identity import program
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.base import replace
+from jaxhmm.emissions.gaussian import resolution_floor
 from jaxhmm.emissions.parameters import FAR, Chance, NonNegative
 from jaxhmm.fitting import freedom, uncertainty
+from jaxhmm.fitting.covariates import Covariates, composed, standardise
 from jaxhmm.fitting.result import Fit
-from jaxhmm.hmm.baum_welch import tie_start
+from jaxhmm.fitting.runs import require_known, retained
+from jaxhmm.hmm.baum_welch import Rules, tie_start
+from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.priors import read_prior, take
-from jaxhmm.hmm.scores import check_data, read_data
+from jaxhmm.hmm.priors import ImaginaryData, read_prior
+from jaxhmm.hmm.scores import check_data, condition, drivers, read_data
 from jaxhmm.trellis.expectations import value_and_gradient
-from jaxhmm.trellis.problem import Steps, pad_steps
+from jaxhmm.trellis.passes import FORWARD
+from jaxhmm.trellis.problem import Columns, pad_steps
 from jaxhmm.trellis.schedules import Schedule
+from jaxhmm.trellis.streaming import Stream
+
+# From so many steps times states, float32 saves more time than a second program takes to compile.
+_BULK = 2**16
 
 
 @dataclass(frozen=True)
 class Task:
-    """A starting model, its data, and the terms of its fit."""
+    """A starting model, its data, and the terms of its fit. It works in float64.
+
+    Attributes:
+        start, data: in the coordinates of `covariates`.
+        given: the start and the data as the user has them.
+        single: whether the user works in float32, in which the bulk of a large fit may run too.
+    """
 
     start: HMM
     data: dict[str, Sequences]
+    covariates: Covariates
+    given: tuple[HMM, dict[str, Sequences]]
     frozen: frozenset[str]
     prior: Any
     stationary: bool
     schedule: Schedule
     mesh: Mesh | None
+    single: bool
 
     @classmethod
-    def read(
+    @contextmanager
+    def read(cls, hmm: HMM, y: Any, inputs: Any, *terms: Any) -> Iterator[Self]:
+        """The task, for as long as this thread is in float64. `terms` are as for `_read`."""
+        if not isinstance(hmm, HMM):
+            raise ValueError(f"The model to fit must be an HMM, not {type(hmm).__name__}.")
+        single = precision.in_float32()
+        with precision.float64():
+            yield cls._read(precision.cast(hmm), y, inputs, *terms, single=single)
+
+    @classmethod
+    def _read(
         cls,
         hmm: HMM,
         y: Any,
@@ -53,15 +88,10 @@ class Task:
         stationary: bool,
         schedule: Schedule,
         mesh: Mesh | None,
+        single: bool,
     ) -> Self:
-        if not isinstance(hmm, HMM):
-            raise ValueError(f"The model to fit must be an HMM, not {type(hmm).__name__}.")
         data = read_data(hmm, y, inputs, labels)[0]
-        if is_traced(hmm, data):
-            raise ValueError(
-                "A fit compiles itself, and cannot run under jit, vmap or grad. There, write a "
-                "loop over jax.grad of the model's log_likelihood."
-            )
+        require_known(hmm, data)
         if len(data["y"].values) == 0:
             raise ValueError("y has no steps, so there is nothing to fit.")
         frozen = freedom.read_frozen(hmm, frozen)
@@ -76,62 +106,127 @@ class Task:
             hmm, frozen = replace(hmm, _initial=anywhere), frozen | {"initial"}
         own = frozenset(n.removeprefix("emission.") for n in frozen)
         hmm = replace(hmm, emission=hmm.emission.pinned(own)) if frozen else hmm
-        prior = prior if callable(prior) else read_prior(prior, hmm, data)
-        return cls(hmm, data, frozen, prior, bool(stationary), schedule, mesh)
+        hmm = jax.device_get(hmm)
+        covariates, start, rows = standardise(hmm, data, frozen)
+        prior = composed(covariates, prior) if callable(prior) else read_prior(prior, start, rows)
+        terms = frozen, prior, bool(stationary), schedule, mesh, single
+        return cls(start, rows, covariates, (hmm, data), *terms)
 
     @property
     def steps(self) -> int:
         return len(self.data["y"].values)
 
-    def whole(self, purpose: str) -> Steps:
-        """All the data at once, if it fits in memory."""
+    @cached_property
+    def rules(self) -> Rules:
+        if not isinstance(self.prior, ImaginaryData | None):
+            raise ValueError(
+                "EM takes a jaxhmm.Prior or a number as prior; a function needs fit_gradient."
+            )
+        floor = resolution_floor(self.given[1]["y"].values)
+        return Rules(self.start, self.prior, floor, self.frozen, self.stationary)
+
+    def climber(self) -> Climber:
+        """EM on this data, in the precision that is set."""
+        key = float_dtype()
+        if key not in self._climbers:
+            self._climbers.clear()
+            self._climbers[key] = Climber(self.rules, self.data, self.schedule, self.mesh)
+        return self._climbers[key]
+
+    def suits_float32(self, hmm: HMM) -> bool:
+        """Whether the work is large enough to gain from float32, and well enough conditioned."""
+        if not self.single or self.steps * hmm.num_states < _BULK:
+            return False
+        return condition(hmm, self.data) <= precision.WELL_CONDITIONED
+
+    def identity(self, em: bool) -> PyTree:
+        """All of the task that decides a fit by EM, or else by gradients."""
+        columns = {name: sample_rows(part.values, 1).T for name, part in self.data.items()}
+        code = program(_parts_at_work, self.start, columns, self.prior, em)
+        terms = sorted(self.frozen), self.stationary, self.schedule, self.single
+        return self.given, self.prior, terms, count_devices(self.mesh), code
+
+    def require_room(self, purpose: str) -> None:
+        """Refuses work that needs all the data at once, unless that fits in memory."""
         entries = sum(part.values.size for part in self.data.values()) + 4 * self.steps
         size = 2 * entries * float_dtype().itemsize / count_devices(self.mesh)
         require_memory(size, purpose, "Use a part of the data; only EM reads it in chunks.")
-        return pad_steps(self.data, self.mesh)
 
     def units(self, hmm: HMM) -> PyTree:
-        if "inputs" not in self.data:
-            return freedom.units(hmm)
-        rows = np.linspace(0, self.steps - 1, min(self.steps, 4096), dtype=int)
-        return freedom.units(hmm, take(self.data["inputs"].values, rows))
+        rows = {name: sample_rows(part.values, 4096) for name, part in self.data.items()}
+        moves = freedom.units(hmm._transition, drivers(rows))
+        emission = freedom.units(hmm.emission, rows.get("inputs"))
+        return replace(
+            hmm, _initial=freedom.units(hmm._initial), _transition=moves, emission=emission
+        )
 
-    def refuse(self, log_likelihood: float) -> NoReturn:
-        """Explains why the start has no finite likelihood."""
+    def refuse(self, log_likelihood: float, change: PyTree) -> NoReturn:
+        """Explains why the fit cannot move, given the gradient or the M-step as a `change`."""
         check_data(self.start, self.data)
         if np.isneginf(log_likelihood):
             raise ValueError(
                 "The data is impossible under the starting model, so no step can improve it. Look "
                 "for zeros among its probabilities that the data or the labels contradict."
             )
+        if np.isfinite(log_likelihood) and (names := freedom.not_finite(change)):
+            raise ValueError(
+                f"The fit cannot move: the gradient or the M-step of {names} is not finite. Look "
+                "for a root, a logarithm or a division at 0, even in a branch that `where` drops."
+            )
         tied = ", and that the chain has one stationary law" if self.stationary else ""
         raise ValueError(
-            "The starting model's log-likelihood or its gradient is not finite. Check that its "
-            f"parameters and its prior are{tied}."
+            "The model's log-likelihood is not finite. Check that its parameters and its prior "
+            f"are{tied}. If y has gaps, a family of your own must allow for NaN."
         )
 
     def finish(
         self,
         hmm: HMM,
-        log_likelihood: float,
+        log_likelihood: float | None,
         converged: bool,
         history: np.ndarray,
         observed: int,
         notes: tuple[str, ...] = (),
         collapsed: bool = False,
+        obstacle: str = "",
     ) -> Fit:
+        """The `Fit`, in the user's terms. Give the `log_likelihood` if it is known in float64."""
         if observed == 0:
             raise ValueError("Every entry of y is missing, so there is nothing to fit.")
-        tie = tie_start if self.stationary else None
-        errors = functools.partial(
-            uncertainty.standard_errors, hmm, self.frozen, self.units, self._information, tie
+        (start, data), covariates = self.given, self.covariates.for_result(hmm)
+        model = covariates.restore(
+            hmm, start, self.frozen - {"initial"} if self.stationary else self.frozen
         )
+        rounding = max(condition(model, data), 1)
+        with jax.enable_x64(jax.enable_x64.value and not self.single):
+            model = precision.fitted(model, rounding, self.steps)
+            coarse = precision.has_float64(model)
+        # Away from a maximum, rounding the model changes its likelihood at first order.
+        moved = self.single and not (coarse or converged) and rounding * self.steps > 1e4
+        if log_likelihood is None or moved:
+            stream = Stream(precision.cast(model).scores, data, self.schedule, self.mesh)
+            log_likelihood = float(stream.run(FORWARD).total)
+        kept, rest = retained(self.data), dataclasses.replace(self, data={}, given=(start, {}))
+
+        def errors() -> SimpleNamespace:
+            task = dataclasses.replace(rest, data=kept())
+            constraint = tie_start if task.stationary else covariates
+            with precision.float64():
+                terms = task.frozen, task.units, task._information, constraint
+                return uncertainty.standard_errors(hmm, *terms)
+
         summary = float(log_likelihood), bool(converged), history, int(observed), self.frozen
-        return Fit(hmm, *summary, errors, (*notes, *_unseen(self.start, hmm)), collapsed)
+        notes = (*notes, *_unseen(self.start, hmm))
+        return Fit(model, *summary, errors, notes, collapsed, _obstacle=obstacle)
+
+    @cached_property
+    def _climbers(self) -> dict[np.dtype, Climber]:
+        return {}
 
     def _information(self, coordinates: freedom.Coordinates) -> uncertainty.Information:
+        self.require_room("Standard errors")
         with jax.enable_x64(True):
-            steps = self.whole("Standard errors")
+            steps = pad_steps(self.data, self.mesh)
 
         def score(hmm: HMM) -> PyTree:
             tied = _tie_start(hmm) if self.stationary else hmm
@@ -143,6 +238,21 @@ class Task:
 
 
 _tie_start = compiled(tie_start)
+
+
+def _parts_at_work(hmm: HMM, columns: Columns, prior: Any, em: bool) -> tuple:
+    """Calls each function that a fit takes from the user."""
+
+    def value(hmm: HMM) -> Array:
+        scores = hmm.scores
+        total = scores.log_likelihoods(columns).sum() + scores.log_transition(columns).sum()
+        return total if prior is None else total + prior(hmm)
+
+    if not em:
+        return eqx.filter_value_and_grad(value)(hmm)
+    weights = jnp.ones((hmm.num_states, 1))
+    statistics = hmm.emission.statistics(columns["y"], weights, columns.get("inputs"))
+    return value(hmm), hmm.emission.m_step(statistics)
 
 
 @compiled

@@ -7,22 +7,24 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxhmm.core.names import within
+from jaxhmm.core.settings import entry_point
+from jaxhmm.fitting.convergence import NEGLIGIBLE, conclude, converge
 from jaxhmm.fitting.discrete import Task
-from jaxhmm.fitting.race import NEVER, Runner
+from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import History, Run, check_limits
-from jaxhmm.hmm.baum_welch import Climb, Rules, begin
-from jaxhmm.hmm.climber import Climber
+from jaxhmm.fitting.runs import Run, check_limits
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.priors import ImaginaryData, Prior
+from jaxhmm.hmm.priors import Prior
 from jaxhmm.trellis.schedules import Schedule
 
 
+@entry_point
 def fit_em(
     hmm: HMM,
     y: Any,
     max_steps: int = 1000,
-    tol: float = 1e-8,
+    tol: float = 1e-4,
     *,
     inputs: Any = None,
     labels: Any = None,
@@ -36,13 +38,15 @@ def fit_em(
 ) -> Fit:
     """Fits `hmm` to `y` by Baum-Welch. A step costs O(TK²), and keeps no array of T·K² numbers.
 
+    Unless `tol` is 0, steps after the fiftieth use momentum; and a start that is far from the data,
+    as in the wrong units, is joined by starts from the data, of which the best fit is returned.
+
     Args:
         hmm: the start. Its zeros stay zero.
         y: one sequence or many, as for `HMM.smooth`; so too `inputs`, `labels`, `schedule` and
             `mesh`. A memory map is read a chunk at a time.
         max_steps: the most M-steps. Reaching it is not convergence, and warns unless `tol` is 0.
-        tol: stop once a step gains less than tol · max(|log-likelihood|, observations). With 0,
-            every step runs.
+        tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
         frozen: names of parameters to hold, such as "transition" or ["emission.scale"].
         prior: a `Prior`, or one pseudo-count for everything.
         stationary: whether to tie the initial law to the transition's stationary law.
@@ -56,47 +60,34 @@ def fit_em(
     [1, 30]
     """
     check_limits(max_steps, tol)
-    task = Task.read(hmm, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
-    climber = climber_for(task)
-    identity = task.start, task.data, task.prior, sorted(task.frozen), tol, stationary
-    with Run("Baum-Welch", max_steps + 1, progress, checkpoint, identity) as run:
-        runner = run.resume(Runner(begin(task.start, tol), History.empty(max_steps)))
-        while runner.unfinished(max_steps):
-            runner = runner.advanced(climber, max_steps)
-            run.reach(runner.history.size, runner)
-    return conclude(task, climber, runner.climb, runner.history.values).report(limit=tol > 0)
+    with Task.read(hmm, y, inputs, labels, frozen, prior, stationary, schedule, mesh) as task:
+        with Run(progress, checkpoint, lambda: (task.identity(em=True), max_steps, tol)) as run:
+            runner = converge(task, task.start, max_steps, tol, run)
+            far = not runner.climb.failed and began_far_away(task, runner.history.values)
+            if tol > 0 and far and can_restart(task):
+                other = best_of_restarts(task, np.random.default_rng(0), max_steps, tol, run)
+                if other.standing() > runner.standing(NEGLIGIBLE):
+                    runner = renumbered(task, other, like=task.start)
+        twins = _twins(task, task.start) & _twins(task, runner.model(task)) if tol > 0 else set()
+        notes = [
+            f"The states {list(pair)} start with the same emission, and nothing tells them apart. "
+            "Start them at different values, or use jaxhmm.fit."
+            for pair in sorted(twins)[:1]
+        ]
+        return conclude(task, runner, notes).report(limit=tol > 0)
 
 
-def climber_for(task: Task) -> Climber:
-    if not isinstance(task.prior, ImaginaryData | None):
-        raise ValueError(
-            "EM takes a jaxhmm.Prior or a number as prior; a function needs fit_gradient."
-        )
-    rules = Rules(task.start, task.prior, task.frozen, task.stationary)
-    return Climber(rules, task.data, task.schedule, task.mesh)
-
-
-def conclude(task: Task, climber: Climber, climb: Climb, history: np.ndarray) -> Fit:
-    """The `Fit` at the end of a climb."""
-    if climb.failed:
-        task.refuse(float(climb.log_likelihood))
-    hmm = climber.rules.model(climb.best)
-    hmm = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, hmm)
-    empty = climb.visits < NEVER
-    unknown = (climb.departures < NEVER) & ~empty & ("transition" not in task.frozen)
-    troubles = {
-        "explain none of the data, so their parameters are not estimates. Try fewer states, or "
-        "another start": empty,
-        "are never left in the data, so their rows of the transition are not estimates": unknown
-        & (hmm.num_states > 1),
-        "have collapsed onto repeated values or a degenerate direction, where the likelihood is "
-        "unbounded, and their spread is held at a floor. Mark stuck readings as NaN, drop "
-        "duplicated columns, use fewer states, or pass prior=": climb.collapsed & ~empty,
-    }
-    notes = tuple(
-        f"The states {np.flatnonzero(states).tolist()} {trouble}."
-        for trouble, states in troubles.items()
-        if states.any()
-    )
-    results = float(climb.log_likelihood), bool(climb.converged), history, int(climb.observed)
-    return task.finish(hmm, *results, notes, bool(np.any(climb.collapsed & ~empty)))
+def _twins(task: Task, hmm: HMM) -> set[tuple[int, int]]:
+    """The pairs of states whose emissions were to be fitted, and are the same."""
+    keys, pairs = np.asarray(hmm.emission.sort_keys()), set()
+    if "labels" in task.data or within(task.frozen, "emission"):
+        return pairs
+    order = np.lexsort(keys.T)
+    for pair in zip(order[:-1].tolist(), order[1:].tolist(), strict=True):
+        if np.allclose(keys[pair[0]], keys[pair[1]], rtol=1e-12, atol=0):
+            swap = np.arange(len(keys))
+            swap[list(pair)] = pair[::-1]
+            leaves = map(jax.tree.leaves, (hmm.emission, hmm.emission.reorder(swap)))
+            if all(np.allclose(a, b, rtol=1e-12, atol=0) for a, b in zip(*leaves, strict=True)):
+                pairs.add(tuple(sorted(pair)))
+    return pairs

@@ -70,6 +70,7 @@ class Climb(NamedTuple):
     gains: Float[np.ndarray, " rounds"]
     noise: float
     converged: bool
+    steps: int
 
 
 def climb(walk: Walk, mode: Path, pace: float, max_steps: int, run: Run) -> Climb:
@@ -105,7 +106,7 @@ def climb(walk: Walk, mode: Path, pace: float, max_steps: int, run: Run) -> Clim
         variance, done, legs, before = variance + noise**2, done + legs * LEG, 2 * legs, after
         if not settled:
             walker = _widened(walk, walker)
-    return Climb(walker, np.array(gains), variance**0.5, bool(settled))
+    return Climb(walker, np.array(gains), variance**0.5, bool(settled), done)
 
 
 @compiled

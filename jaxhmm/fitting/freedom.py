@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
 from jaxhmm.core.names import covers, leaf_names
-from jaxhmm.core.parameters import AbstractParameter, Covariance, Probabilities
-from jaxhmm.emissions.parameters import Anchor
+from jaxhmm.core.parameters import AbstractParameter, Anchor, Covariance, Probabilities
 
 
 class Coordinates(NamedTuple):
@@ -35,6 +34,16 @@ class Coordinates(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.logarithmic)
+
+    @property
+    def measured(self) -> Bool[np.ndarray, " P"]:
+        """Whether a natural step is known: it is not for a plain number that has no `units`."""
+        return self.logarithmic | (self.units[self.free] != 1)
+
+    @property
+    def position(self) -> Float[np.ndarray, " P"]:
+        """Where the model stands, in natural steps from zero."""
+        return (_named(self.model, self.names) / self.units)[self.free]
 
     def changes(self, steps: Float[np.ndarray, "*batch P"]) -> PyTree:
         """`steps` as changes in every float leaf of the model, in float64."""
@@ -62,6 +71,12 @@ class Coordinates(NamedTuple):
 def flatten(leaves: list) -> Float[np.ndarray, " N"]:
     """Arrays end to end, in float64."""
     return np.concatenate([np.zeros(0), *(np.asarray(leaf).ravel() for leaf in leaves)])
+
+
+def not_finite(tree: PyTree) -> str:
+    """The names of the leaves that hold NaN or an infinity."""
+    pairs = zip(leaf_names(tree), jax.tree.leaves(tree), strict=True)
+    return ", ".join(name for name, x in pairs if eqx.is_array(x) and not np.isfinite(x).all())
 
 
 def read_frozen(model: PyTree, frozen: str | Iterable[str] | None) -> frozenset[str]:

@@ -1,44 +1,51 @@
 """Fitting by gradients, with any optax optimiser."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.buckets import bucket, pad_rows
+from jaxhmm.core.arrays import AnyArray, float_dtype
+from jaxhmm.core.buckets import bucket, pad_rows, stays_on_device
+from jaxhmm.core.names import holding
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.settings import entry_point
 from jaxhmm.core.transforms import compiled
-from jaxhmm.fitting.ascent import ascend
+from jaxhmm.emissions.parameters import off_boundary
+from jaxhmm.fitting.ascent import LBFGS, Goal, ascend
 from jaxhmm.fitting.discrete import Task
+from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import check_limits, check_whole
+from jaxhmm.fitting.runs import Run, check_limits, check_whole
 from jaxhmm.fitting.statespace import fit_state_space
 from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.trellis.expectations import log_likelihood
-from jaxhmm.trellis.problem import Steps
+from jaxhmm.trellis.problem import Steps, pad_steps
 from jaxhmm.trellis.schedules import Schedule
 
-# One object, so that calls share their compiled loop.
-_LBFGS = optax.lbfgs()
+# The most steps of EM that make a start from the data.
+_EM_STEPS = 200
 
 
+@entry_point
 def fit_gradient(
     model: Any,
     y: Any,
-    optimizer: optax.GradientTransformation = _LBFGS,
+    optimizer: optax.GradientTransformation = LBFGS,
     *,
     max_steps: int = 5000,
-    tol: float = 1e-7,
+    tol: float = 1e-4,
     method: str = "auto",
     inputs: Any = None,
     labels: Any = None,
@@ -62,8 +69,7 @@ def fit_gradient(
         model: the start.
         y: the data. It and the arguments not listed here are as for `fit_em`.
         optimizer: any of optax's; L-BFGS by default. Reusing the object reuses the compiled loop.
-        tol: stop once twenty steps have each changed the log-likelihood by about
-            tol · max(|log-likelihood|, steps) or less, and its gradient is small.
+        tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
         method: for a `StateSpaceModel`. "laplace" climbs Laplace's approximation. "sampling" climbs
             the exact likelihood by Fisher's identity, with Adam in place of a line search. "auto"
             does one and then the other, each within `max_steps`, and keeps the first unless the
@@ -90,34 +96,49 @@ def fit_gradient(
         )  # fmt: skip
     if method != "auto":
         raise ValueError("method is for a StateSpaceModel only: an HMM's likelihood is exact.")
-    task = Task.read(model, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
-    steps, shuffle = task.whole("A fit by gradients"), None
-    if batch_size is not None:
-        if mesh is not None:
-            raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
-        shuffle = jax.random.key(0) if key is None else key
-        steps = _minibatches(task.data, batch_size, shuffle)
-    ascent = ascend(
-        _Likelihood(task.stationary, schedule, mesh),
-        task.start,
-        steps,
-        optimizer,
-        max_steps=max_steps,
-        tol=tol,
-        size=task.steps,
-        frozen=task.frozen,
-        log_prior=task.prior,
-        units=task.units(task.start),
-        shuffle=shuffle,
-        progress=progress,
-        checkpoint=checkpoint,
-    )
-    if ascent.stuck:
-        task.refuse(ascent.log_likelihood)
-    hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model
-    observed = task.steps - int(_count_missing(steps.rows["y"]))
-    fit = task.finish(hmm, ascent.log_likelihood, ascent.converged, ascent.history, observed)
-    return fit.report(limit=tol > 0)
+    if batch_size is not None and mesh is not None:
+        raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
+    shuffle = None if batch_size is None else jax.random.key(0) if key is None else key
+    with Task.read(model, y, inputs, labels, frozen, prior, stationary, schedule, mesh) as task:
+
+        def data() -> Steps:
+            if batch_size is None or shuffle is None:
+                return pad_steps(task.data, mesh)
+            return _minibatches(task.data, batch_size, shuffle)
+
+        def identity() -> tuple:
+            code = goal.optimizer_program(task.start)
+            return task.identity(em=False), code, shuffle, batch_size, max_steps, tol
+
+        objective = _Likelihood(task.stationary, schedule, mesh)
+        goal = Goal(
+            objective, data, optimizer, task.steps, task.frozen, task.prior, task.units, shuffle,
+            alone=mesh is not None,
+        )  # fmt: skip
+        task.require_room("A fit by gradients")
+        with Run(progress, checkpoint, identity) as run:
+            rough = task.suits_float32(task.start)
+            ascent = ascend(goal, task.start, max_steps, tol, run, rough=rough)
+            if ascent.slope is not None:
+                task.refuse(ascent.log_likelihood, ascent.slope)
+            far = began_far_away(task, ascent.history)
+            if tol > 0 and far and optimizer is LBFGS and can_restart(task):
+                other = ascend(goal, _from_data(task, run), max_steps, tol, run, rough=rough)
+                ascent = max(ascent, other, key=lambda one: one.standing(one is ascent))
+        hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model
+        observed = task.steps - _count_missing(task.data["y"].values)
+        exact = ascent.log_likelihood if ascent.exact else None
+        summary = hmm, exact, ascent.converged, ascent.history, observed
+        return task.finish(*summary, obstacle=ascent.obstacle).report(limit=tol > 0)
+
+
+def _from_data(task: Task, run: Run) -> HMM:
+    """A start in the units of the data, with its states ranked like those of the user's."""
+    task = dataclasses.replace(task, prior=None)
+    runner = best_of_restarts(task, np.random.default_rng(0), _EM_STEPS, 0.01, run)
+    hmm = renumbered(task, runner, like=task.start).model(task)
+    # A gradient cannot bring back a probability that EM has taken to zero.
+    return holding(task.frozen, task.start, off_boundary(hmm, 10))
 
 
 @dataclass(frozen=True)
@@ -131,9 +152,9 @@ class _Likelihood:
         return log_likelihood(hmm.scores, steps, self.schedule, self.mesh).sum(), carry
 
 
-@jax.jit
-def _count_missing(y: Array) -> Array:
-    return jax.numpy.isnan(y).all(-1).sum()
+def _count_missing(y: AnyArray) -> int:
+    xp = jnp if stays_on_device(y) else np
+    return int(xp.isnan(y).all(-1).sum())
 
 
 def _minibatches(data: dict[str, Sequences], size: int, key: PRNGKeyArray) -> Steps:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core import devices
 from jaxhmm.core.arrays import to_device
 from jaxhmm.core.buckets import bucket
+from jaxhmm.core.identity import program
 from jaxhmm.core.iterate import Limits
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.sequences import Sequences
@@ -39,11 +40,11 @@ class Trials(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, mesh: Mesh | None) -> Self:
         y, inputs = (
-            None if part is None else np.asarray(part, stored_type(part))
+            None if part is None else np.array(part, stored_type(part))
             for part in problem.rows.data[:2]
         )
         assert y is not None
-        trials = Sequences.packed(y, np.asarray(problem.lengths), problem.max_length)
+        trials = Sequences.packed(y, np.array(problem.lengths), problem.max_length)
         return cls(trials, inputs, devices.flatten_mesh(mesh))
 
     @property
@@ -86,6 +87,19 @@ def laplace_score(
 ) -> PyTree:
     """The gradient of `laplace_objective` and the prior, in whichever precision is set."""
     return _score(model, data, to_device(mode), log_prior)
+
+
+def model_program(model: StateSpaceModel, problem: Problem, log_prior: Callable | None) -> str:
+    """What identifies the user's functions in the model and the prior."""
+
+    def gradients(model: StateSpaceModel, shared: Shared, rows: Rows, x: Path) -> tuple:
+        energy = jax.value_and_grad(lambda s, x: Window.whole(s, rows).terms(x).sum(), (0, 1))
+        return energy(shared, x), log_prior and eqx.filter_value_and_grad(log_prior)(model)
+
+    rows = problem.first_rows()
+    return program(
+        gradients, model, problem.shared, rows, np.zeros((len(rows.position), problem.dim))
+    )
 
 
 def units(data: Trials, model: StateSpaceModel) -> PyTree:

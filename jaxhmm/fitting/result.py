@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhmm.core.notices import warn
+from jaxhmm.core.settings import entry_point
 from jaxhmm.core.summary import describe
 from jaxhmm.fitting import freedom
 
@@ -25,7 +26,7 @@ class Fit:
     Attributes:
         model: the fitted model.
         log_likelihood: that of `model`, summed over the sequences, without any prior.
-        converged: whether the tolerance was met. Reaching the step limit is not convergence.
+        converged: whether less than `tol` is left to gain. Reaching the step limit is not that.
         history: the log-likelihood plus any log prior, at the start and after each step.
         num_observations: the steps at which something was observed.
         frozen: the names of the parameters that were not fitted.
@@ -45,6 +46,10 @@ class Fit:
     collapsed: bool = False
     # Whether standard errors take too long to be worked out just for printing.
     _costly_errors: bool = False
+    # Why it stopped short, if that was not for the step limit.
+    _obstacle: str = ""
+    # The steps that were taken, if `history` does not have an entry for each.
+    _steps: int | None = None
 
     @property
     def num_parameters(self) -> int:
@@ -85,7 +90,7 @@ class Fit:
         table = describe(self.model, self._standard_errors if ready else None)
         lines = [
             f"Fit of {size} parameters to {self.num_observations:,} observations, "
-            f"{'converged' if self.converged else 'stopped'} after {len(self.history) - 1} steps",
+            f"{'converged' if self.converged else 'stopped'} after {self._num_steps} steps",
             f"log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.2f}, BIC {self.bic:.2f}",
             table,
         ]
@@ -97,12 +102,14 @@ class Fit:
 
     @cached_property
     def _standard_errors(self) -> SimpleNamespace:
-        return self._errors()
+        return entry_point(self._errors)()
+
+    @property
+    def _num_steps(self) -> int:
+        return len(self.history) - 1 if self._steps is None else self._steps
 
     @property
     def _cautions(self) -> tuple[str, ...]:
-        stopped = (
-            f"The fit did not converge in {len(self.history) - 1} steps. Raise max_steps, or go on "
-            "from fit.model."
-        )
+        advice = self._obstacle or "Raise max_steps, or go on from fit.model."
+        stopped = f"The fit did not converge in {self._num_steps} steps. {advice}"
         return self.notes if self.converged else (stopped, *self.notes)

@@ -1,7 +1,5 @@
 """Fitting from the data alone."""
 
-import dataclasses
-import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,32 +9,28 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from jaxhmm.core.devices import spans_processes
+from jaxhmm.core.devices import sample_rows, spans_processes
 from jaxhmm.core.names import within
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.sequences import Sequences, read_sequences
-from jaxhmm.core.threads import meanwhile
+from jaxhmm.core.precision import float64
+from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
+from jaxhmm.core.settings import entry_point
 from jaxhmm.emissions import AbstractEmission, Product
-from jaxhmm.emissions.base import make_template, replace
+from jaxhmm.emissions.base import make_template
+from jaxhmm.fitting.convergence import conclude
 from jaxhmm.fitting.discrete import Task
-from jaxhmm.fitting.em import climber_for, conclude
-from jaxhmm.fitting.race import race
+from jaxhmm.fitting.restarts import best_of_restarts, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import check_limits, check_whole
-from jaxhmm.hmm.baum_welch import Climb, begin
-from jaxhmm.hmm.climber import Climber
+from jaxhmm.fitting.runs import Run, check_limits, check_whole, require_known
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.priors import Prior, take
-from jaxhmm.hmm.scores import check_data
-from jaxhmm.hmm.starts import distant_origin, in_order, shifted, starts
+from jaxhmm.hmm.priors import Prior
 from jaxhmm.hmm.transitions import Logistic
 from jaxhmm.trellis.schedules import Schedule
 
-# On longer data the starts race over this many pieces of it, each of this many steps.
-_PIECES, _PIECE = 64, 2048
 _MOST_STATES = 4096
 
 
+@entry_point
 def fit(
     y: Any,
     family: Any,
@@ -51,7 +45,7 @@ def fit(
     prior: Prior | float | None = None,
     num_starts: int | None = None,
     max_steps: int = 2000,
-    tol: float = 1e-8,
+    tol: float = 1e-4,
     schedule: Schedule = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
@@ -88,44 +82,26 @@ def fit(
         check_whole(num_starts, "num_starts", 1)
     if not isinstance(key, jax.Array):
         raise ValueError(f"key is {key!r}, but it must be a key such as jax.random.key(0).")
-    y, inputs = (
-        read_sequences(y)[0],
-        None if inputs is None else read_sequences(inputs, "inputs")[0],
-    )
-    template = _template(y, inputs, family, num_states, transition_inputs)
-    task = Task.read(template, y, inputs, labels, frozen, prior, stationary, schedule, mesh)
-    _check_frozen(task.frozen, family)
-    heats = task if task.steps <= 2 * _PIECES * _PIECE else _on_pieces(task)
-    rows = {name: take(part.values, np.arange(heats.steps)) for name, part in heats.data.items()}
-    try:
-        check_data(template, {n: heats.data[n].with_values(x) for n, x in rows.items()})
-    except ValueError:
-        # Only the whole data can say where the fault lies.
-        check_data(template, task.data)
-        raise
-
-    # Moving the origin of the covariates would change the meaning of a given transition.
-    given = isinstance(family, HMM) or within(task.frozen, "transition")
-    origin = None if given else distant_origin(template, rows.get("inputs"))
-    final = climber_for(_measured_from(origin, task))
-    first = final if heats is task else climber_for(_measured_from(origin, heats))
-    # A climb of no steps compiles EM while the starts compile their own program.
-    ready = meanwhile(lambda: first.mesh is None and first.advance(begin(task.start, 0), 0))
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    found = starts(task.start, rows, np.asarray(heats.data["y"].lengths), task.frozen, rng)
-    field = list(itertools.islice(found, num_starts or _default_starts(heats.steps, num_states)))
-    field = [task.start, *field[:-1]] if isinstance(family, HMM) else field
-    ready.result()
-    climb, history = race(field, first, final, max_steps, tol, progress, checkpoint)
-    if not climb.failed and origin is not None:
-        hmm, final = shifted(final.rules.model(climb.best), origin), climber_for(task)
-        climb = _restated(climb, hmm, final, 1e-4)
-        if climb is None:
-            raise ValueError("inputs lies too far from 0 for its spread. Subtract its mean.")
-    if not climb.failed and labels is None and not frozen and not isinstance(family, HMM):
-        # A user's family may not reorder as the default assumes, and then keeps its order.
-        climb = _restated(climb, in_order(final.rules.model(climb.best)), final, 1e-5) or climb
-    return conclude(task, final, climb, history.values).report(limit=tol > 0)
+    observed = read_sequences(y)[0]
+    covariates = None if inputs is None else read_sequences(inputs, "inputs")[0]
+    require_known(observed, covariates, key, family)
+    require_same_order(y, inputs, "inputs")
+    require_same_order(y, labels, "labels")
+    with float64():
+        template = _template(observed, covariates, family, num_states, transition_inputs)
+    terms = labels, frozen, prior, stationary, schedule, mesh
+    with Task.read(template, observed, covariates, *terms) as task:
+        _check_frozen(task.frozen, family)
+        rng, pattern = (
+            np.random.default_rng(np.asarray(jax.random.key_data(key))),
+            isinstance(family, HMM),
+        )
+        settings = key, num_starts, pattern, max_steps, tol
+        with Run(progress, checkpoint, lambda: (task.identity(em=True), settings)) as run:
+            runner = best_of_restarts(task, rng, max_steps, tol, run, num_starts, pattern)
+        if not pattern and not frozen:
+            runner = renumbered(task, runner)
+        return conclude(task, runner).report(limit=tol > 0)
 
 
 def _check_frozen(frozen: frozenset[str], family: Any) -> None:
@@ -139,29 +115,6 @@ def _check_frozen(frozen: frozenset[str], family: Any) -> None:
                 f"frozen holds a parameter of {name}, but family gives no value for it. Pass an "
                 "emission in place of its class, such as emissions.Normal([0, 0], 1.0)."
             )
-
-
-def _restated(climb: Climb, hmm: HMM, climber: Climber, tolerance: float) -> Climb | None:
-    """The end of `climb` in the terms of `hmm`, if one more E-step shows that to be the same."""
-    new = climber.advance(begin(hmm, 0), 1)[0]
-    same = abs(new.value - climb.value) <= tolerance * max(abs(climb.value), climb.observed)
-    return new._replace(converged=climb.converged) if same else None
-
-
-def _measured_from(origin: np.ndarray | None, task: Task) -> Task:
-    if origin is None:
-        return task
-    inputs, prior = task.data["inputs"], task.prior
-    data = task.data | {"inputs": inputs.with_values(inputs.values - origin[None])}
-    if prior is not None:
-        prior = replace(prior, inputs=prior.inputs - origin[:, None].astype(prior.inputs.dtype))
-    return dataclasses.replace(task, data=data, prior=prior)
-
-
-def _default_starts(steps: int, states: int) -> int:
-    if states == 1:
-        return 2
-    return 64 if steps <= 2048 else 32 if steps <= 8192 or states > 4 else 16
 
 
 def _template(y: Sequences, inputs: Sequences | None, family: Any, size: int, driving: Any) -> HMM:
@@ -213,16 +166,5 @@ def _on_host(data: Sequences) -> np.ndarray:
     """The values, or a sample of them if they lie on other machines, without an idle last axis."""
     values = data.values
     if spans_processes(values):
-        values = take(values, np.arange(0, len(values), len(values) // 2**18 + 1))
+        values = sample_rows(values, 2**18)
     return np.asarray(values)[:, 0] if values.shape[1:] == (1,) else np.asarray(values)
-
-
-def _on_pieces(task: Task) -> Task:
-    """The same task on pieces from all over the data, cut also where its sequences end."""
-    first = np.linspace(0, task.steps - _PIECE, _PIECES, dtype=np.int64)
-    rows = (first[:, None] + np.arange(_PIECE)).ravel()
-    ends = np.cumsum(np.asarray(task.data["y"].lengths), dtype=np.int64)
-    cuts = np.flatnonzero(np.isin(rows, ends) | (np.arange(len(rows)) % _PIECE == 0))
-    lengths = np.diff(cuts, append=len(rows))
-    data = {n: Sequences.packed(take(part.values, rows), lengths) for n, part in task.data.items()}
-    return dataclasses.replace(task, data=data, mesh=None)

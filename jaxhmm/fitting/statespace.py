@@ -1,7 +1,9 @@
 """Fitting a state-space model by its marginal likelihood, never by the density at its mode."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -10,14 +12,18 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from jaxhmm.core import devices
+from jaxhmm.core import devices, precision
 from jaxhmm.core.arrays import float_dtype, to_device
 from jaxhmm.core.buckets import pad_rows
-from jaxhmm.core.names import leaf_names
+from jaxhmm.core.names import holding, leaf_names
+from jaxhmm.core.settings import with_settings
 from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
-from jaxhmm.fitting.ascent import Ascent, ascend
+from jaxhmm.fitting.ascent import LBFGS, Ascent, Goal, ascend
+from jaxhmm.fitting.covariates import composed
+from jaxhmm.fitting.rescaling import Covariates, in_units_of_data
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run
+from jaxhmm.fitting.runs import Run, require_known
+from jaxhmm.statespace.energy.conditioning import condition
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
@@ -51,58 +57,130 @@ def fit_state_space(
     checkpoint: Any,
 ) -> Fit:
     """`fit_gradient` for a continuous state: Laplace's method, then samples where it is biased."""
+    require_known(model, y, inputs, key)
+    single = precision.in_float32()
+    with precision.float64():
+        fit, rounding = _fit(
+            jax.device_get(precision.cast(model)), y, optimizer, method, max_steps, tol, inputs,
+            frozen, prior, key, mesh, progress, checkpoint, single,
+        )  # fmt: skip
+    fitted = precision.fitted(fit.model, rounding, fit.num_observations)
+    return dataclasses.replace(fit, model=fitted).report(limit=tol > 0)
+
+
+def _fit(
+    given: StateSpaceModel,
+    y: Any,
+    optimizer: optax.GradientTransformation,
+    method: str,
+    max_steps: int,
+    tol: float,
+    inputs: Any,
+    frozen: Any,
+    prior: Callable | None,
+    key: PRNGKeyArray | None,
+    mesh: Mesh | None,
+    progress: bool | None,
+    checkpoint: Any,
+    single: bool,
+) -> tuple[Fit, float]:
+    """The fit in float64, and its condition number. If the user is in `single`, samples may be."""
+    model = given
     problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
-    frozen |= _undetermined(model, problem, frozen)
+    free_level = _has_free_level(model, problem, frozen)
+    # With a value for every step, a parameter would explain the data by itself.
+    undetermined = [*problem.rows.data.tables, *["offset"] * free_level]
+    frozen |= {f"observation.{name}" for name in undetermined} & set(leaf_names(model))
     if prior is None and _loading_absorbs_scale(model, frozen):
         frozen |= {"dynamics.covariance"}
     tractable = problem.separable or problem.dim <= DENSE_LIMIT
     _check(problem, method, prior, tractable)
-    data, seed = (
+    if np.isnan(np.asarray(problem.rows.data.y)).all():
+        raise ValueError("Every entry of y is missing, so there is nothing to fit.")
+    seed = read_key(jax.random.key(0) if key is None else key, 1)[0]
+    covariates, data = (
+        Covariates.of(model, problem, frozen, free_level),
         marginal.Trials.of(problem, mesh),
-        read_key(jax.random.key(0) if key is None else key, 1)[0],
     )
+    model, standard = covariates.standardised(model, data.inputs)
+    data, log_prior = data._replace(inputs=standard), prior and composed(covariates, prior)
+    if tol > 0 and max_steps > 0 and optimizer is LBFGS:
+        model = in_units_of_data(model, model.problem(data.y, data.inputs), frozen)
     units, gaussian = functools.partial(marginal.units, data), problem.shared.prior.gaussian
     exact = tractable and gaussian and problem.shared.observation.quadratic
-    mode, found = np.zeros((data.size, problem.dim), float_dtype()), None
+    goal = Goal(
+        marginal.laplace_objective, lambda: data, optimizer, problem.steps, frozen, log_prior,
+        units, alone=mesh is not None,
+    )  # fmt: skip
 
-    # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
-    if method == "laplace" or (method == "auto" and tractable and gaussian):
-        found = ascend(
-            marginal.laplace_objective, model, data, optimizer, max_steps=max_steps, tol=tol,
-            size=problem.steps, carry=mode, frozen=frozen, log_prior=prior, units=units(model),
-            progress=progress, checkpoint=checkpoint,
-        )  # fmt: skip
-        if found.stuck:
-            raise ValueError(
-                "Laplace's approximation or its gradient is not finite at the start. A flat start "
-                "needs data for every state; otherwise try another start, or method='sampling'."
-            )
-        model, mode = found.model, found.carry
-    else:
-        path = find_mode(model, y, inputs, None, progress=progress)
-        mode = pad_rows(path, data.size, float_dtype())
+    def identity() -> tuple:
+        code = marginal.model_program(model, problem, log_prior), goal.optimizer_program(model)
+        return given, problem.rows, prior, sorted(frozen), method, max_steps, tol, single, code
 
-    (free, fixed), sampled = freedom.split(model, frozen), None
+    with Run(progress, checkpoint, identity) as run:
+        # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
+        if method == "laplace" or (method == "auto" and tractable and gaussian):
+            found = ascend(goal, model, max_steps, tol, run, np.zeros((data.size, problem.dim)))
+            if found.slope is not None:
+                raise ValueError(
+                    "Laplace's approximation or its gradient is not finite at the start. A flat "
+                    "start needs data for every state; otherwise try another start, or "
+                    "method='sampling'."
+                )
+            model, mode = found.model, found.carry
+        else:
+            path = find_mode(model, data.y, data.inputs, None, progress=progress)
+            found, mode = None, pad_rows(np.asarray(path), data.size, float_dtype())
+
+    score = functools.partial(marginal.laplace_score, data, mode, log_prior)
+    measure, steps = functools.partial(uncertainty.differenced, score, alone=mesh is not None), None
     doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
-    if found is None or (doubtful and jax.tree.leaves(free)):
-        searches = optax.tree.get(jax.eval_shape(optimizer.init, free), "value") is not None
-        scales, _ = freedom.split(units(model), frozen)
-        walk = fisher.Walk(free, fixed, scales, data, prior, _ADAM if searches else optimizer, seed)
-        with Run("Fitting by samples", max_steps, progress, None, None) as run:
-            climb = fisher.climb(
-                walk, to_device(mode), _pace(problem) if searches else 1, max_steps, run
-            )
-        if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
-            found = _corrected(walk, climb, found)
-            sampled = functools.partial(response.information, walk, climb.walker)
+    if found is None or (doubtful and jax.tree.leaves(freedom.split(model, frozen)[0])):
+        rough = (
+            single and condition(model.problem(data.y, data.inputs)) <= precision.WELL_CONDITIONED
+        )
+        with jax.enable_x64(jax.enable_x64.value and not rough):
+            walk, climb = _by_samples(goal, model, mode, _pace(problem), seed, max_steps, progress)
+            if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
+                steps = climb.steps + (0 if found is None else len(found.history) - 1)
+                found = _corrected(walk, climb, found)
+                measure = with_settings(functools.partial(response.information, walk, climb.walker))
 
-    score = functools.partial(marginal.laplace_score, data, found.carry, prior)
-    measure = sampled or functools.partial(uncertainty.differenced, score, alone=mesh is not None)
-    errors = functools.partial(uncertainty.standard_errors, found.model, frozen, units, measure)
+    model = jax.device_get(precision.cast(found.model))
+
+    def errors() -> SimpleNamespace:
+        with precision.float64():
+            return uncertainty.standard_errors(model, frozen, units, measure, covariates)
+
+    restored = holding(frozen, given, covariates(model))
     observed = int(np.sum(~np.isnan(data.y.values).all(1)))
-    summary = (found.model, found.log_likelihood, found.converged, found.history, observed, frozen)
-    fit = Fit(*summary, errors, _costly_errors=sampled is not None)
-    return fit.report(limit=tol > 0)
+    summary = (restored, found.log_likelihood, found.converged, found.history, observed, frozen)
+    fit = Fit(
+        *summary, errors, _costly_errors=steps is not None, _obstacle=found.obstacle, _steps=steps
+    )
+    return fit, condition(restored.problem(y, inputs), of_parameters=True)
+
+
+def _by_samples(
+    goal: Goal,
+    model: StateSpaceModel,
+    mode: np.ndarray,
+    pace: float,
+    seed: np.ndarray,
+    max_steps: int,
+    progress: bool | None,
+) -> tuple[fisher.Walk, fisher.Climb]:
+    """Stochastic ascent from `model`, in the precision that is set."""
+    scales = freedom.split(goal.units(model), goal.frozen)[0]
+    free, fixed = freedom.split(model, goal.frozen)
+    searches = optax.tree.get(jax.eval_shape(goal.optimizer.init, free), "value") is not None
+    optimizer = _ADAM if searches else goal.optimizer
+    walk = precision.narrowed(
+        fisher.Walk(free, fixed, scales, goal.data(), goal.log_prior, optimizer, seed)
+    )
+    with Run(progress, None, tuple) as run:
+        run.resume("Fitting by samples", max_steps, None)
+        return walk, fisher.climb(walk, to_device(mode), pace if searches else 1, max_steps, run)
 
 
 def _corrected(walk: fisher.Walk, climb: fisher.Climb, earlier: Ascent | None) -> Ascent:
@@ -114,15 +192,12 @@ def _corrected(walk: fisher.Walk, climb: fisher.Climb, earlier: Ascent | None) -
     return Ascent(model, float(value), history, climb.converged, climb.walker.x)
 
 
-def _undetermined(model: StateSpaceModel, problem: Problem, frozen: frozenset[str]) -> set[str]:
-    """Parameters that the data cannot tell from the path, which are therefore taken as known."""
-    # With a value for every step, they would explain the data by themselves.
-    names = set(problem.rows.data.tables)
+def _has_free_level(model: StateSpaceModel, problem: Problem, frozen: frozenset[str]) -> bool:
+    """Whether each channel has a random walk from a flat start, which takes up any offset."""
     prior, observation = problem.shared.prior, problem.shared.observation
     walks = "dynamics.transition" not in set(leaf_names(model)) - frozen
-    if prior.starts_flat and walks and observation.separable and np.all(prior.transition == 1):
-        names.add("offset")
-    return {f"observation.{name}" for name in names} & set(leaf_names(model))
+    level = prior.starts_flat and walks and observation.separable
+    return bool(level and np.all(np.asarray(prior.transition) == 1))
 
 
 def _loading_absorbs_scale(model: StateSpaceModel, frozen: frozenset[str]) -> bool:

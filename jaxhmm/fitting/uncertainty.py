@@ -10,11 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
 from jaxhmm.core.notices import warn
-from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.core.summary import arguments
 from jaxhmm.core.threads import meanwhile, side_by_side
 from jaxhmm.core.transforms import compiled
-from jaxhmm.emissions.parameters import Chance, NonNegative
+from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting.freedom import Coordinates
 
 _MOST_PARAMETERS = 5000
@@ -24,7 +23,8 @@ _LEAST_INFORMATION = 0.05
 _NO_INFORMATION = 1e-3
 # An eigenvalue of the scaled information below this leaves a direction undetermined.
 _FLAT = 1e-7
-_DIFFERENCE = 1e-6
+# A difference is this many natural steps, and must come to between these many standard errors.
+_DIFFERENCE, _SHORTEST, _LONGEST = 1e-5, 1e-9, 0.1
 # A logit beyond this is on the boundary, and float64 can still see its derivative.
 _FARTHEST = 30
 
@@ -40,12 +40,23 @@ def differenced(
     score: Callable[[Any], PyTree], coordinates: Coordinates, alone: bool
 ) -> Information:
     """The information by central differences of the gradient, `score(model)`, in float64."""
-    size = coordinates.size
+    size, least = coordinates.size, 1e-12 * abs(coordinates.position)
 
     def row(index: int) -> Float[np.ndarray, " P"]:
-        step = _DIFFERENCE * (np.arange(size) == index)
-        below, above = (coordinates.slope(score(coordinates.moved(x))) for x in (-step, step))
-        return (below - above) / (2 * _DIFFERENCE)
+        length = max(_DIFFERENCE, least[index])
+        # A parameter of the user's own may be in any units, which only its curvature can tell.
+        for _ in range(6):
+            step = length * (np.arange(size) == index)
+            below, above = (coordinates.slope(score(coordinates.moved(x))) for x in (-step, step))
+            found = (below - above) / (2 * length)
+            errors = length * abs(found[index]) ** 0.5
+            if not errors <= _LONGEST and length > least[index]:
+                length = max(length / 1e4, least[index])
+            elif errors < _SHORTEST and length < 1e4 and not coordinates.measured[index]:
+                length *= 1e4
+            else:
+                break
+        return found  # pyright: ignore[reportPossiblyUnbound]
 
     with jax.enable_x64(True):
         # The first row compiles the program that the others share.
@@ -72,12 +83,14 @@ def standard_errors(
             f"{coordinates.size}. Refit with some of them frozen."
         )
     exact = coordinates.moved(np.zeros(coordinates.size))
-    near = jax.tree.map(_off_boundary, exact, is_leaf=lambda x: isinstance(x, AbstractParameter))
+    # On the boundary itself every derivative is 0, and an estimate would pass for a fixed one.
+    near = off_boundary(exact, _FARTHEST)
     jacobian = meanwhile(lambda: _jacobian(near, coordinates, constraint))
     information = measure(coordinates) if coordinates.size else Information(*np.zeros((2, 0, 0)))
     # Nothing can be said of a plain number whose part does not give its units.
-    measured = coordinates.units[coordinates.free] != 1
-    least = np.where(coordinates.logarithmic, _LEAST_INFORMATION, measured * _NO_INFORMATION)
+    least = np.where(
+        coordinates.logarithmic, _LEAST_INFORMATION, coordinates.measured * _NO_INFORMATION
+    )
     inside = np.abs(np.diagonal(information.matrix)) > least
     far = coordinates.slope(jax.tree.map(np.not_equal, exact, near)) != 0
     sure, unsure = (rows * ~far for rows in _factors(information, inside))
@@ -113,16 +126,6 @@ def _jacobian(model: Any, coordinates: Coordinates, constraint: Callable | None)
     with jax.enable_x64(True):
         directions = coordinates.changes(np.eye(coordinates.size))
         return jax.device_get(_changes(model, directions, constraint))
-
-
-def _off_boundary(part: Any) -> Any:
-    """On the boundary itself every derivative is 0, and an estimate would pass for a fixed one."""
-    if isinstance(part, Probabilities):
-        return jax.tree.map(lambda x: np.maximum(x, x.max(-1, keepdims=True) - _FARTHEST), part)
-    if isinstance(part, NonNegative | Chance):
-        most = _FARTHEST if isinstance(part, Chance) else np.inf
-        return jax.tree.map(lambda x: np.clip(x, -_FARTHEST, most), part)
-    return part
 
 
 @compiled

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.chain import stationary_distribution
-from jaxhmm.core.arrays import float_dtype, namespace
+from jaxhmm.core.arrays import AnyArray, float_dtype, namespace
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.names import holding, within
 from jaxhmm.core.parameters import Probabilities
@@ -19,14 +19,22 @@ from jaxhmm.emissions.base import replace
 from jaxhmm.hmm.covariates import move_statistics, move_step
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import ImaginaryData
+from jaxhmm.hmm.scores import drivers
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.expectations import Counts, counting
+from jaxhmm.trellis.problem import BLANK
 from jaxhmm.trellis.seams import Yield
 
 # Every float of a model, end to end.
 Point = Float[Array, " P"]
-# The fewest and the most steps without gain that end a climb.
-_PATIENCE = 3, 20
+# The steps in a row that must leave less than the tolerance to gain.
+_PATIENCE = 3
+# The slowest rate of convergence that is allowed for.
+_SLOWEST = 0.999
+# A run that is to converge turns to momentum after this many plain steps.
+_PLAIN_STEPS = 50
+# A move that is never made stops fading here, so that float32 can still multiply by it.
+_LEAST_MOVE = 1e-19
 # Momentum would soon send a fading probability to 0, from which EM cannot bring it back.
 _LEAST_BOOSTED = 1e-15
 # After this many refusals in a row, what is left of the fall is rounding.
@@ -38,6 +46,7 @@ class Rules(eqx.Module):
 
     template: HMM
     prior: ImaginaryData | None
+    floor: Float[AnyArray, " D"]  # the least spread in each column
     frozen: frozenset[str] = eqx.field(static=True)
     stationary: bool = eqx.field(static=True)
 
@@ -61,10 +70,12 @@ class Climb(NamedTuple):
     tol: Float[Array, ""]
     boost: Bool[Array, ""]  # whether to use momentum
     run: Int[Array, ""]  # the steps since momentum was last dropped, or minus the refusals in a row
-    mark: Float[Array, ""]  # the value at the last gain that counted
-    idle: Int[Array, ""]  # the steps since that gain
+    mark: Float[Array, ""]  # the highest value so far
+    gain: Float[Array, ""]  # what the last step added to that
+    steps: Int[Array, ""]  # those accepted
+    idle: Int[Array, ""]  # the steps in a row that left less than `tol` to gain
     converged: Bool[Array, ""]
-    failed: Bool[Array, ""]  # the start has no finite likelihood
+    failed: Bool[Array, ""]  # the likelihood or the M-step is not finite
     observed: Int[Array, ""]
     visits: Float[Array, " K"]
     departures: Float[Array, " K"]
@@ -77,10 +88,11 @@ def begin(hmm: HMM, tol: float, boost: bool = False) -> Climb:
     leaves = [np.asarray(x, dtype).ravel() for x in jax.tree.leaves(hmm) if eqx.is_inexact_array(x)]
     fields: dict[str, Any] = dict.fromkeys(["best", "image", "trial"], np.concatenate(leaves))
     fields |= dict.fromkeys(["value", "log_likelihood", "mark"], dtype.type(-np.inf))
-    fields |= dict.fromkeys(["run", "idle", "observed"], np.int32(0))
+    fields |= dict.fromkeys(["run", "steps", "idle", "observed"], np.int32(0))
     fields |= dict.fromkeys(["converged", "failed"], np.False_)
     fields |= dict.fromkeys(["visits", "departures"], np.zeros(size, dtype))
-    fields |= {"tol": dtype.type(tol), "boost": np.bool_(boost), "collapsed": np.zeros(size, bool)}
+    fields |= {"tol": dtype.type(tol), "gain": dtype.type(np.inf)}
+    fields |= {"boost": np.bool_(boost), "collapsed": np.zeros(size, bool)}
     return Climb(**fields)
 
 
@@ -89,11 +101,12 @@ def statistics(posterior: Posterior) -> Yield:
     scores, columns = posterior.block.model, posterior.block.columns
     y, inputs = columns["y"], columns.get("inputs")
     emission = scores.emission.statistics(y, posterior.probs, inputs)  # pyright: ignore
-    observed = jnp.sum(~jnp.isnan(y).all(0), dtype=jnp.int32)
+    observed = jnp.sum(~(jnp.isnan(y).all(0) | posterior.block.marked(BLANK)), dtype=jnp.int32)
     if not scores.varies:
         return Yield(((emission, None), observed, None), ())
     pairs = posterior.pair_probs()
-    return Yield(((emission, move_statistics(scores, inputs, pairs)), observed, pairs.sum(-1)), ())
+    moves = move_statistics(scores, drivers(columns), pairs)
+    return Yield(((emission, moves), observed, pairs.sum(-1)), ())
 
 
 E_STEP = counting(statistics)
@@ -119,6 +132,8 @@ def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Coun
             jax.tree.map(jnp.add, counts, rules.prior.counts(hmm)),
             value + rules.prior(hmm),
         )
+    floored = hmm.emission.with_floor(counts.statistics[0], jnp.asarray(rules.floor))
+    counts = counts._replace(statistics=(floored, counts.statistics[1]))
     image = _flatten(_m_step(hmm, counts, rules))
     collapsed = hmm.emission.collapsed(counts.statistics[0])
 
@@ -138,18 +153,20 @@ def step(climb: Climb, rules: Rules, hmm: HMM, log_likelihood: Array, sums: Coun
     # A plain step can fail too, if its M-step is numerical. Then it is halved.
     leapt = climb.run > 1
     retreat = jnp.where(leapt, climb.image, (climb.best + climb.trial) / 2)
-    failed = climb.value == -jnp.inf
+    first = climb.value == -jnp.inf
     refused = climb._replace(
         trial=retreat,
         run=jnp.minimum(climb.run, 0) - 1,
-        failed=failed,
-        log_likelihood=jnp.where(failed, log_likelihood, climb.log_likelihood),
+        failed=first | (climb.run <= -2 * _MOST_REFUSALS),
+        image=jnp.where(first, image, climb.image),
+        log_likelihood=jnp.where(first, log_likelihood, climb.log_likelihood),
     )
-    rounding = 4 * jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), observed)
+    rounding = jnp.maximum(4 * _rounding(value, observed), climb.tol / 1000)
     # A floor may cost likelihood, and only momentum can pass beneath one.
     sound = jnp.where(collapsed.any(), ~leapt, value >= climb.value - rounding)
     sound |= climb.run <= -_MOST_REFUSALS
-    return jax.tree.map(Partial(jnp.where, sound & jnp.isfinite(value)), accepted, refused)
+    sound &= jnp.isfinite(value) & jnp.isfinite(image).all()
+    return jax.tree.map(Partial(jnp.where, sound), accepted, refused)
 
 
 def tie_start(hmm: HMM) -> HMM:
@@ -174,15 +191,30 @@ def baseline(hmm: Any) -> Probabilities:
 
 
 def _counted(climb: Climb, value: Array, observed: Array) -> Climb:
-    """Judges convergence. A tolerance below the rounding is judged over enough steps to show."""
-    eps = jnp.finfo(value.dtype).eps
-    gained = value > climb.mark + jnp.maximum(climb.tol, eps) * jnp.maximum(
-        jnp.abs(value), observed
+    """Judges convergence, in nats, which mean the same in any units of the data.
+
+    EM's gains shrink geometrically, so two of them tell what is left (Aitken's extrapolation).
+    """
+    gain = jnp.maximum(value - climb.mark, 0)
+    rate = jnp.where(gain < _SLOWEST * climb.gain, gain / climb.gain, _SLOWEST)
+    # Without momentum, gains that grow mean that EM is leaving a saddle.
+    settled = (gain < climb.tol * (1 - rate)) & (climb.boost | (gain < climb.gain))
+    idle = jnp.where(settled | (gain <= _rounding(value, observed)), climb.idle + 1, 0)
+    return climb._replace(
+        value=value,
+        mark=jnp.maximum(value, climb.mark),
+        gain=gain,
+        steps=climb.steps + 1,
+        idle=idle,
+        # A slow direction hides behind faster ones, and for longer the slower they were.
+        converged=(climb.tol > 0) & (idle >= _PATIENCE + climb.steps // 16),
+        boost=climb.boost | ((climb.tol > 0) & (climb.steps >= _PLAIN_STEPS)),
+        observed=observed,
     )
-    idle = jnp.where(gained, 0, climb.idle + 1)
-    converged = (climb.tol > 0) & (idle >= jnp.clip(eps / climb.tol, *_PATIENCE))
-    mark = jnp.where(gained, value, climb.mark)
-    return climb._replace(value=value, mark=mark, idle=idle, converged=converged, observed=observed)
+
+
+def _rounding(value: Array, observed: Array) -> Array:
+    return jnp.finfo(value.dtype).eps * jnp.maximum(jnp.abs(value), observed)
 
 
 def _m_step(hmm: HMM, counts: Counts, rules: Rules) -> HMM:
@@ -194,9 +226,7 @@ def _m_step(hmm: HMM, counts: Counts, rules: Rules) -> HMM:
         pairs = (
             _tied_counts(moves, counts.first, counts.pairs) if rules.stationary else counts.pairs
         )
-        # A move that is never made stops fading where its products would underflow, which changes
-        # no likelihood by as much as rounding does, and keeps the E-step in its fast arithmetic.
-        least = jnp.minimum(moves.log_value, np.log(jnp.finfo(pairs.dtype).tiny) / 2)
+        least = jnp.minimum(moves.log_value, np.log(_LEAST_MOVE))
         moves = jax.tree.map(lambda raw: jnp.maximum(raw, least), moves.from_counts(pairs))
     emission = hmm.emission.m_step(own, within(rules.frozen, "emission"))
     initial = hmm._initial.from_counts(counts.first)

@@ -27,7 +27,7 @@ def move_statistics(scores: Any, inputs: Any, pairs: Float[Array, "K K T"]) -> A
         return numerical.derivatives(moves, lambda m: m.log_matrices(inputs), pairs)
     # Each row is a logistic regression, whose derivatives are far cheaper written out.
     probs, size = jnp.exp(moves.log_matrices(inputs)), moves.num_states
-    x = under_ones(inputs if moves.columns is None else inputs[np.array(moves.columns)])
+    x = under_ones(moves.regressors(inputs))
     visits = sum_columns(pairs)[:, None]
     expected, same = visits * probs, jnp.eye(size, dtype=x.dtype)[None, :, :, None]
     terms = [

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxhmm.chain import MarkovChain
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.settings import entry_point
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.prediction import Forecast, forecast, residuals
 from jaxhmm.hmm.scores import Scores, infer
@@ -95,6 +96,7 @@ class HMM(AbstractModel):
         by_step = isinstance(moves, Probabilities) and moves.raw.ndim == 3
         return Scores(self._initial, None if by_step else moves, self.emission)
 
+    @entry_point
     def log_likelihood(
         self,
         y: Any,
@@ -107,6 +109,7 @@ class HMM(AbstractModel):
         """log p(y): one number for each sequence, and -inf for one that is impossible."""
         return infer(self, y, inputs, labels, schedule, mesh).log_likelihood()
 
+    @entry_point
     def filter(
         self,
         y: Any,
@@ -123,6 +126,7 @@ class HMM(AbstractModel):
         """
         return infer(self, y, inputs, labels, schedule, mesh, previous is not None).filter(previous)
 
+    @entry_point
     def smooth(
         self,
         y: Any,
@@ -137,6 +141,7 @@ class HMM(AbstractModel):
         """P(x_t | y), with the `backward` messages and the laws of `pairs` on request."""
         return infer(self, y, inputs, labels, schedule, mesh).smooth(backward, pairs)
 
+    @entry_point
     def viterbi(
         self,
         y: Any,
@@ -149,12 +154,14 @@ class HMM(AbstractModel):
         """The likeliest path of states, argmax_x p(x, y)."""
         return infer(self, y, inputs, labels, schedule, mesh).path()
 
+    @entry_point
     def sample(
         self, key: PRNGKeyArray, num_steps: int, *, inputs: Any = None
     ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
         """A path of states and its observations, drawn from the model."""
         return simulate(self, key, num_steps, inputs)
 
+    @entry_point
     def sample_posterior(
         self,
         key: PRNGKeyArray,
@@ -168,6 +175,7 @@ class HMM(AbstractModel):
         """A path drawn exactly from p(x | y), shaped like `viterbi`'s. For many, `vmap` it."""
         return infer(self, y, inputs, labels, schedule, mesh).path(key).states
 
+    @entry_point
     def forecast(
         self, y: Any, num_steps: int, *, inputs: Any = None, future_inputs: Any = None
     ) -> Forecast:
@@ -177,10 +185,11 @@ class HMM(AbstractModel):
         """
         return forecast(self, y, num_steps, inputs, future_inputs)
 
+    @entry_point
     def residuals(self, y: Any, *, inputs: Any = None, key: PRNGKeyArray | None = None) -> Any:
         """Forecast pseudo-residuals, Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})), shaped like y.
 
         Under the model, each column's are independent and standard normal. A discrete value spans
         an interval of probability: its middle is taken, or with `key` a uniform draw from it.
         """
-        return residuals(self, infer(self, y, inputs), key)
+        return residuals(self, y, inputs, key)

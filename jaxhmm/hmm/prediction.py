@@ -1,23 +1,29 @@
 """What a hidden Markov model predicts: forecasts, and the residuals of one-step forecasts."""
 
 import numbers
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, einsum, to_device
+from jaxhmm.core import precision
+from jaxhmm.core.arrays import AnyArray, einsum, is_traced
 from jaxhmm.core.buckets import trim_rows
 from jaxhmm.core.sequences import as_array
+from jaxhmm.core.settings import entry_point
 from jaxhmm.core.transforms import compiled, record
 from jaxhmm.emissions import AbstractEmission
+from jaxhmm.emissions.base import Block, Inputs, replace
 from jaxhmm.hmm.scores import infer
 from jaxhmm.hmm.simulation import read_inputs
 from jaxhmm.trellis.block import Filter
-from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.passes import filter_pass
 from jaxhmm.trellis.problem import as_matrix
 
@@ -31,15 +37,15 @@ class Forecast:
 
     probs: Float[Array, "H K"]
     emission: AbstractEmission
-    inputs: Float[Array, "F H"] | None
+    inputs: Float[AnyArray, "F H"] | None
 
     @property
     def mean(self) -> Float[Array, "H *event"]:
-        return self._moments()[0]
+        return self._mean_and_std()[0]
 
     @property
     def std(self) -> Float[Array, "H *event"]:
-        return self._moments()[1]
+        return self._mean_and_std()[1]
 
     def log_prob(self, y: Any) -> Float[Array, " H"]:
         """The log-density of y[h] at each step h, given the data but not the other rows of y."""
@@ -47,7 +53,22 @@ class Forecast:
         shape = (len(self.probs), *self.emission.event_shape)
         if values.shape != shape:
             raise ValueError(f"y has shape {values.shape}, but the forecast's has shape {shape}.")
-        return self._log_prob(as_matrix(values))
+        # Copied, since JAX may read its arguments after the call has returned.
+        return self._evaluate(Forecast._log_prob, as_matrix(values).copy())
+
+    def _mean_and_std(self) -> tuple[Array, Array]:
+        return self._evaluate(Forecast._moments, noise=lambda moments: moments[1])
+
+    @entry_point
+    def _evaluate(self, method: Callable, *arguments: AnyArray, noise: Any = None) -> Any:
+        """A forecast is small, so it uses float64. It keeps that if rounding rivals the `noise`."""
+        if is_traced(self, arguments):
+            return method(self, *arguments)
+        with jax.core.eval_context():
+            with precision.float64():
+                found = method(*precision.cast((self, *arguments)))
+            tolerance = noise and precision.TOLERANCE * np.asarray(noise(found)).min()
+            return precision.narrowed(found, tolerance)
 
     @compiled
     def _log_prob(self, y: Float[AnyArray, "H D"]) -> Float[Array, " H"]:
@@ -58,7 +79,8 @@ class Forecast:
     def _moments(self) -> tuple[Array, Array]:
         """The mean and the standard deviation."""
         means, variances = self.emission.moments(self.inputs)
-        weights = self.probs.T[:, None]
+        # Their sum must be 1 to more digits than float32 has, or a large level would shift.
+        weights = (self.probs / jnp.sum(self.probs, 1, keepdims=True)).T[:, None]
         mean = jnp.sum(weights * means, 0)
         variance = jnp.sum(weights * (variances + (means - mean[None]) ** 2), 0)
         shape = (len(self.probs), *self.emission.event_shape)
@@ -82,20 +104,46 @@ def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) 
         raise ValueError("forecast takes one sequence; call it for each of many.")
     if future_inputs is not None:
         future_inputs = read_inputs(future_inputs, num_steps, "future_inputs")
-    unseen = np.full((num_steps, *hmm.emission.event_shape), np.nan)
     previous = past.filter() if len(past.y.values) else None
-    probs = infer(hmm, unseen, future_inputs).filter(previous).probs
-    columns = None if future_inputs is None else to_device(future_inputs.T)
+    chain = replace(hmm, emission=_Unseen(hmm.num_states))
+    probs = infer(chain, np.zeros(num_steps), future_inputs).filter(previous).probs
+    columns = None if future_inputs is None else future_inputs.T.copy()
     return Forecast(probs, hmm.emission, columns)
 
 
-def residuals(hmm: Any, inference: Inference, key: PRNGKeyArray | None) -> Any:
-    found = inference.stream.run(Partial(filter_pass, report=_predictive_cdf))
-    inference.per_sequence(found)
-    y = inference.y
-    below, upto = found.per_step
-    scores = trim_rows(_normal_scores(below, upto, key, hmm.emission.event_shape), len(y.values))
-    return y.with_values(scores) if inference.many else scores
+class _Unseen(AbstractEmission):
+    """Steps that say nothing of the state. The user's family need not have heard of NaN."""
+
+    size: int = eqx.field(static=True)
+
+    @property
+    def num_states(self) -> int:
+        return self.size
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def reads_inputs(self) -> bool:
+        return False
+
+    def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        return jnp.zeros((self.size, y.shape[1]), y.dtype)
+
+
+def residuals(hmm: Any, y: Any, inputs: Any, key: PRNGKeyArray | None) -> Any:
+    inference = infer(hmm, y, inputs)
+    plain = not (inference.stream.traced or is_traced(key))
+    with jax.core.eval_context() if plain else nullcontext():
+        # In float32, a probability near 1 has no digits left for the upper tail.
+        with precision.float64(plain):
+            inference = infer(hmm, y, inputs) if plain else inference
+            found = inference.run(Partial(filter_pass, report=_predictive_cdf))
+            inference.per_sequence(found)
+            scores = _normal_scores(*found.per_step, key, hmm.emission.event_shape)
+        scores = trim_rows(precision.narrowed(scores), len(inference.y.values))
+    return inference.y.with_values(scores) if inference.many else scores
 
 
 def _predictive_cdf(filter: Filter) -> list[Float[Array, "D T"]]:

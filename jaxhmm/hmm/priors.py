@@ -12,12 +12,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.devices import spans_processes
+from jaxhmm.core.devices import take_rows
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.emissions.base import Imaginary
 from jaxhmm.hmm.covariates import move_statistics
 from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.scores import drivers
 from jaxhmm.trellis.expectations import Counts
 
 _SAMPLE = 128
@@ -54,7 +55,7 @@ class ImaginaryData(eqx.Module):
     initial: Float[Array, ""]
     transition: Float[Array, ""]
     emission: Any  # an `Imaginary`
-    inputs: Any  # shape (F, M), if the data has them
+    inputs: Any  # the transition's, of shape (F, M), if the data has them
 
     def __call__(self, hmm: HMM) -> Float[Array, ""]:
         return sum(jnp.sum(w * jnp.where(w > 0, x, 0)) for w, x in self._terms(hmm))  # pyright: ignore
@@ -87,17 +88,9 @@ def read_prior(prior: Any, hmm: HMM, data: dict[str, Sequences]) -> ImaginaryDat
         raise ValueError(f"prior is {prior!r}, but it must be a number or a jaxhmm.Prior.")
     prior = prior if isinstance(prior, Prior) else Prior(*[float(prior)] * 3)
     rows = np.random.default_rng(0).integers(len(data["y"].values), size=_SAMPLE)
-    y, inputs = (take(data[n].values, rows).T if n in data else None for n in ("y", "inputs"))
+    sample = {name: take_rows(part.values, rows).T for name, part in data.items()}
+    y, inputs = sample["y"], sample.get("inputs")
     seen = hmm.emission.imaginary(Imaginary(y, np.full(_SAMPLE, 1 / _SAMPLE), inputs))  # pyright: ignore
     seen = seen._replace(weights=prior.emission * seen.weights)
-    concrete = ImaginaryData(prior.initial, prior.transition, seen, inputs)  # pyright: ignore
+    concrete = ImaginaryData(prior.initial, prior.transition, seen, drivers(sample))  # pyright: ignore
     return jax.tree.map(lambda x: np.asarray(x, float_dtype()), concrete)
-
-
-def take(values: Any, rows: np.ndarray) -> np.ndarray:
-    """Some rows on the host, in float64, wherever the array lives."""
-    if spans_processes(values):
-        from jax.experimental.multihost_utils import process_allgather
-
-        return np.asarray(process_allgather(values[rows], tiled=True), np.float64)
-    return np.asarray(values)[rows].astype(np.float64)

@@ -1,5 +1,6 @@
 """An HMM and its data, in the form that the trellis reads."""
 
+import math
 from typing import Any
 
 import jax.core
@@ -8,16 +9,24 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import is_traced
 from jaxhmm.core.devices import spans_processes
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences, require_entries
+from jaxhmm.core.sequences import Sequences, read_sequences, require_entries, require_same_order
 from jaxhmm.core.transforms import record
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.transitions import AbstractTransition
 from jaxhmm.trellis.inference import Inference
-from jaxhmm.trellis.problem import AbstractScores, Columns, as_matrix, moves_by_step
+from jaxhmm.trellis.problem import (
+    LONG,
+    AbstractScores,
+    Columns,
+    as_matrix,
+    moves_by_step,
+    too_sticky,
+)
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.streaming import Stream
 
@@ -54,7 +63,7 @@ class Scores(AbstractScores):
             return safe_log(columns["moves"].reshape(self.num_states, self.num_states, -1))
         if isinstance(self.transition, Probabilities):
             return self.transition.log_value
-        return self.transition.log_matrices(columns["inputs"])
+        return self.transition.log_matrices(drivers(columns))
 
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
         scores = self.emission.log_density(columns["y"], columns.get("inputs"))
@@ -67,6 +76,21 @@ class Scores(AbstractScores):
         return scores + jnp.where(matches | unknown, 0, excluded)
 
 
+def drivers(data: dict[str, Any]) -> Any:
+    """The transition's covariates. A fit may give it other coordinates than the emission."""
+    return data.get("drivers", data.get("inputs"))
+
+
+def condition(hmm: Any, data: dict[str, Sequences]) -> float:
+    """The condition number of a known model on its data, as `core.precision` defines it."""
+    rows, moves = {name: part.values for name, part in data.items()}, hmm._transition
+    worst = hmm.emission.condition(rows["y"], rows.get("inputs"))
+    if isinstance(moves, AbstractTransition):
+        return max(worst, moves.condition(drivers(rows)))
+    sticky = data["y"].max_length > LONG and too_sticky(moves.exact)
+    return math.inf if sticky else worst
+
+
 def infer(
     hmm: Any,
     y: Any,
@@ -76,13 +100,23 @@ def infer(
     mesh: Mesh | None = None,
     resumed: bool = False,
 ) -> Inference:
+    hmm = precision.cast(hmm)
     data, many = read_data(hmm, y, inputs, labels, resumed)
+    stream = Stream(hmm.scores, data, schedule, mesh)
+    if stream.traced:
+        for name, part in data.items():
+            precision.check_resolution(part.values, name)
     return Inference(
-        Stream(hmm.scores, data, schedule, mesh),
+        stream,
         many,
         diagnose=lambda: check_data(hmm, data),
+        needs_float64=lambda: needs_float64(hmm, data),
         explain=lambda: _why_impossible(hmm, data),
     )
+
+
+def needs_float64(hmm: Any, data: dict[str, Sequences]) -> bool:
+    return precision.has_float64(hmm) or condition(hmm, data) > precision.WELL_CONDITIONED
 
 
 def read_data(
@@ -104,9 +138,9 @@ def read_data(
     data = {"y": observed}
     for name, given in (("inputs", inputs), ("labels", labels)):
         if given is not None:
+            require_same_order(y, given, name)
             data[name] = _aligned(read_sequences(given, name)[0], observed, name)
     data = {name: part.with_values(as_matrix(part.values)) for name, part in data.items()}
-    check_resolution(data["y"].values, "y")
     if labels is not None and data["labels"].values.shape[1] != 1:
         raise ValueError("labels must hold one state for each step, with -1 or NaN if unknown.")
     moves = hmm._transition
@@ -137,7 +171,7 @@ def _why_impossible(hmm: Any, data: dict[str, Sequences]) -> str:
 
 
 def _finite_inputs(hmm: Any, inputs: Sequences, y: Sequences, resumed: bool) -> Sequences:
-    """`inputs`, with 0 in the gaps that play no part, such as the first row of a difference."""
+    """`inputs`, with real values in gaps that play no part, as in a difference's first row."""
     if spans_processes(inputs.values) or inputs.values.size == 0:
         return inputs
     # The extremes show any NaN or infinity, with no array as large as the data.
@@ -153,7 +187,10 @@ def _finite_inputs(hmm: Any, inputs: Sequences, y: Sequences, resumed: bool) -> 
     finite = np.isfinite(values)
     rule = "it must be finite at a step that depends on it; fill the gap"
     require_entries(finite | ~read[:, None], inputs, "inputs", rule)
-    return inputs.with_values(np.where(finite, values, 0))
+    stand_in = np.nan_to_num(
+        values[finite.argmax(0), np.arange(values.shape[1])], posinf=0, neginf=0
+    )
+    return inputs.with_values(np.where(finite, values, stand_in[None]))
 
 
 def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:

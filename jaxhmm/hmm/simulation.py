@@ -1,5 +1,6 @@
 """Simulation from a hidden Markov model."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.chain import sample_states
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import finite_array, float_dtype, is_traced
-from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.core.buckets import bucket, pad_rows, repeat_rows, trim_rows
 from jaxhmm.core.sequences import Sequences, as_array
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import AbstractEmission
@@ -19,6 +21,7 @@ from jaxhmm.trellis.problem import as_matrix, moves_by_step
 def simulate(
     hmm: Any, key: PRNGKeyArray, num_steps: int, inputs: Any
 ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
+    hmm = precision.cast(hmm)
     moves = hmm.transition
     if inputs is not None:
         inputs = read_inputs(inputs, num_steps, "inputs")
@@ -32,9 +35,23 @@ def simulate(
     chain_key, emission_key = jax.random.split(key)
     states = sample_states(chain_key, hmm.initial, moves, num_steps)
     size = num_steps if is_traced(states) else bucket(num_steps)
-    inputs = None if inputs is None else pad_rows(inputs, size, float_dtype())
-    y = _emit(hmm.emission, emission_key, pad_rows(states, size, states.dtype), inputs)
-    return states, trim_rows(y, num_steps)
+    wide = not is_traced(states, hmm, inputs) and _needs_float64(hmm.emission, inputs)
+    with precision.float64(wide):
+        if inputs is not None:
+            inputs = (
+                repeat_rows(inputs, size) if num_steps else pad_rows(inputs, size, float_dtype())
+            )
+        states_and_inputs = pad_rows(states, size, states.dtype), inputs
+        y = trim_rows(
+            _emit(precision.cast(hmm.emission), emission_key, *states_and_inputs), num_steps
+        )
+    return states, precision.narrowed(y, tolerance=0) if wide else y
+
+
+def _needs_float64(emission: AbstractEmission, inputs: Any) -> bool:
+    no_data = np.zeros((0, math.prod(emission.event_shape)))
+    coarse = emission.condition(no_data, inputs) > precision.WELL_CONDITIONED
+    return precision.in_float32() and (coarse or precision.has_float64(emission))
 
 
 def read_inputs(inputs: Any, num_steps: int, name: str) -> Float[Array, "T F"]:

@@ -7,57 +7,76 @@ sticky states whose emissions differ little, such as the regions of a genome.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.buckets import bucket
+from jaxhmm.core.buckets import bucket, pad_rows, repeat_rows
 from jaxhmm.core.names import holding, within
+from jaxhmm.core.precision import column_medians
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import replace
+from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.hmm.baum_welch import baseline
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.transitions import Logistic
 
 # Starts are estimated from this many steps, and clusters from this many of those.
-_SAMPLE, _CLUSTERED = 4096, 512
+SAMPLE, _CLUSTERED = 4096, 512
 _LLOYD_STEPS = 4
 _M_STEPS = 4
+# No outcome starts less likely than e to minus this, whether or not the sample shows it.
+_RAREST = 15
+# Beyond so many typical deviations a value is drawn in, lest it hide all else in its column.
+_FAR = 20
 
 
-def starts(
-    hmm: HMM,
-    data: dict[str, np.ndarray],
-    lengths: Int[np.ndarray, " B"],
-    frozen: frozenset[str],
-    rng: np.random.Generator,
-) -> Iterator[HMM]:
+class Estimator(NamedTuple):
+    """Makes emissions like a template from weights on `rows` of the data's "y" and "inputs"."""
+
+    data: dict[str, np.ndarray]
+    frozen: frozenset[str]
+    floor: Float[np.ndarray, " D"]
+    rng: np.random.Generator
+
+    def sample(self) -> Int[np.ndarray, " N"]:
+        steps = len(self.data["y"])
+        return self.rng.choice(steps, min(steps, SAMPLE), replace=False)
+
+    def __call__(
+        self, template: AbstractEmission, rows: np.ndarray, weights: Float[np.ndarray, "N K"]
+    ) -> AbstractEmission:
+        width, key = bucket(len(rows)), self.rng.integers(2**32, size=2, dtype=np.uint32)
+        y, inputs = (
+            repeat_rows(self.data[name][rows], width).T if name in self.data else None
+            for name in ("y", "inputs")
+        )
+        weights, frozen = pad_rows(weights, width, float_dtype()).T, within(self.frozen, "emission")
+        found = _estimate(template, key, y, weights, inputs, frozen, self.floor)
+        return off_boundary(found, _RAREST)
+
+
+def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Iterator[HMM]:
     """Models like `hmm` without end, from the rows of "y", "inputs" and "labels"."""
+    data, frozen, _, rng = estimate
     template, size, steps = hmm.emission, hmm.num_states, len(data["y"])
-    rows = rng.choice(steps, min(steps, _SAMPLE), replace=False)
-    level, spread = _features(template, data)
+    rows = estimate.sample()
+    embedded, wild = _drawn_in(template.embed(data["y"]))
+    level, spread = _features(template, embedded, data)
     sums = np.zeros((steps + 1, level.shape[1] + spread.shape[1]))
     np.cumsum(np.hstack([level, spread]), 0, out=sums[1:])
     labels = (
         np.nan_to_num(data["labels"][rows, 0], nan=-1) if "labels" in data else -np.ones(len(rows))
     )
-    width, ends = bucket(len(rows)), np.cumsum(lengths)
+    ends = np.cumsum(lengths)
     sequence = np.searchsorted(ends, rows, side="right")
     lateness = (rows - ends[sequence]) / lengths[sequence]
     ordered = not baseline(hmm).support.all() and "labels" not in data
-
-    def block(values: np.ndarray, fill: float = 0) -> np.ndarray:
-        padded = np.full((values.shape[1], width), fill, float_dtype())
-        padded[:, : len(rows)] = values.T
-        return padded
-
-    y = block(data["y"][rows], np.nan)
-    inputs = block(data["inputs"][rows]) if "inputs" in data else None
     for index, span in enumerate(_spans(min(int(lengths.max()), steps // (2 * size)))):
         low = np.clip(rows - span // 2, 0, steps - span)
         points = (sums[low + span] - sums[low]) / span
@@ -70,42 +89,29 @@ def starts(
             # Zeros make the states' numbers matter, and they usually follow time.
             when = np.bincount(nearest, lateness, size) / np.bincount(nearest, None, size).clip(1)
             nearest = np.argsort(np.argsort(when))[nearest]
-        # A little of everything in every state, so that nothing starts out impossible.
-        weights = np.eye(size)[nearest] + 0.2 / len(rows)
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        # A little of everything in every state, so that none starts out on a single value.
+        weights = np.eye(size)[nearest] + 0.2 / len(rows) * ~wild[rows, None]
+        emission = estimate(template, rows, weights)
         stay = 1 - 1 / (2 * span) if span > 1 else (0.0, 0.8)[index % 4 // 2]
-        emission = _estimate(template, key, y, block(weights), inputs, within(frozen, "emission"))
         logits = np.log(stay * np.eye(size) + (1 - stay) / size)
         start = eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
         yield holding(frozen, hmm, start)
 
 
-def in_order(hmm: HMM) -> HMM:
-    """The same model, with its states in the canonical order."""
-    order = np.lexsort(hmm.emission.sort_keys().T[::-1])
+def in_order(hmm: HMM, like: HMM | None = None) -> HMM:
+    """The same model, with its states in the canonical order, or ranked as those of `like` are."""
+    order = _order(hmm) if like is None else _order(hmm)[np.argsort(_order(like))]
     both, moves = np.ix_(order, order), hmm._transition
     if isinstance(moves, Logistic):
-        slopes = np.asarray(_coefficients(moves))[both]
-        moves = Logistic(np.full((len(order),) * 2, 1 / len(order)), slopes, moves.columns)
+        slopes = moves.with_diagonal(np)[both][~np.eye(len(order), dtype=bool)]
+        moves = replace(moves, _coefficients=slopes.reshape(moves._coefficients.shape))
     new = replace(hmm, _transition=moves, emission=hmm.emission.reorder(order))
     logits = np.asarray(hmm._initial.raw)[order], np.asarray(baseline(hmm).raw)[both]
     return eqx.tree_at(lambda m: (m._initial.raw, baseline(m).raw), new, logits)
 
 
-def distant_origin(hmm: HMM, inputs: np.ndarray | None) -> Float[np.ndarray, " F"] | None:
-    """The mean of the transition's covariates, if it is so far from 0 as to hide their effect."""
-    if inputs is None or not hmm.scores.varies or hmm.emission.reads_inputs:
-        return None
-    mean, spread = inputs.mean(0), inputs.std(0)
-    return mean if np.any(abs(mean) > 5 * spread) else None
-
-
-def shifted(hmm: Any, origin: Float[np.ndarray, " F"]) -> HMM:
-    """A model of the covariates, given `hmm`, a model of their distances from `origin`."""
-    moves = hmm._transition
-    origin = origin if moves.columns is None else origin[list(moves.columns)]
-    logits = np.asarray(baseline(hmm).raw) - np.asarray(_coefficients(moves)) @ origin
-    return eqx.tree_at(lambda m: baseline(m).raw, hmm, logits)
+def _order(hmm: HMM) -> Int[np.ndarray, " K"]:
+    return np.lexsort(np.asarray(hmm.emission.sort_keys()).T[::-1])
 
 
 def _spans(longest: int) -> Iterator[int]:
@@ -116,9 +122,24 @@ def _spans(longest: int) -> Iterator[int]:
         yield from (1, scale)
 
 
-def _features(template: AbstractEmission, data: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+def _drawn_in(values: np.ndarray) -> tuple[np.ndarray, Bool[np.ndarray, " N"]]:
+    """`values` with a logarithmic scale for distant ones, and the rows that are wildly distant."""
+    sample = values[:: len(values) // SAMPLE + 1]
+    centre = column_medians(sample, 0)[None]
+    deviations = abs(sample - centre)
+    typical = column_medians(np.where(deviations > 0, deviations, np.nan), 1)[None]
+    distance = (values - centre) / (_FAR * typical)
+    far = abs(distance) > 1
+    wild = (abs(distance) > _FAR).any(1)
+    distance[far] = np.sign(distance[far]) * (1 + np.log(abs(distance[far])))
+    return distance, wild
+
+
+def _features(
+    template: AbstractEmission, embedded: np.ndarray, data: dict[str, np.ndarray]
+) -> tuple[np.ndarray, ...]:
     """Coordinates that show a state's level, and others that show its spread."""
-    level = _standardise(template.embed(data["y"]))
+    level = _standardise(embedded)
     if template.reads_inputs and "inputs" in data:
         inputs = _standardise(data["inputs"])
         slopes = np.linalg.lstsq(inputs.T @ inputs, inputs.T @ level)[0]
@@ -176,13 +197,14 @@ def _distances(centres: np.ndarray, points: np.ndarray) -> Float[np.ndarray, "K 
 
 
 @compiled
-def _coefficients(moves: Logistic) -> Float[jax.Array, "K K F"]:
-    return moves.coefficients
-
-
-@compiled
 def _estimate(
-    emission: AbstractEmission, key: Any, y: Any, weights: Any, inputs: Any, frozen: frozenset[str]
+    emission: AbstractEmission,
+    key: Any,
+    y: Any,
+    weights: Any,
+    inputs: Any,
+    frozen: frozenset[str],
+    floor: Any,
 ) -> AbstractEmission:
     """The emission that fits weighted data. M-steps are repeated, since some only refine."""
     arrays, rest = eqx.partition(emission, eqx.is_array)
@@ -190,7 +212,8 @@ def _estimate(
 
     def refine(_: Any, arrays: AbstractEmission) -> AbstractEmission:
         emission = eqx.combine(arrays, rest)
-        new = emission.m_step(emission.seeded(key, y, weights, inputs), frozen)
+        statistics = emission.with_floor(emission.seeded(key, y, weights, inputs), floor)
+        new = emission.m_step(statistics, frozen)
         return eqx.filter(holding(frozen, emission, new), eqx.is_array)
 
     return jax.lax.fori_loop(0, _M_STEPS, refine, arrays)

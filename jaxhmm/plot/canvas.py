@@ -56,7 +56,9 @@ def time_axes(ax: Axes | None, time: Any, length: int) -> tuple[Axes, np.ndarray
     ax = ax or new_axes(8, 2.8)
     ax.set_xmargin(0.005)
     if time is not None:
-        time = np.asarray(time)
+        # pandas' periods, such as months, are drawn where they begin.
+        index = getattr(time, "dt", time)
+        time = np.asarray(getattr(index, "start_time", time))
         if time.dtype.kind == "M" or isinstance(time[0], datetime.date):
             ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
             ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core import precision
+from jaxhmm.core.arrays import float_dtype, is_traced
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.models import AbstractModel
+from jaxhmm.core.settings import entry_point
 from jaxhmm.statespace.dynamics import AbstractDynamics
+from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.observations import AbstractObservation
@@ -43,13 +46,19 @@ class StateSpaceModel(AbstractModel):
         """The model joined with checked data, as the algorithms take it."""
         return check_entries(read_problem(self.dynamics, self.observation, y, inputs))
 
+    @entry_point
     def energy(self, x: Any, y: Any, inputs: Any = None) -> Float[Array, "*B"]:
         """U = -log p(x, y) with all its constants, for each sequence, in O(n) steps."""
         problem = self.problem(y, inputs)
+        if not is_traced(x) and needs_float64(self, problem):
+            with precision.float64():
+                energy = self.energy(x, y, inputs)
+            return precision.narrowed(energy)
         size = bucket(problem.steps)
         path = pad_rows(problem.read_path(x, "x"), size, float_dtype())
         return _energy(problem.shared, problem.padded(size), path, problem.lengths, problem.many)
 
+    @entry_point
     def sample(
         self, key: PRNGKeyArray, num_steps: int, inputs: Any = None, dim: int | None = None
     ) -> tuple[Float[Array, "n d"], Array]:
@@ -63,6 +72,9 @@ class StateSpaceModel(AbstractModel):
         problem = self.problem(np.broadcast_to(False, (num_steps, channels)), inputs)
         if dim not in (None, problem.dim):
             raise ValueError(f"dim is {dim}, but the model has {problem.dim} states.")
+        if not is_traced(key) and needs_float64(self, problem):
+            with precision.float64():
+                return jax.device_get(self.sample(key, num_steps, inputs, dim))
         x, y = _sample(problem.shared, problem.padded(bucket(num_steps)), key)
         return trim_rows(x, num_steps), trim_rows(y, num_steps)
 

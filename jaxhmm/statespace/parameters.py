@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxhmm.core.arrays import AnyArray, einsum, finite_array, is_traced, namespace, to_device
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Positive
-from jaxhmm.statespace.algebra.matrices import gram_sum
+from jaxhmm.statespace.algebra.matrices import gram_sum, product
 
 FOREVER = 2**30
 
@@ -87,10 +87,24 @@ def _stable(raw: Array) -> Array:
         near_one = jnp.sign(raw) * (1 - 2 * jax.nn.sigmoid(-2 * size))
         return jnp.where(size > 0.5, near_one, jnp.tanh(raw))
     factor = jnp.sinh(raw)
-    # A QR factorisation finds C without squaring B, which would lose half of the digits.
-    orthogonal, upper = jnp.linalg.qr(jnp.vstack([jnp.eye(len(raw), dtype=raw.dtype), factor.T]))
-    inverse = (orthogonal[: len(raw)] * jnp.sign(jnp.diagonal(upper))[None]).T
-    return einsum("ij,jk->ik", factor, inverse)
+    return einsum("ij,jk->ik", factor, _inverse_root(factor))
+
+
+@jax.custom_jvp
+def _inverse_root(factor: Array) -> Array:
+    """C⁻¹. A QR factorisation finds it without squaring B, which would lose half of the digits."""
+    identity = jnp.eye(len(factor), dtype=factor.dtype)
+    orthogonal, upper = jnp.linalg.qr(jnp.vstack([identity, factor.T]))
+    return (orthogonal[: len(factor)] * jnp.sign(jnp.diagonal(upper))[None]).T
+
+
+@_inverse_root.defjvp
+def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Cholesky's derivative, written out because that of QR multiplies at the default precision."""
+    inverse = _inverse_root(*primals)
+    half = product(product(inverse, *tangents), product(inverse, *primals).T)
+    change = half + half.T
+    return inverse, -product(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2, inverse)
 
 
 class Known(eqx.Module):

@@ -9,17 +9,21 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxhmm.core.arrays import AnyArray, is_traced
+from jaxhmm.core.devices import sample_rows
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import check_probabilities
+from jaxhmm.core.precision import WELL_CONDITIONED
 from jaxhmm.core.sequences import read_sequences, require_entries
+from jaxhmm.core.settings import entry_point
 from jaxhmm.core.transforms import record
 from jaxhmm.trellis.inference import Inference
-from jaxhmm.trellis.problem import AbstractScores, Columns, moves_by_step
+from jaxhmm.trellis.problem import LONG, AbstractScores, Columns, moves_by_step, too_sticky
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.streaming import Stream
 
 
+@entry_point
 def log_likelihood(
     initial: Any,
     transition: Any,
@@ -45,6 +49,7 @@ def log_likelihood(
     return _inference(initial, transition, log_likelihoods, schedule, mesh).log_likelihood()
 
 
+@entry_point
 def filter(
     initial: Any,
     transition: Any,
@@ -64,6 +69,7 @@ def filter(
     return _inference(initial, transition, log_likelihoods, schedule, mesh).filter(previous)
 
 
+@entry_point
 def smooth(
     initial: Any,
     transition: Any,
@@ -84,6 +90,7 @@ def smooth(
     return _inference(initial, transition, log_likelihoods, schedule, mesh).smooth(backward, pairs)
 
 
+@entry_point
 def viterbi(
     initial: Any,
     transition: Any,
@@ -160,10 +167,17 @@ def _inference(
         rule = "it must be finite or -inf; only a whole row of NaN marks a missing step"
         require_entries(valid, scores, "log_likelihoods", rule)
 
+    def needs_float64() -> bool:
+        best = np.fmax.reduce(sample_rows(scores.values, 64), 1)
+        coarse = scores.values.itemsize > 4 and np.any(abs(best[best > -np.inf]) > WELL_CONDITIONED)
+        underflows = any(np.any((laws > 0) & (laws < 1e-37)) for laws in (initial, transition))
+        return coarse or underflows or (scores.max_length > LONG and too_sticky(transition))
+
     data = {"y": scores}
     if transition.ndim == 3:
         data["moves"] = moves_by_step(transition, scores)
-        return Inference(Stream(_Given(initial, None, None), data, schedule, mesh), many, diagnose)
-    sparse = not is_traced(transition) and 4 * np.count_nonzero(transition) <= size**2
-    model = _Given(initial, transition, (transition == 0).tobytes() if sparse else None)
-    return Inference(Stream(model, data, schedule, mesh), many, diagnose)
+        model = _Given(initial, None, None)
+    else:
+        sparse = not is_traced(transition) and 4 * np.count_nonzero(transition) <= size**2
+        model = _Given(initial, transition, (transition == 0).tobytes() if sparse else None)
+    return Inference(Stream(model, data, schedule, mesh), many, diagnose, needs_float64)

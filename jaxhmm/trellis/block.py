@@ -16,6 +16,13 @@ from jaxhmm.trellis import reductions
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, Scaled, offset
 from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, AbstractScores, Columns
 
+LIFT = 30.0
+
+
+def lift(log_matrix: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """What to add to the logarithms of very rare moves, so that their counts do not underflow."""
+    return jnp.where(log_matrix < np.log(jnp.finfo(log_matrix.dtype).tiny) + LIFT, LIFT, 0)
+
 
 class Sparse(eqx.Module):
     """A number for each of the sparse `Moves`. It stays sparse until the blocks have been added."""
@@ -165,10 +172,11 @@ class Posterior:
         pairs = pairs if isinstance(self.arithmetic, Scaled) else jnp.exp(pairs)
         return pairs * self._weights(FIRST | BLANK)[None]
 
-    def pair_counts(self) -> Float[Array, "K K"] | Sparse:
-        """The sum of `pair_probs`, for a constant transition."""
+    def pair_counts(self, lifted: bool = False) -> Float[Array, "K K"] | Sparse:
+        """The sum of `pair_probs` for a constant transition, if `lifted` times exp(`lift`)."""
         model, weights = self.block.model, self._weights(FIRST | BLANK)
         log_matrix = model.log_transition({})
+        log_matrix = log_matrix + lift(log_matrix) if lifted else log_matrix
         if isinstance(self.arithmetic, Scaled):
             sums = einsum("it,jt->ij", self._before, self._arrivals * weights)
             return jnp.exp(log_matrix) * sums

@@ -110,7 +110,8 @@ class Chunks:
         """A few steps, run only for the messages that leave them."""
         rows = max(start, 0), min(stop, self.size)
         schedule = Sequential() if on_cpu() and self.mesh is None else None
-        return self._run(algorithm or self.algorithm, schedule, *rows, entry, self.neutral)[0]
+        algorithm = algorithm or self.algorithm
+        return self._run(algorithm, schedule, *rows, entry, self.neutral, rough=True)[0]
 
     def _chunk(
         self, algorithm: Partial, schedule: Schedule, index: int, entry: Any, exit: Any
@@ -127,7 +128,14 @@ class Chunks:
         return _Part(jax.tree.map(np.asarray, found._replace(per_step=None)), owners, structure)
 
     def _run(
-        self, algorithm: Partial, schedule: Schedule, start: int, stop: int, entry: Any, exit: Any
+        self,
+        algorithm: Partial,
+        schedule: Schedule,
+        start: int,
+        stop: int,
+        entry: Any,
+        exit: Any,
+        rough: bool = False,
     ) -> tuple[Found, np.ndarray]:
         first = max(start - 1, 0)
         if algorithm.keywords.get("key") is not None:
@@ -141,7 +149,9 @@ class Chunks:
         padded = pad_steps(parts, self.mesh)
         resumed = np.bool_(start > 0 or self.entry is not None)
         steps = Steps(padded.rows, padded.lengths, entry, exit, resumed)
-        found = first_sound(algorithm, self.model, steps, schedule, self.mesh, self.maximise)
+        found = first_sound(
+            algorithm, self.model, steps, schedule, self.mesh, self.maximise, rough=rough
+        )
         return found, owners
 
     def _join(self, parts: list[_Part]) -> Found:

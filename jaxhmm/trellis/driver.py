@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.devices import count_devices, flatten_mesh, shard
 from jaxhmm.core.transforms import anywhere, compiled
@@ -26,6 +27,8 @@ Faults = Bool[AnyArray, " 2"]
 """Whether a plan underflowed, and whether it left a seam open."""
 
 _SCALED, _LOGS, _MAX_PLUS = Scaled(), Logs(), MaxPlus()
+# Over so many steps, float32's rounding adds up to about 1e-4 at worst.
+_SHORT_MEMORY = 2048
 
 
 class Found(NamedTuple):
@@ -106,12 +109,25 @@ def first_sound(
     mesh: Mesh | None,
     maximise: bool = False,
     plain: bool = True,
+    rough: bool = False,
 ) -> Found:
-    """The result of the first plan with no fault. A `plain` call is in no transformation."""
+    """The result of the first plan with no fault.
+
+    A `plain` call is in no transformation. Unless a `rough` result will do, it turns to float64
+    where rounding could add up.
+    """
     mesh = flatten_mesh(mesh)
     first, *fallbacks = candidates(model, steps, schedule, mesh, maximise, plain)
-    try_plan = _attempt_on_one_core if plain and first.one_core else attempt
-    found, faults = try_plan(algorithm, model, steps, first, mesh)
+    run_plan = _attempt_on_one_core if plain and first.one_core else attempt
+
+    def try_plan(plan: Plan) -> tuple[Found, Faults]:
+        if rough or not (plain and _drifts(plan, model, steps)):
+            return run_plan(algorithm, model, steps, plan, mesh)
+        with precision.float64():
+            results = run_plan(algorithm, *precision.cast((model, steps)), plan, mesh)
+        return precision.narrowed(results)
+
+    found, faults = try_plan(first)
     if not fallbacks:
         return found
     known = not is_traced(faults)
@@ -119,7 +135,7 @@ def first_sound(
     for plan in fallbacks:
         if known and not any(latest):
             break
-        again = functools.partial(try_plan, algorithm, model, steps, plan, mesh)
+        again = functools.partial(try_plan, plan)
         if not known:
             needed = latest.any() & ~futile(plan, seen)
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
@@ -129,6 +145,26 @@ def first_sound(
             latest = np.asarray(faults)
         seen = seen | latest
     return found
+
+
+def _drifts(plan: Plan, model: AbstractScores, steps: Steps) -> bool:
+    """Whether float32's rounding could add up over a long memory.
+
+    Windows whose seams agree have shown that the chain forgets its errors.
+    """
+    if plan.layout.windowed or not precision.in_float32():
+        return False
+    # Logarithms far from 0 are coarse, so they drift even over a short sequence.
+    long = steps.resumed is not None or np.max(steps.lengths, initial=0) > _SHORT_MEMORY
+    if not (long or isinstance(plan.arithmetic, Logs)):
+        return False
+    return model.varies or float(mixing_rate(model)) < 1 / _SHORT_MEMORY
+
+
+@compiled
+def mixing_rate(model: AbstractScores) -> Float[Array, ""]:
+    """Doeblin's coefficient: the share of each move that does not depend on where it starts."""
+    return jnp.sum(jnp.exp(jnp.min(model.log_transition({}), 0)))
 
 
 def marked_rows(model: AbstractScores, steps: Steps, size: int) -> dict:
@@ -152,11 +188,13 @@ def _attempt(
     mesh = mesh if plan.layout.spread else None
     data = marked_rows(model, steps, plan.layout.size * count_devices(mesh))
     edges, many = (steps.entry, steps.exit, steps.resumed), len(steps.lengths) > 1
-    arrays, static = eqx.partition((algorithm, model, edges), eqx.is_array)
+    stand_in = {name: rows[:1].T for name, rows in steps.rows.items()}
+    arrays, static = eqx.partition((algorithm, model, stand_in, edges), eqx.is_array)
 
     def on_device(arrays: PyTree, data: dict) -> tuple[Any, tuple]:
-        algorithm, model, edges = eqx.combine(arrays, static)
-        found = algorithm(Lanes(model, fetch or plan.layout.reader(data), edges, plan, many))
+        algorithm, model, stand_in, edges = eqx.combine(arrays, static)
+        reader = fetch or plan.layout.reader(data)
+        found = algorithm(Lanes(model, reader, stand_in, edges, plan, many))
         found = found if mesh is None else across_devices(found)
         rows = found.log_increments, found.per_step
         return found._replace(log_increments=None, per_step=None), rows

@@ -1,5 +1,6 @@
 """Sums over the posterior, with no array for all the steps: EM's counts, and the gradient."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.transforms import compiled
-from jaxhmm.trellis.block import Posterior
+from jaxhmm.trellis.block import LIFT, Posterior, lift
 from jaxhmm.trellis.driver import Algorithm, run
 from jaxhmm.trellis.passes import FORWARD, posterior_pass
 from jaxhmm.trellis.problem import AbstractScores, Columns, Steps, for_each_step
@@ -27,14 +28,14 @@ class Counts(NamedTuple):
     statistics: PyTree
 
 
-def counting(statistics: Callable[[Posterior], Yield]) -> Algorithm:
+def counting(statistics: Callable[[Posterior], Yield], lifted: bool = False) -> Algorithm:
     """The algorithm that sums `Counts`, with whatever `statistics` finds in each block."""
-    return Partial(posterior_pass, report=Partial(_count, statistics=statistics))
+    return Partial(posterior_pass, report=Partial(_count, statistics=statistics, lifted=lifted))
 
 
-def _count(posterior: Posterior, statistics: Callable[[Posterior], Yield]) -> Yield:
+def _count(posterior: Posterior, statistics: Callable[[Posterior], Yield], lifted: bool) -> Yield:
     sums, per_step = statistics(posterior)
-    pairs = None if posterior.block.model.varies else posterior.pair_counts()
+    pairs = None if posterior.block.model.varies else posterior.pair_counts(lifted)
     return Yield(Counts(posterior.first_counts(), pairs, sums), per_step)
 
 
@@ -94,7 +95,8 @@ def value_and_gradient(
     mesh: Mesh | None,
 ) -> tuple[Float[Array, " B"], tuple[AbstractScores, Columns]]:
     """The gradient by the model, and by the rows named in `wanted`."""
-    found = run(counting(Partial(_block_gradient, wanted=wanted)), model, steps, schedule, mesh)
+    algorithm = counting(Partial(_block_gradient, wanted=wanted), lifted=True)
+    found = run(algorithm, model, steps, schedule, mesh)
     return found.log_likelihood, (_add_chain_gradient(model, found.sums), found.per_step)
 
 
@@ -115,5 +117,14 @@ def _add_chain_gradient(model: AbstractScores, counts: Counts) -> AbstractScores
     def scores(model: AbstractScores) -> tuple:
         return model.log_initial, None if model.varies else model.log_transition({})
 
-    (gradient,) = eqx.filter_vjp(scores, model)[1]((counts.first, counts.pairs))
-    return jax.tree.map(jnp.add, gradient, counts.statistics)
+    (_, log_matrix), pull_back = eqx.filter_vjp(scores, model)
+    if log_matrix is None:
+        return jax.tree.map(jnp.add, pull_back((counts.first, None))[0], counts.statistics)
+    # A count too small for float32 stays lifted until it has been divided by its probability.
+    lifts = lift(log_matrix)
+    tiny = (lifts > 0) & (counts.pairs < 1)
+    (common,) = pull_back((counts.first, jnp.where(tiny, 0, counts.pairs * jnp.exp(-lifts))))
+    (rare,) = pull_back((0 * counts.first, jnp.where(tiny, counts.pairs, 0)))
+    return jax.tree.map(
+        lambda a, b, c: a + b * math.exp(-LIFT) + c, common, rare, counts.statistics
+    )

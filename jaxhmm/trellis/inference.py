@@ -1,14 +1,17 @@
 """Inference on users' sequences: pads them, runs an algorithm, and shapes the result like them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import trim_rows
 from jaxhmm.core.devices import count_devices, first_rows, flatten_mesh, require_memory
@@ -23,27 +26,53 @@ from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
 from jaxhmm.trellis.seams import Yield
 from jaxhmm.trellis.streaming import Stream
 
+# A log-likelihood beyond this comes from an outlier whose scores float32 cannot tell apart.
+_LARGEST_TOTAL = 1e11
+
 
 class Inference(NamedTuple):
     """A model and its data, and whether the user gave `many` sequences.
 
     `diagnose` raises the error that explains a log-likelihood of NaN. Invalid data always gives
     one, so valid data never pays for a check. `explain` may say why a log-likelihood is -inf.
+    `needs_float64` is asked only in a plain call.
     """
 
     stream: Stream
     many: bool
     diagnose: Callable[[], None]
+    needs_float64: Callable[[], bool]
     explain: Callable[[], str] = str
 
     @property
     def y(self) -> Sequences:
         return self.stream.data["y"]
 
+    def run(self, algorithm: Algorithm, maximise: bool = False) -> Found:
+        """The algorithm's result in the working precision, by way of float64 if need be."""
+        stream = self.stream
+        if stream.traced or is_traced(algorithm) or not precision.in_float32():
+            return stream.run(algorithm, maximise)
+        if not self.needs_float64():
+            found = stream.run(algorithm, maximise)
+            if abs(total := float(found.total)) < _LARGEST_TOTAL:
+                return found
+            if math.isnan(total):
+                self.diagnose()
+        with precision.float64():
+            model, entry = precision.cast((stream.model, stream.entry))
+            found = Stream(model, stream.data, stream.schedule, stream.mesh, entry).run(
+                algorithm, maximise
+            )
+        # A total beyond float32's range must not pass for an impossible sequence.
+        with jax.core.eval_context():
+            totals = precision.narrowed(found[:2], tolerance=1e38)
+            return Found(*totals, *precision.narrowed(found[2:]))
+
     def log_likelihood(self) -> Float[Array, "*B"]:
         stream = self.stream
         if not stream.traced:
-            return self.per_sequence(stream.run(FORWARD))
+            return self.per_sequence(self.run(FORWARD))
         steps = pad_steps(stream.data, stream.mesh)
         totals = expectations.log_likelihood(stream.model, steps, stream.schedule, stream.mesh)
         return totals[: len(self.y)] if self.many else totals[0]
@@ -52,12 +81,12 @@ class Inference(NamedTuple):
         self._require_room(1)
         if previous is not None:
             return self._resume(previous)
-        found = self.stream.run(_FILTER)
+        found = self.run(_FILTER)
         return _filtered(found, self.per_step(found.per_step), self.per_sequence(found))
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
         self._require_room(1 + backward + pairs * self.stream.model.num_states)
-        found = self.stream.run(_smoother(bool(backward), bool(pairs)))
+        found = self.run(_smoother(bool(backward), bool(pairs)))
         probs, messages, pair_probs = (x if x is None else self.per_step(x) for x in found.per_step)
         total = self.per_sequence(found, "its probabilities are all 0")
         pair_probs = _without_first_steps(pair_probs) if pairs else None
@@ -65,11 +94,11 @@ class Inference(NamedTuple):
 
     def path(self, key: PRNGKeyArray | None = None) -> Decoded:
         """The best path, or with `key` a draw from the posterior."""
-        found = self.stream.run(Partial(path_pass, key=key), maximise=key is None)
+        found = self.run(Partial(path_pass, key=key), maximise=key is None)
         total = self.per_sequence(found, "its states are all -1")
         states = found.per_step
         if is_traced(total) or not np.isfinite(np.asarray(total)).all():
-            possible = found.log_likelihood > -jnp.inf
+            possible = namespace(total).asarray(found.log_likelihood) > -np.inf
             possible = for_each_step(possible, self.y.lengths, len(states))
             states = jnp.where(possible, states, -1)
         return Decoded(self.per_step(states), total, found.seam_error)
@@ -114,7 +143,7 @@ class Inference(NamedTuple):
         stream = self.stream
         led = {name: _after_blank_step(part) for name, part in stream.data.items()}
         resumed = Stream(stream.model, led, stream.schedule, stream.mesh, previous.log_last)
-        found = resumed.run(_FILTER)
+        found = self._replace(stream=resumed).run(_FILTER)
         total = previous.log_likelihood + self.per_sequence(found)
         probs = trim_rows(found.per_step, resumed.size, start=1)
         return _filtered(found, probs, total)
@@ -139,7 +168,9 @@ def _smoother(backward: bool, pairs: bool) -> Algorithm:
 
 def _after_blank_step(data: Sequences) -> Sequences:
     xp = namespace(data.values)
-    blank = xp.zeros((1, *data.values.shape[1:]), data.values.dtype)
+    data = data.with_values(xp.asarray(data.values))
+    # A copy of a real row, since it will stand in for the padding.
+    blank = data.values[:1] if len(data.values) else xp.zeros((1, *data.values.shape[1:]))
     return Sequences.packed(xp.concatenate([blank, data.values]), data.lengths + 1)
 
 

@@ -16,7 +16,7 @@ from jaxhmm.core.transforms import anywhere
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Logs, Moves, Scaled
 from jaxhmm.trellis.block import Block, Filter, Posterior, Sparse
 from jaxhmm.trellis.layout import Fetch, Layout
-from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, LAST, AbstractScores
+from jaxhmm.trellis.problem import BLANK, END, ENTRY, FIRST, LAST, AbstractScores, Columns
 from jaxhmm.trellis.seams import Repair, Run, Yield, run_lanes
 from jaxhmm.trellis.sweep import Recursion, Swept, sweep_associatively, sweep_in_turn
 
@@ -57,14 +57,21 @@ class Lanes:
     """A model, and a way to `fetch` each block of its data.
 
     `edges` are those of a chunk's `Steps`. Only `many` sequences need each step's log-likelihood.
+    A real row, `stand_in`, takes the place of padding, so that the model sees nothing but data.
     """
 
     def __init__(
-        self, model: AbstractScores, fetch: Fetch, edges: tuple, plan: Plan, many: bool
+        self,
+        model: AbstractScores,
+        fetch: Fetch,
+        stand_in: Columns,
+        edges: tuple,
+        plan: Plan,
+        many: bool,
     ) -> None:
         entry, self.exit, resumed = edges
         self.model, self.plan, self.chunk = model, plan, entry is not None
-        self.fetch, self.many = fetch, many
+        self.fetch, self.stand_in, self.many = fetch, stand_in, many
         self.restart = self.entry = plan.arithmetic.from_log(model.log_initial)
         if self.chunk:
             self.entry = jnp.where(resumed, plan.arithmetic.from_log(entry), self.restart)
@@ -74,18 +81,24 @@ class Lanes:
             for arithmetic, reverse in ((plan.arithmetic, 0), (plan.arithmetic, 1), (Choice(), 1)):
                 self._constant_moves(arithmetic, bool(reverse))
 
-    def read(self, index: Int[Array, ""]) -> tuple[Block, dict]:
+    def read(self, index: Int[Array, ""]) -> tuple[Block, Columns | None]:
+        """A block, and for a transition that varies, the columns of the steps that follow it."""
         data = self.fetch(index)
-        marks, columns = data["marks"][0], data["rows"]
-        missing = jnp.where((marks & BLANK != 0)[None], jnp.nan, columns["y"])
-        return Block(self.model, columns | {"y": missing}, marks), data
+        marks = data["marks"][0]
+
+        def filled(columns: Columns, bit: int) -> Columns:
+            unused = (marks & bit != 0)[None]
+            return {name: jnp.where(unused, self.stand_in[name], x) for name, x in columns.items()}
+
+        following = filled(data["next_rows"], LAST) if self.model.varies else None
+        return Block(self.model, filled(data["rows"], BLANK), marks), following
 
     def forward(self, index: Int[Array, ""], message: Array) -> tuple[Filter, Array]:
         """The filter over one block, and the message that leaves it."""
-        block, data = self.read(index)
+        block, following = self.read(index)
         arithmetic = self.plan.arithmetic
         weights = arithmetic.from_log(block.log_weights[0])
-        moves = self.moves(arithmetic, False, data.get("next_rows"))
+        moves = self.moves(arithmetic, False, following)
         recursion = Recursion(arithmetic, weights, moves, block.marked(LAST), self.restart, False)
         messages, totals, leaving = self.sweep(recursion, message)
         return Filter(block, arithmetic, weights, messages, totals), leaving

@@ -7,7 +7,7 @@ from scipy import optimize, special
 
 import jaxhmm as jh
 from jaxhmm import emissions
-from jaxhmm.fitting import search
+from jaxhmm.fitting import restarts
 
 
 def test_every_key_finds_the_states_in_the_same_order(three_levels, compilations):
@@ -33,8 +33,9 @@ def test_units_and_offsets(three_levels, key, factor, offset):
 
 
 def test_a_spread_that_float32_cannot_hold(three_levels, key):
-    with pytest.raises(ValueError, match="jax_enable_x64"):
-        jh.fit(1e8 + three_levels[1][:20], emissions.Normal, 3, key)
+    states, y = three_levels
+    means = jh.fit(1e8 + y, emissions.Normal, 3, key).model.emission.mean
+    np.testing.assert_allclose(means - 1e8, [y[states == k].mean() for k in range(3)], atol=1e-4)
 
 
 def test_restarts_prefer_a_fit_that_did_not_collapse(start, three_levels, key):
@@ -65,8 +66,8 @@ def test_a_few_labels_name_the_states(three_levels, key):
 
 def test_long_data_races_on_pieces(three_levels, key, monkeypatch):
     whole = jh.fit(three_levels[1], emissions.Normal, 3, key)
-    monkeypatch.setattr(search, "_PIECES", 6)
-    monkeypatch.setattr(search, "_PIECE", 8)
+    monkeypatch.setattr(restarts, "_PIECES", 6)
+    monkeypatch.setattr(restarts, "_PIECE", 8)
     fit = jh.fit(three_levels[1], emissions.Normal, 3, key)
     assert fit.log_likelihood == pytest.approx(whole.log_likelihood, abs=1e-3)
 

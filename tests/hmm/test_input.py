@@ -52,7 +52,10 @@ def test_bad_parameters(initial, transition, message):
     [
         (lambda: NORMAL.smooth(np.zeros((5, 3))), "pass many as a list"),
         (lambda: NORMAL.smooth(["a", "b"]), "jaxhmm.Labels"),
-        (lambda: NORMAL.smooth(1e8 + np.linspace(0, 1, 9)), "jax_enable_x64"),
+        (
+            lambda: jax.jit(lambda hmm: hmm.smooth(1e8 + np.linspace(0, 1, 9)))(NORMAL),
+            "jax_enable_x64",
+        ),
         (lambda: NORMAL.smooth([0, 1], labels=[0]), "labels has 1 steps"),
         (lambda: NORMAL.smooth([0, 1], schedule="fast"), "schedule is 'fast'"),
         (lambda: jh.Sequences(np.zeros((2, 3)), [1, 4]), r"lengths\[1\] is 4"),

@@ -280,8 +280,8 @@ def test_failure_is_reported():
     with pytest.warns(RuntimeWarning, match="max_steps"):
         result = run(max_steps=1)
     assert not result.converged and result.steps == 1
-    with pytest.warns(RuntimeWarning, match="jax_enable_x64"):
-        assert not run(tol=1e-10).converged
+    with pytest.warns(RuntimeWarning, match="beyond the precision"):
+        assert not run(tol=1e-20).converged
     with pytest.warns(RuntimeWarning, match="step size"):
         assert not run(solver=jh.GradientDescent(1e-30), init=Y).converged
     with pytest.raises(ValueError, match="step size"):

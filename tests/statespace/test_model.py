@@ -123,7 +123,7 @@ def seen(observation, y, **keywords):
         (seen(observations.Bernoulli(), np.array([[0, 2]])), r"y\[0\] in column 1 is 2"),
         (seen(observations.Binomial([3, 1]), [2, 2]), r"y\[1\] is 2.*trials"),
         (seen(observations.Normal(1), [0, np.inf]), r"y\[1\] is inf"),
-        (seen(observations.Normal(1), 1e8 + np.arange(3.0)), "jax_enable_x64"),
+        (jax.jit(seen(observations.Normal(1), 1e8 + np.arange(3.0))), "jax_enable_x64"),
         (seen(observations.Poisson(), []), "at least one step"),
         (seen(observations.Poisson([0, 0, 0]), [1, 2]), r"offset has shape \(3,\)"),
         (seen(observations.Poisson(), [1, 2], inputs=[1, 2]), "weights"),

@@ -29,7 +29,7 @@ def test_chunks(small_chunks, kind):
 )
 def test_chunks_side_by_side(monkeypatch, kind, misled):
     if misled:
-        monkeypatch.setattr(streaming, "_mixes_quickly", lambda model: True)
+        monkeypatch.setattr(streaming.Stream, "_memory", lambda self, chunks: streaming.OVERLAP)
     for name, value in {"THREAD_STEPS": 100, "THREAD_WORK": 1, "OVERLAP": 128}.items():
         monkeypatch.setattr(streaming, name, value)
     monkeypatch.setattr(streaming, "count_cores", lambda: 3)

@@ -50,6 +50,11 @@ def where_rows(mask: Array, values: Array, otherwise: Array | float = 0) -> Arra
     return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)), values, otherwise)
 
 
+def stand_in(real: Array, values: Array) -> Array:
+    """`values`, with a copy of a `real` row in each other row, for the user's code to see."""
+    return where_rows(real, values, jax.lax.stop_gradient(values[jnp.argmax(real)][None]))
+
+
 def earlier(values: Array) -> Array:
     """Row t holds `values[t - 1]`, and the first row zeros."""
     return jnp.pad(values[:-1], [(1, 0)] + [(0, 0)] * (values.ndim - 1))

@@ -118,7 +118,9 @@ class LinearGaussian(_AbstractLinear):
             self._transition = to_device(square(transition, "transition"))
         self._covariance = variances(covariance, "covariance")
         self._initial_covariance, self.flat = _read_start(initial_covariance)
-        self.initial_mean = vector(initial_mean, "initial_mean")
+        self.initial_mean = vector(
+            initial_mean, "initial_mean", self._covariance, self._initial_covariance
+        )
         self._dim(self._transition)
 
     @property
@@ -154,7 +156,9 @@ class RandomWalk(_AbstractLinear):
             raise ValueError("A random walk has no stationary start: give initial_covariance.")
         self._covariance = variances(covariance, "covariance")
         self._initial_covariance, self.flat = _read_start(initial_covariance)
-        self.initial_mean = vector(initial_mean, "initial_mean")
+        self.initial_mean = vector(
+            initial_mean, "initial_mean", self._covariance, self._initial_covariance
+        )
         self._dim(None)
 
     @property

@@ -12,8 +12,9 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import finite_array, to_device
+from jaxhmm.core.arrays import finite_array, is_traced, to_device
 from jaxhmm.core.parameters import Covariance, Positive
+from jaxhmm.core.precision import condition_number, stored
 from jaxhmm.core.summary import describe
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply
@@ -114,14 +115,20 @@ def normal_potential(covariance: Positive | Covariance, mean: Array | None, dim:
     return Quadratic.from_covariance(jnp.broadcast_to(covariance.value, (dim,)), mean)
 
 
-def vector(value: Any, name: str) -> Array | None:
-    """An optional scalar or vector parameter."""
+def vector(value: Any, name: str, *variances: Positive | Covariance | None) -> Array | None:
+    """An optional scalar or vector parameter, which is precise beside these `variances`."""
     if value is None:
         return None
     value = finite_array(value, name)
     if value.ndim > 1:
         raise ValueError(f"{name} must be a scalar or have shape (d,), not {value.shape}.")
-    return to_device(value)
+    if is_traced(value, variances):
+        return to_device(value)
+    logs = [
+        np.diagonal(x.raw) if len(x.shape) == 2 else np.asarray(x.raw) / 2 for x in variances if x
+    ]
+    least = np.exp(min((float(np.min(x)) for x in logs), default=0))
+    return stored(value, condition_number(value, least) if logs else 1)
 
 
 class Gaussian(AbstractLaw):
@@ -135,7 +142,8 @@ class Gaussian(AbstractLaw):
     mean: Float[Array, "*d"] | None
 
     def __init__(self, covariance: Any, mean: Any = None) -> None:
-        self._covariance, self.mean = variances(covariance, "covariance"), vector(mean, "mean")
+        self._covariance = variances(covariance, "covariance")
+        self.mean = vector(mean, "mean", self._covariance)
 
     @property
     def covariance(self) -> Array:
@@ -207,7 +215,7 @@ class Density(AbstractLaw, AbstractPotential):
     Args:
         log_density: a function or equinox module from shape (d,) to a scalar, or to terms that
             are summed.
-        scale: a typical size, scalar or (d,): the unit of `tol` in `map_path`.
+        scale: a typical size, scalar or (d,): the most that `tol` is measured in.
         sampler: `(key, (d,)) -> draw`, needed only to simulate.
 
     >>> logistic = Density(jax.scipy.stats.logistic.logpdf, sampler=jax.random.logistic)

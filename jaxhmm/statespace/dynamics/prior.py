@@ -1,13 +1,11 @@
 """The law of the hidden path, in the form that the algorithms compute with."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import namespace
 from jaxhmm.core.transforms import record
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply, full, product
@@ -53,17 +51,21 @@ class Prior:
         parts = self.gaussian_parts
         return bool(parts and parts[0].ndim == parts[1].factor.ndim == parts[2].factor.ndim == 1)
 
-    @property
-    def least_scale(self) -> Any:
-        """The least that `scale` can be."""
-        xp, noise = namespace(self.stationary_scale, self.noise.spread), self.noise
-        stationary, spread = xp.asarray(self.stationary_scale), xp.asarray(noise.spread)
-        return xp.min(xp.where(stationary > 0, stationary, spread))
+    def posterior_spread(
+        self, information: Float[Array, " #d"], separate: bool
+    ) -> Float[Array, " d"]:
+        """Roughly the posterior's standard deviation, if each step adds this `information`.
 
-    def scale(self, x: Path) -> Path:
-        """The unit of the tolerance: the stationary scale, or max(noise scale, |x| / 100)."""
-        otherwise = jnp.maximum(self.noise.spread[None], jnp.abs(x) / 100)
-        return jnp.where(self.stationary_scale[None] > 0, self.stationary_scale[None], otherwise)
+        For a steady AR(1) the variance is 1 / √(most · least), from the ends of the Hessian's
+        spectrum. Where `least` is unknown, `most` stands in for it, which errs on the small side.
+        """
+        noise, scale = self.noise, self.stationary_scale
+        normal = isinstance(noise, Quadratic)
+        stiff = 4 * (matrices.diagonal(noise.precision) if normal else noise.spread**-2)
+        variance = jnp.where(scale > 0, scale, 1) ** 2
+        soft = jnp.where(scale > 0, 1 / variance / (variance * stiff), 0 if separate else stiff)
+        most, least = stiff + information, jnp.maximum(soft + information, 1e-6 * stiff)
+        return most**-0.25 * least**-0.25
 
     def predict(self, x: Path) -> Path:
         """A(x) for each row."""

@@ -8,14 +8,21 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxhmm.core import devices, mapped
+from jaxhmm.core import devices, mapped, precision
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
 from jaxhmm.core.buckets import pad_rows
-from jaxhmm.core.sequences import Sequences, check_resolution, read_sequences
+from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
 from jaxhmm.core.transforms import record
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.dynamics.prior import Prior
-from jaxhmm.statespace.observations import AbstractObservation, Data
+from jaxhmm.statespace.observations import (
+    AbstractLinked,
+    AbstractObservation,
+    CoupledSpiking,
+    Custom,
+    Data,
+)
+from jaxhmm.statespace.observations.guarded import Guarded
 
 
 class Shared(NamedTuple):
@@ -71,6 +78,10 @@ class Problem:
         """The rows, followed by padding."""
         return jax.tree.map(lambda part: pad_rows(part, rows, stored_type(part)), self.rows)
 
+    def first_rows(self) -> Rows:
+        """As few rows as a program can be traced on."""
+        return jax.tree.map(lambda part: np.asarray(part[:2], stored_type(part)), self.rows)
+
     def read_path(self, x: Any, name: str) -> AnyArray:
         """A user's path or paths, as one array of shape (steps, d)."""
         paths, _ = read_sequences(x, name)
@@ -101,7 +112,9 @@ def read_problem(
     dynamics: AbstractDynamics, observation: AbstractObservation, y: Any, inputs: Any = None
 ) -> Problem:
     """Checks the sizes, but not yet the entries. Large arrays are neither converted nor copied."""
+    dynamics, observation = precision.cast((dynamics, observation))
     sequences, many = read_sequences(y)
+    require_same_order(y, inputs, "inputs")
     values = as_columns(sequences.values, "y")
     if values.size == 0:
         raise ValueError(f"y has shape {values.shape}, but it needs at least one step and column.")
@@ -109,6 +122,8 @@ def read_problem(
     dim = count_states(dynamics, observation, values.shape[1])
     width = 0 if covariates is None else covariates.shape[1]
     observation, tables = observation.for_data(values).split(len(values), values.shape[1], width)
+    if not isinstance(observation, AbstractLinked | Custom | CoupledSpiking):
+        observation = Guarded(observation)
     constant = {name: table for name, table in tables.items() if len(table) == 1}
     varying = {name: table for name, table in tables.items() if len(table) > 1}
     shared = Shared(build_prior(dynamics, dim), observation, constant)
@@ -195,8 +210,9 @@ def check_entries(problem: Problem) -> Problem:
     if is_traced(data.y):
         return problem
     y, tables = Sequences.packed(data.y, problem.lengths, 0), problem.shared.tables | data.tables
-    if observation.quadratic:
-        check_resolution(data.y, "y")
+    if is_traced(problem.shared):
+        precision.check_resolution(data.y, "y")
+        precision.check_resolution(data.inputs, "inputs")
     tables = {name: np.asarray(part) for name, part in tables.items() if not is_traced(part)}
     for first, part in devices.local_parts(data.y):
         for rows in mapped.blocks(part):

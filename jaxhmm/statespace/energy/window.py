@@ -10,13 +10,16 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxhmm.core.arrays import einsum, float_dtype
 from jaxhmm.core.transforms import record
 from jaxhmm.statespace.algebra import matrices
-from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, stand_in, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Curvature
 from jaxhmm.statespace.dynamics.laws import AbstractPotential
 from jaxhmm.statespace.dynamics.prior import Prior
 from jaxhmm.statespace.energy.problem import Rows, Shared, convex, separable
 from jaxhmm.statespace.observations import AbstractObservation, Data
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
+
+# The posterior's spread is judged from at most so many rows.
+_SPREAD_ROWS = 256
 
 
 @record
@@ -94,13 +97,24 @@ class Window:
         return Window(self.prior, self.observation, data, times, linked, starts, free, core)
 
     def innovations(self, x: Path) -> Path:
-        return x - self.prior.predict(earlier(x))
+        w = x - self.prior.predict(self._sources(x))
+        return w if self.prior.gaussian else stand_in(self.linked, w)
+
+    def _sources(self, x: Path) -> Path:
+        """The state before each row. The user's transition sees a real one where there is none."""
+        if self.prior.gaussian:
+            return earlier(x)
+        return where_rows(self.linked, earlier(x), stand_in(self.free, x))
+
+    def _real(self, x: Path) -> Path:
+        """x, with a real state in place of padding if the user's code is to see it."""
+        return x if self.prior.gaussian else stand_in(self.free | later(self.linked), x)
 
     def terms(self, x: Path) -> Float[Array, "T #d"]:
         """-log p(x_t | x_{t-1}) p(y_t | x_t): by coordinate if they separate, else one column."""
         parts = [
             where_rows(self.linked, self.prior.noise.energy(self.innovations(x))),
-            *(where_rows(mask, law.energy(x)) for mask, law in self.starts),
+            *(where_rows(mask, law.energy(self._real(x))) for mask, law in self.starts),
             self.observation.energy(x, self.data),
         ]
         if not self.separable or self.prior.dim == 1:
@@ -117,9 +131,11 @@ class Window:
             ahead = where_rows(later(self.linked), noise.gradient(later(x) - prior.predict(x)))
         else:
             ahead = later(behind)
-        gradient = behind - prior.pull_back(x, ahead) + self.observation.gradient(x, self.data)
+        gradient = (
+            behind - prior.pull_back(self._real(x), ahead) + self.observation.gradient(x, self.data)
+        )
         for mask, law in self.starts:
-            gradient += where_rows(mask, law.gradient(x))
+            gradient += where_rows(mask, law.gradient(self._real(x)))
         return where_rows(self.free, gradient)
 
     def curvature(self, x: Path, exact: bool = False) -> Curvature:
@@ -139,11 +155,11 @@ class Window:
         if not (exact or self.observation.convex):
             own = _positive(own)
         for mask, law in self.starts:
-            own += where_rows(mask, second(law, x))
+            own += where_rows(mask, second(law, self._real(x)))
         if exact and not prior.gaussian:
             force = later(where_rows(self.linked, prior.noise.gradient(w)))
-            own -= matrices.row_jacobians(lambda x: prior.pull_back(x, force), x, dense)
-        transition = prior.jacobians(earlier(x), dense)
+            own -= matrices.row_jacobians(lambda x: prior.pull_back(x, force), self._real(x), dense)
+        transition = prior.jacobians(self._sources(x), dense)
         return Curvature(own, transition, second(prior.noise, w), self.linked, self.free)
 
     def stiffness(self, x: Path) -> Float[Array, "#T #d"]:
@@ -154,11 +170,11 @@ class Window:
         """
         prior, parts = self.prior, self.prior.gaussian_parts
         dense = not prior.separable and (parts is not None or self.dense)
-        transition = jnp.abs(prior.jacobians(earlier(x), dense))
+        transition = jnp.abs(prior.jacobians(self._sources(x), dense))
         precision = jnp.abs(prior.noise.weight(self.innovations(x), dense))
         behind = _times(precision, 1 + _times(transition, jnp.ones_like(x[:1])))
         ahead = _times(transition.swapaxes(1, -1), behind)
-        start = _times(jnp.abs(prior.start.weight(x, dense)), jnp.ones_like(x[:1]))
+        start = _times(jnp.abs(prior.start.weight(self._real(x), dense)), jnp.ones_like(x[:1]))
         if parts is None:
             behind = where_rows(self.linked, behind) + where_rows(~self.linked, start)
             # Twice the Gauss-Newton bound, as a margin for the terms that it leaves out.
@@ -170,15 +186,24 @@ class Window:
             bound = behind + ahead + where_rows(~self.linked, start)
         return bound + self.observation.stiffness(x, self.data)
 
-    def squares(self, step: Path, x: Path, rows: Bool[Array, " T"]) -> Float[Array, ""]:
-        """The sum over `rows` of the mean square of `step`, in the units of the tolerance at x."""
-        return jnp.sum(where_rows(rows, (step / self.prior.scale(x)) ** 2)) / x.shape[1]
+    def spread(self, x: Path) -> Float[Array, "1 d"]:
+        """The unit of the tolerance: about the posterior's standard deviation, were x its mode."""
+        stride = len(x) // _SPREAD_ROWS + 1
+        some = self.map_rows(lambda rows: rows[::stride])
+        curvature = self.observation.curvature(x[::stride], some.data, dense=False)
+        total = jnp.sum(where_rows(some.free, jnp.abs(curvature)), 0)
+        information = total / jnp.maximum(jnp.sum(some.free, 0, x.dtype), 1)
+        return self.prior.posterior_spread(information, self.separable)[None]
+
+    def squares(self, step: Path, spread: Array, rows: Bool[Array, " T"]) -> Float[Array, ""]:
+        """The sum over `rows` of the mean square of `step`, in units of `spread`."""
+        return jnp.sum(where_rows(rows, (step / spread) ** 2)) / step.shape[1]
 
     def size(self, step: Path, x: Path) -> Float[Array, ""]:
-        """The root mean square of what `step` has beyond the rounding of x, in those units."""
+        """The root mean square of what `step` has beyond the rounding of x, in its `spread`."""
         real = jnp.maximum(jnp.abs(step) - 2 * jnp.finfo(x.dtype).eps * jnp.abs(x), 0)
         rows = jnp.sum(self.free, dtype=x.dtype) / self.free[0].size
-        return jnp.sqrt(self.squares(real, x, self.free) / jnp.maximum(rows, 1))
+        return jnp.sqrt(self.squares(real, self.spread(x), self.free) / jnp.maximum(rows, 1))
 
 
 def _read(shared: Shared, data: Data, observed: Bool[Array, " T"]) -> Data:

@@ -14,7 +14,7 @@ from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.modes.certificate import error_bounds, gather_evidence
 from jaxhmm.statespace.observations import AbstractObservation
-from jaxhmm.statespace.windows.decay import safe_overlap
+from jaxhmm.statespace.windows.decay import safe_overlap, typical_spread
 from jaxhmm.statespace.windows.driver import Driver
 
 # Newton's step is within a few percent of a small error, and windows may hide a tenth of it.
@@ -41,7 +41,13 @@ def measure_error(
     provable = problem.convex and (observation.quadratic or not prior.starts_flat)
     bounds = when(provable and wanted, prove, np.stack([unknown, unknown]))
     bound, likely = known(bounds)
-    scale = prior.least_scale
+    scale = known(
+        when(
+            provable and wanted,
+            lambda: typical_spread(problem, x),
+            np.ones(problem.dim, float_dtype()),
+        )
+    ).min()
     xp = namespace(bound, scale, problem.lengths, tol)
     count = xp.asarray(problem.lengths).sum().astype(float_dtype())
     unit = scale * xp.sqrt(count * problem.dim)
@@ -66,14 +72,16 @@ def _estimate(driver: Driver, x: Any, count: Any) -> Any:
 def _newton_squares(window: Window, x: Path, tied: bool, index: Array) -> tuple[None, Array]:
     """The squares of Newton's step in the core. If `tied`, the edges may hold it back."""
     step, exact = solve_hessian(window, x, window.gradient(x), 1e-3)
-    rounding, scale = jnp.finfo(x.dtype).eps * jnp.abs(x), window.prior.scale(x)
+    rounding, scale = jnp.finfo(x.dtype).eps * jnp.abs(x), window.spread(x)
     # No path is nearer than its own rounding.
     error = jnp.abs(step) + rounding / 4
     if tied:
         # If the core follows a share q of its neighbours' error, the step shows only 1 - q of it.
-        _, pull = jax.jvp(lambda x: window.gradient(x), (x,), (where_rows(~window.free, scale),))
+        _, pull = jax.jvp(
+            lambda x: window.gradient(x), (x,), (where_rows(~window.free, scale + 0 * x),)
+        )
         followed = jnp.abs(solve_hessian(window, x, pull, 1e-2).value) / scale
         share = jnp.minimum(jnp.max(where_rows(window.core, followed)), 0.999)
         error += jnp.maximum(jnp.abs(step) - 2 * rounding, 0) * share / (1 - share)
-    squares = window.squares(error, x, window.core)
+    squares = window.squares(error, scale, window.core)
     return None, jnp.where(exact | jnp.isnan(squares), squares, jnp.inf)

@@ -9,16 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import float_dtype, is_traced
+from jaxhmm.core import devices, precision
+from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.densities import HALF_LOG_2PI
+from jaxhmm.core.settings import entry_point
 from jaxhmm.statespace.algebra.tridiagonal import factorise
-from jaxhmm.statespace.energy.problem import Rows, Shared
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel, sum_by_sequence
 from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
+
+# The most that float32 may round a log-likelihood by, and the share of a variance that may be lost.
+_TOTAL_ROUNDING, _MOST_LOSS = 1e-3, 1e-3
 
 
 class Laplace(eqx.Module):
@@ -27,7 +31,7 @@ class Laplace(eqx.Module):
     Attributes:
         mean, std: the MAP path and the marginal standard deviations, each shaped like a path.
         log_likelihood: the approximation to log p(y), for each sequence.
-        converged: whether the MAP path met the tolerance.
+        converged: whether the MAP path met the tolerance, and the precision sufficed for `std`.
     """
 
     mean: Any
@@ -36,6 +40,7 @@ class Laplace(eqx.Module):
     converged: Bool[Array, ""]
 
 
+@entry_point
 def laplace(
     model: StateSpaceModel, y: Any, tol: float = 1e-4, *, inputs: Any = None, init: Any = None
 ) -> Laplace:
@@ -52,6 +57,20 @@ def laplace(
     1.000 0.707 -2.266
     """
     problem = model.problem(y, inputs)
+    if is_traced(problem, tol, init) or not precision.in_float32():
+        return _laplace(model, problem, y, tol, inputs, init)
+    # Covariances lose digits with the square of the condition number, and the total adds them up.
+    with precision.float64():
+        found = _laplace(model, model.problem(y, inputs), y, tol, inputs, init)
+    least = np.asarray(found.std.values if problem.many else found.std).min()
+    mean = precision.narrowed(found.mean, precision.TOLERANCE * least)
+    total = precision.narrowed(found.log_likelihood, _TOTAL_ROUNDING)
+    return Laplace(mean, precision.narrowed(found.std), total, found.converged)
+
+
+def _laplace(
+    model: StateSpaceModel, problem: Problem, y: Any, tol: float, inputs: Any, init: Any
+) -> Laplace:
     if not problem.separable and problem.dim > DENSE_LIMIT:
         raise ValueError(
             f"laplace takes at most {DENSE_LIMIT} states that interact, but model has "
@@ -70,8 +89,15 @@ def laplace(
             "The energy is not curved upwards at the path found, so there is no normal "
             "approximation. A flat start needs data for every state; or try another init."
         )
-    std = problem.as_given(trim_rows(std, problem.steps))
-    return Laplace(found.path, std, log_likelihood, found.converged)
+    std, converged = trim_rows(std, problem.steps), found.converged
+    if not problem.separable:
+        # Block elimination subtracts, and loses as many digits as the moves are stiff.
+        xp = namespace(std)
+        stiffness = xp.max(
+            (xp.asarray(std) / xp.asarray(problem.shared.prior.noise.spread)[None]) ** 2
+        )
+        converged = converged & (stiffness * np.finfo(float_dtype()).eps < _MOST_LOSS)
+    return Laplace(found.path, problem.as_given(std), log_likelihood, converged)
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -1,7 +1,8 @@
 """The most probable hidden path."""
 
 import os
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,18 +11,23 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.core import devices, mapped, precision
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
 from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.iterate import Iterate, Limits, Status
+from jaxhmm.core.identity import program
+from jaxhmm.core.iterate import Limits, Status
 from jaxhmm.core.notices import warn
+from jaxhmm.core.settings import entry_point
 from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.hessian import with_derivatives
-from jaxhmm.statespace.energy.problem import Problem, check_entries, read_problem
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.search import AUTOMATIC, Search, choose_strategy
 from jaxhmm.statespace.solvers import AbstractSolver, Newton, Optimiser
+from jaxhmm.statespace.windows.decay import typical_spread
 from jaxhmm.statespace.windows.driver import Driver, require_room_on_host
 
 _PATIENCE = 6
@@ -31,7 +37,8 @@ class MapPath(eqx.Module):
     """The result of `map_path`.
 
     Attributes:
-        path: shape (n, d), or `Sequences` for many trials.
+        path: shape (n, d), or `Sequences` for many trials. It is NumPy's float64 if rounding it to
+            float32 would exceed the tolerance.
         converged: whether the error is within the tolerance.
         error_bound: a proved bound on the Euclidean distance to the exact MAP path, over all steps
             and trials, in the state's units. It is infinite where none is proved.
@@ -58,8 +65,8 @@ _REASONS = {
     Status.RUNNING: "the windows ran once without exchange; more overlap would lower the error",
     Status.STEP_LIMIT: "it reached max_steps; raise that, or use the default solver",
     Status.STALLED: (
-        "the error stopped falling. Either tol is beyond this precision (see jax_enable_x64), the "
-        "solver's step size is too large or too small, or the energy has no single minimum"
+        "the error stopped falling. Either tol is beyond the precision of the path, the solver's "
+        "step size is too large or too small, or the energy has no single minimum"
     ),
     Status.DIVERGED: (
         "the path is no longer finite. Lower the solver's step size, or check that the model's "
@@ -68,6 +75,7 @@ _REASONS = {
 }
 
 
+@entry_point
 def map_path(
     model: StateSpaceModel,
     y: Any,
@@ -91,14 +99,13 @@ def map_path(
 
     Args:
         y: one sequence of shape (n,) or (n, N), or many. NaN is missing.
-        tol: the root-mean-square error allowed, in units of the prior's stationary scale. Without
-            one, the unit is the noise's scale or |x| / 100, whichever is larger. 0 never stops.
+        tol: the root-mean-square error allowed, in posterior standard deviations. 0 never stops.
         solver: `Newton()` by default, `GradientDescent()`, `Accelerated()` or an optax optimiser.
         windows: how time is cut. `None` solves the path whole.
         init: the path to start from, by default zero.
         mesh: devices to spread the windows over. By default there is one.
         memory: a budget in bytes, beyond which the rows visit the device in groups.
-        out: a NumPy array or memory map of shape (n, d) for the path.
+        out: a NumPy array or memory map of shape (n, d) for the path, in float32 or float64.
         checkpoint: a file that the search is saved to as it goes, and resumes from.
         progress: whether to show a bar. By default, on long work in a terminal or notebook.
 
@@ -110,20 +117,63 @@ def map_path(
     """
     given, method = read_problem(model.dynamics, model.observation, y, inputs), _read_solver(solver)
     limits = _read_limits(tol, method.default_max_steps if max_steps is None else max_steps)
-    init = default_start(given) if init is None else given.read_path(init, "init")
-    parts = (given, model.observation.for_data(given.rows.data.y), method, init)
+    init = None if init is None else given.read_path(init, "init")
+    request = _Request(method, limits, init, windows, mesh, memory, progress)
+    plain = not is_traced(given, method, limits, init)
+    _check_files(given, out, checkpoint, not plain, mesh)
+    if not plain:
+        return _search(model, given, request, None, None)
+    file = None if checkpoint is None else Checkpoint(checkpoint, _identity(model, given, request))
+
+    # A float64 array, as `out` or in the checkpoint, asks for that precision too.
+    types = [part.dtype for part in (out, *(file.arrays()[:1] if file else ())) if part is not None]
+    wide = needs_float64(model, given) or any(kind != float_dtype() for kind in types)
+    if not wide:
+        found = _search(model, given, request, out, file)
+        # A step size of the user's choosing would diverge in any precision.
+        failures = (Status.STALLED, Status.DIVERGED)[: 1 + isinstance(method, Newton)]
+        if int(found.status) not in failures or not precision.in_float32():
+            return _reported(found, tol)
+        if file:
+            file.found = False
+    with precision.float64():
+        problem = read_problem(model.dynamics, model.observation, y, inputs)
+        room = out if out is None or out.dtype == np.float64 else _scratch_like(out)
+        found = _search(precision.cast(model), problem, precision.cast(request), room, file)
+        path = found.path.values if problem.many else found.path
+        spread = np.asarray(typical_spread(problem, path))
+    return _reported(_rounded(found, problem, spread, tol, out), tol)
+
+
+class _Request(NamedTuple):
+    solver: AbstractSolver
+    limits: Limits
+    init: Any
+    windows: Windows | None
+    mesh: Mesh | None
+    memory: float | None
+    progress: bool | None
+
+
+def _search(
+    model: StateSpaceModel,
+    given: Problem,
+    request: _Request,
+    out: np.ndarray | None,
+    file: Checkpoint | None,
+) -> MapPath:
+    """The search, in the precision that is set."""
+    method, limits, init, windows, mesh, memory, progress = request
+    observation = precision.cast(model.observation).for_data(given.rows.data.y)
+    parts = (given, observation, method, default_start(given) if init is None else init)
     followed = is_traced(parts)
     problem, observation, method, init = _constant(parts) if followed else parts
     traced = is_traced(limits) or (followed and is_traced(problem, method, init))
-    strategy = choose_strategy(problem, method, tol, windows, mesh, memory, traced)
-    _check_files(given, out, checkpoint, traced or followed, mesh)
+    strategy = choose_strategy(problem, method, limits.tol, windows, mesh, memory, traced)
+    if out is None and not getattr(mesh, "is_multi_process", False):
+        require_room_on_host((given.steps, given.dim))
     check_entries(given)  # Last, so that a refusal need not wait for a pass over the data.
-    layout = strategy.layout
-    run = (model, problem.rows, type(method), method, init, tol, layout.cut, layout.span)
-    file = None if checkpoint is None else Checkpoint(checkpoint, run)
-    if file:
-        file.found()  # Another run's file is refused before `out` is touched.
-    driver = Driver(problem, layout)
+    driver = Driver(problem, strategy.layout)
     search = Search(driver, strategy, method.prepare(problem), observation, limits)
     loop = search.start(init, out)
     loop = search.run_traced(loop) if traced else search.run(loop, file, progress)
@@ -131,11 +181,58 @@ def map_path(
     path, status = driver.collect(loop.state.paths[0], out), limits.status(loop)
     if followed and is_traced(given):
         path = _differentiable(given, path)
-    if not traced:
-        _report(Status(int(status)), loop, tol)
     converged = status == Status.CONVERGED.value
     summary = (converged, loop.state.error_bound, loop.error, loop.steps, status)
-    return MapPath(given.as_given(path), *summary)
+    result = MapPath(given.as_given(path), *summary)
+    return _reported(result, limits.tol) if followed and not traced else result
+
+
+def _identity(model: StateSpaceModel, problem: Problem, request: _Request) -> tuple:
+    """All that decides the result, but for `max_steps`, which may be raised."""
+
+    def one_step(solver: AbstractSolver, shared: Shared, rows: Rows, x: Array) -> tuple:
+        window = Window.whole(shared, rows)
+        return window.terms(x), solver.step(window, solver.init(window, x), jax.numpy.int32(0))
+
+    rows, solver = problem.first_rows(), request.solver
+    x = np.zeros((len(rows.position), problem.dim), float_dtype())
+    code = program(one_step, solver.prepare(problem), problem.shared, rows, x)
+    layout = request.windows, request.memory, len(devices.workers(request.mesh))
+    return model, problem.rows, solver, request.init, request.limits.tol, layout, code
+
+
+def _scratch_like(out: np.ndarray) -> np.ndarray:
+    """Room for a float64 path, beside `out` if that is a file."""
+    if isinstance(out, np.memmap) and out.filename:
+        return mapped.scratch(Path(out.filename).parent, out.shape, np.dtype(np.float64))
+    return np.empty(out.shape)
+
+
+def _rounded(
+    found: MapPath, problem: Problem, spread: np.ndarray, tol: float, out: np.ndarray | None
+) -> MapPath:
+    """A float64 result in float32, if it still meets `tol` or `out` has no room for more."""
+    path = found.path.values if problem.many else found.path
+    if devices.spans_processes(path) or (out is not None and out.dtype == np.float64):
+        return found
+    path, squares = np.asanyarray(path), np.zeros(problem.dim)
+    for rows in mapped.blocks(path):
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares += np.sum((path[rows].astype(np.float32) - path[rows]) ** 2, 0)
+    rounding = np.sqrt(np.mean(squares / spread**2) / len(path))
+    error, bound, status = (
+        found.error + rounding,
+        found.error_bound + squares.sum() ** 0.5,
+        found.status,
+    )
+    fine = error <= tol if found.converged else rounding <= (tol or precision.TOLERANCE)
+    if out is None and not fine:
+        return eqx.tree_at(lambda result: result.path, found, problem.as_given(path))
+    if out is not None:
+        mapped.copy_into(out, path)
+        status = status if fine else np.asarray(Status.STALLED)
+    path = problem.as_given(precision.narrowed(path) if out is None else out)
+    return MapPath(path, status == Status.CONVERGED.value, bound, error, found.steps, status)
 
 
 def _differentiable(problem: Problem, mode: Any) -> Array:
@@ -145,13 +242,16 @@ def _differentiable(problem: Problem, mode: Any) -> Array:
     return trim_rows(with_derivatives(window, pad_rows(mode, size, float_dtype())), problem.steps)
 
 
-def _report(status: Status, loop: Iterate, tol: float) -> None:
-    stop = f"map_path stopped after {loop.steps} steps"
+def _reported(found: MapPath, tol: float) -> MapPath:
+    status, stop = Status(int(found.status)), f"map_path stopped after {found.steps} steps"
     if status == Status.DIVERGED:
-        raise ValueError(f"{stop}: {_REASONS[status]}.")
+        raise ValueError(f"{stop}: {found.reason}.")
     if status in (Status.STEP_LIMIT, Status.STALLED):
-        message = f"{stop} with error {loop.error:.2g}, above tol={tol:g}: {_REASONS[status]}."
-        warn(message, RuntimeWarning)
+        warn(
+            f"{stop} with error {found.error:.2g}, above tol={tol:g}: {found.reason}.",
+            RuntimeWarning,
+        )
+    return found
 
 
 def _read_solver(solver: Any) -> AbstractSolver:
@@ -174,11 +274,13 @@ def _read_limits(tol: Any, max_steps: Any) -> Limits:
 
 
 def default_start(problem: Problem) -> Any:
-    """Zero, but a little off it for a non-convex energy, where symmetry can make zero a saddle."""
+    """Zero, or for a non-convex energy a little off the start's mean, which may be a saddle."""
     if problem.convex:
         return None
     prior, xp = problem.shared.prior, namespace(problem.shared.prior)
-    return xp.broadcast_to(xp.asarray(prior.noise.spread)[None] / 10, (problem.steps, problem.dim))
+    mean = getattr(prior.start, "mean", None)
+    level = xp.asarray(prior.noise.spread) / 10 + (0 if mean is None else xp.asarray(mean))
+    return xp.broadcast_to(level[None], (problem.steps, problem.dim))
 
 
 def _check_files(problem: Problem, out: Any, checkpoint: Any, traced: bool, mesh: Any) -> None:
@@ -189,10 +291,10 @@ def _check_files(problem: Problem, out: Any, checkpoint: Any, traced: bool, mesh
         )
     shape, dtype = (problem.steps, problem.dim), float_dtype()
     if out is None:
-        return None if spread else require_room_on_host(shape)
+        return
     if not (isinstance(out, np.ndarray) and out.flags.writeable and out.shape == shape):
         raise ValueError(f"out must be a writeable NumPy array or memory map of shape {shape}.")
-    if out.dtype != dtype:
+    if out.dtype != dtype and not (out.dtype == np.float64 and precision.in_float32()):
         raise ValueError(f"out has type {out.dtype}, but the path has type {dtype}.")
     if any(np.may_share_memory(out, part) for part in jax.tree.leaves(problem.rows.data)):
         raise ValueError("out shares memory with the data, which it would overwrite.")

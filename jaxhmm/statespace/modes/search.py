@@ -95,7 +95,7 @@ class Search(NamedTuple):
     def run(self, loop: Iterate, file: Checkpoint | None, progress: bool | None) -> Iterate:
         """The search on known values, from Python: it shows its progress and saves it."""
         driver, limits, once = self.driver, self.limits, not self.driver.layout.cut.frozen
-        loop = (file and file.load(loop)) or loop
+        loop = file.load(loop) if file else loop
         total = limits.max_steps if driver.layout.resident else driver.problem.steps
         with progress_bar(total, "MAP path", progress) as bar:
 

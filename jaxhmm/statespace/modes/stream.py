@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.iterate import Status
 from jaxhmm.core.notices import warn
+from jaxhmm.core.settings import entry_point
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
-from jaxhmm.statespace.energy.problem import Rows, Shared, count_states
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, count_states
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.path import default_start
@@ -54,15 +56,33 @@ class PathStream:
     @property
     def unsettled(self) -> Float[np.ndarray, "lag d"]:
         """The current estimate of the states that have not been returned yet."""
-        return self._x[1:].copy()
+        return self._rounded(self._x[1:])
 
+    @entry_point
     def update(self, y: Any, inputs: Any = None) -> Float[np.ndarray, "settled d"]:
         """Takes the next steps, of shape (k,) or (k, N), and returns the newly settled states."""
         if np.shape(y)[:1] == (0,):
             parts = (self.model.dynamics, self.model.observation)
             dim = self._x.shape[1] or count_states(*parts, int(np.prod(np.shape(y)[1:])))
             return np.zeros((0, dim), float_dtype())
-        chunk = self.model.problem(y, inputs)
+        # A stream may drift to any level, and its chunks are small.
+        with precision.float64():
+            settled = self._take(self.model.problem(y, inputs))
+        return self._rounded(settled)
+
+    def finish(self) -> Float[np.ndarray, "lag d"]:
+        """Ends the sequence, and returns the rest of its path. The next update starts another."""
+        rest = self.unsettled
+        if not self._error <= self.tol:
+            message = f"The last states have error {self._error:.2g}: map_path can tell why."
+            warn(message, RuntimeWarning)
+        self._clear()
+        return rest
+
+    def _rounded(self, states: np.ndarray) -> np.ndarray:
+        return np.array(precision.narrowed(states, self.tol * self._spread / 4))
+
+    def _take(self, chunk: Problem) -> Float[np.ndarray, "settled d"]:
         if chunk.many or chunk.rows.data.tables:
             raise ValueError(
                 "A stream takes one sequence, with parameters that do not vary in time: pass a "
@@ -82,20 +102,11 @@ class PathStream:
             settled.append(self._settle(chunk.shared))
         return np.concatenate(settled)
 
-    def finish(self) -> Float[np.ndarray, "lag d"]:
-        """Ends the sequence, and returns the rest of its path. The next update starts another."""
-        rest = self.unsettled
-        if not self._error <= self.tol:
-            message = f"The last states have error {self._error:.2g}: map_path can tell why."
-            warn(message, RuntimeWarning)
-        self._clear()
-        return rest
-
     def _clear(self) -> None:
         # Row 0 is the last state that was returned, held fixed, or padding before there is one.
         self._x, self._started = np.zeros((0, 0), float_dtype()), False
         self._rows: Any = None
-        self._error = 0.0
+        self._error, self._spread = 0.0, 0.0
 
     def _append(self, data: Any, guess: np.ndarray) -> None:
         if self._rows is None:
@@ -113,7 +124,9 @@ class PathStream:
             lambda part: pad_rows(part, bucket(count + 1), part.dtype),
             (Rows(self._rows, position), self._x),
         )
-        x, ready, status, self._error = jax.device_get(_solve(shared, rows, x, self.tol))
+        x, ready, status, self._error, self._spread = jax.device_get(
+            _solve(shared, rows, x, self.tol)
+        )
         if status in (Status.DIVERGED, Status.STEP_LIMIT):
             raise ValueError("The path did not converge on this chunk: map_path can tell why.")
         if count - 1 - ready > self.max_lag:
@@ -126,8 +139,8 @@ class PathStream:
 
 
 @jax.jit
-def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Path, Array, Array, Array]:
-    """The path, how many of its free rows have settled, how the solver stopped, and its error."""
+def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Array, ...]:
+    """The path, the number of rows that have settled, the status, the error and its least unit."""
     window = Window.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
     limits = window_limits(tol, Newton.default_max_steps)
     loop = Newton().minimise(window, x, limits)
@@ -147,6 +160,7 @@ def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Path, Array
     else:
         forces = jax.random.rademacher(jax.random.key(0), (4, dim), x.dtype)
         squares = dim * jnp.mean(jax.vmap(influence)(forces), 0)
-    calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= tol * window.prior.scale(x), 1)
+    spread = window.spread(x)
+    calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= tol * spread, 1)
     error = jnp.where(jnp.all(jnp.isfinite(squares)), loop.error, jnp.inf)
-    return x, jnp.argmin((calm & window.free)[1:]), limits.status(loop), error
+    return x, jnp.argmin((calm & window.free)[1:]), limits.status(loop), error, spread.min()

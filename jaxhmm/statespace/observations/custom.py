@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.statespace.algebra.matrices import Path, where_rows
+from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.observations.base import AbstractObservation, Data
+from jaxhmm.statespace.observations.guarded import seen_steps
 from jaxhmm.statespace.parameters import Function
 
 
@@ -60,12 +61,11 @@ class Custom(AbstractObservation):
     def energy(self, x: Path, data: Data) -> Float[Array, "T #N"]:
         missing = jnp.isnan(data.y)
         # Values that were seen stand in for the missing ones, which keeps NaN out of derivatives.
-        blank, least = jnp.all(missing, 1), jnp.nanmin(data.y, 0, keepdims=True)
+        _, x, data = seen_steps(x, data)
+        least = jnp.nanmin(data.y, 0, keepdims=True)
         least = jnp.where(jnp.isnan(least), jnp.nan_to_num(jnp.nanmin(least), nan=1), least)
-        y = jnp.where(missing, jax.lax.stop_gradient(least), data.y)
-        covariates = (where_rows(blank, z[jnp.argmin(blank)][None], z) for z in _covariates(data))
-        x = where_rows(blank, jax.lax.stop_gradient(x), x)
-        terms = -jax.vmap(self.log_density)(x, y, *covariates).reshape(len(x), -1)
+        y = jnp.where(jnp.isnan(data.y), jax.lax.stop_gradient(least), data.y)
+        terms = -jax.vmap(self.log_density)(x, y, *_covariates(data)).reshape(len(x), -1)
         if terms.shape != y.shape:
             terms, missing = jnp.sum(terms, 1, keepdims=True), jnp.any(missing, 1, keepdims=True)
         return jnp.where(missing, 0, terms)

@@ -10,7 +10,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.arrays import einsum, finite_array, require
+from jaxhmm.core.draws import draw_binomial, draw_poisson
 from jaxhmm.core.parameters import Positive
+from jaxhmm.core.precision import host_exp
 from jaxhmm.statespace.observations.base import Data
 from jaxhmm.statespace.observations.linked import AbstractLinked, Entries
 from jaxhmm.statespace.parameters import Known
@@ -37,6 +39,10 @@ class Normal(AbstractLinked):
     @property
     def scale(self) -> Array:
         return self._scale.value
+
+    @property
+    def _least_noise(self) -> Any:
+        return host_exp(self._scale.raw).min()
 
     @property
     def quadratic(self) -> bool:
@@ -84,7 +90,7 @@ class Poisson(AbstractLinked):
         return jnp.maximum(jnp.exp(eta), y)
 
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
-        return jax.random.poisson(key, jnp.exp(eta))
+        return draw_poisson(key, jnp.exp(eta)).astype(int)
 
     def check(self, data: Data, dim: int) -> tuple[Any, str]:
         return _counts_up_to(data.y, np.inf), _COUNT
@@ -149,7 +155,7 @@ class Binomial(AbstractLinked):
         return tables[0] / 4
 
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
-        return jax.random.binomial(key, tables[0], jax.nn.sigmoid(eta)).astype(int)
+        return draw_binomial(key, tables[0], jax.nn.sigmoid(eta)).astype(int)
 
     def check(self, data: Data, dim: int) -> tuple[Any, str]:
         rule = "it must be a whole number from 0 to the number of trials, or NaN if missing"
@@ -192,7 +198,7 @@ class NegativeBinomial(AbstractLinked):
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         rate_key, count_key = jax.random.split(key)
         mixing = jax.random.gamma(rate_key, tables[0], dtype=eta.dtype) / tables[0]
-        return jax.random.poisson(count_key, mixing * jnp.exp(eta))
+        return draw_poisson(count_key, mixing * jnp.exp(eta)).astype(int)
 
     def check(self, data: Data, dim: int) -> tuple[Any, str]:
         return _counts_up_to(data.y, np.inf), _COUNT

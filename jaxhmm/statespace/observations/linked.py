@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace, to_device
+from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace
+from jaxhmm.core.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack
 from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced
@@ -38,9 +39,16 @@ class AbstractLinked(AbstractObservation):
     gentle: ClassVar[bool] = False
 
     def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
-        self.offset = _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)")
-        self.loading = _optional(loading, "loading", (2,), "(N, d)")
-        self.weights = _optional(weights, "weights", (1, 2), "(p,) or (N, p)")
+        given = (
+            _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)"),
+            _optional(loading, "loading", (2,), "(N, d)"),
+            _optional(weights, "weights", (1, 2), "(p,) or (N, p)"),
+        )
+        # A large offset is a level, or cancels against covariates that are far from 0.
+        condition = 0 if offset is None else condition_number(given[0], self._least_noise)
+        self.offset, self.loading, self.weights = (
+            x if x is None else stored(x, condition) for x in given
+        )
 
     @abc.abstractmethod
     def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries: ...
@@ -153,6 +161,11 @@ class AbstractLinked(AbstractObservation):
         return jnp.max(jnp.abs(self._load(step))) < 1.5
 
     @property
+    def _least_noise(self) -> Any:
+        """The least that an observation's noise is likely to be, on the scale of η."""
+        return 0.02
+
+    @property
     def _heights(self) -> set[int]:
         parts = (self.loading, self.weights)
         return {len(part) for part in parts if part is not None and part.ndim == 2}
@@ -162,20 +175,29 @@ class AbstractLinked(AbstractObservation):
 
     def _arguments(self, x: Path, data: Data) -> tuple[Any, ...]:
         tables = (data.tables[name] for name in self.entrywise)
-        return self.predictor(x, data), _observed(data, data.y), *tables
+        eta = self.predictor(x, data)
+        if self.gentle or self.quadratic:
+            return eta, _observed(data, data.y), *tables
+        # The user's own family may have no density at 0, so it sees another entry of the column.
+        seen = ~jnp.isnan(data.y)
+        fill = jax.vmap(matrices.stand_in, 1, 1)
+        eta, y, *tables = (
+            fill(seen, jnp.broadcast_to(a, seen.shape)) for a in (eta, data.y, *tables)
+        )
+        return eta, jnp.where(jnp.isnan(y), 1, y), *tables
 
     def sample(self, key: PRNGKeyArray, x: Path, data: Data) -> Array:
         eta, _, *tables = self._arguments(x, data)
         return self.draw(key, eta, *(jnp.broadcast_to(table, eta.shape) for table in tables))
 
 
-def _optional(value: Any, name: str, ranks: tuple[int, ...], shapes: str) -> Array | None:
+def _optional(value: Any, name: str, ranks: tuple[int, ...], shapes: str) -> AnyArray | None:
     if value is None:
         return None
     value = finite_array(value, name)
     if value.ndim not in ranks or 0 in value.shape:
         raise ValueError(f"{name} must have shape {shapes}, but has shape {value.shape}.")
-    return to_device(value)
+    return value
 
 
 def _observed(data: Data, values: Any) -> Entries:

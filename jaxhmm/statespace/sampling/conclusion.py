@@ -20,6 +20,9 @@ from jaxhmm.statespace.sampling.start import narrowest, strain
 from jaxhmm.statespace.sampling.store import Store
 from jaxhmm.statespace.windows.driver import Driver
 
+# The share of an entry's least spread that rounding may take, before the draws are biased.
+_MOST_ROUNDING = 0.1
+
 
 def conclude(
     driver: Driver, store: Store, state: State, tally: Tally, strains: tuple, keep: Draws | None
@@ -82,6 +85,7 @@ def _summarise(window: Window, state: tuple, tally: Tally, index: Array) -> tupl
     least = jnp.where(count >= FEWEST_DRAWS, jnp.minimum(1e-6 * count, 1e-2) / stiffness, 0)
     totals = {
         "frozen": largest([chain.squares < count * least for chain in own]),
+        "rounding": largest([jnp.finfo(mean.dtype).eps * jnp.abs(mean) * jnp.sqrt(stiffness)]),
         "r_hat": average(r_hat),
         "worst_r_hat": largest([r_hat]),
         "seam": largest([_disagreement(window, chain) for chain in chains]),
@@ -101,6 +105,7 @@ def _health(totals: Any, rows: Any, first_strain: Any) -> Int[Any, ""]:
     xp, worst = namespace(totals, rows, first_strain), totals.max
     mixed = (totals.sum["r_hat"] < 1.1 * rows) & (worst["worst_r_hat"] < 1.5)
     status = xp.where(worst["frozen"] > 0, Health.FROZEN.value, xp.where(mixed, 0, 1))
+    status = xp.where(worst["rounding"] > _MOST_ROUNDING, Health.ROUNDED.value, status)
     # An unstable step shows long before it overflows, and an overshoot leaves its mark in std.
     stable = xp.isfinite(first_strain) & (worst.get("strain", 0) < 1e4 + 10 * first_strain)
     return xp.where(stable, status, Health.DIVERGED.value)

@@ -11,16 +11,23 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
+from jaxhmm.core import precision
 from jaxhmm.core.arrays import float_dtype, is_traced
 from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.core.identity import program
 from jaxhmm.core.iterate import known
+from jaxhmm.core.settings import entry_point
 from jaxhmm.core.windows import Windows
+from jaxhmm.statespace.energy.conditioning import needs_float64
+from jaxhmm.statespace.energy.problem import Problem, Rows, Shared
+from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.conclusion import conclude
 from jaxhmm.statespace.sampling.draws import Draws, require_count
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
+from jaxhmm.statespace.sampling.noise import Noise
 from jaxhmm.statespace.sampling.planning import lay_out, prepare, require_room, schedule
 from jaxhmm.statespace.sampling.run import Run, State
 from jaxhmm.statespace.sampling.samples import (
@@ -35,8 +42,11 @@ from jaxhmm.statespace.windows.driver import Driver
 
 _AUTOMATIC = Windows()
 _BURN_IN = 200
+# Monte Carlo error hides more rounding than a solver's tolerance does.
+_WELL_CONDITIONED = 1e4
 
 
+@entry_point
 def sample_paths(
     model: StateSpaceModel,
     y: Any,
@@ -78,6 +88,14 @@ def sample_paths(
     0.2 True
     """
     problem, earlier = model.problem(y, inputs), init if isinstance(init, Samples) else None
+    if not is_traced(key, sampler, init) and needs_float64(model, problem, _WELL_CONDITIONED):
+        with precision.float64():
+            samples = sample_paths(
+                model, y, key, num_steps, sampler=precision.cast(sampler), burn_in=burn_in,
+                num_chains=num_chains, keep=keep, windows=windows, inputs=inputs, init=init,
+                mesh=mesh, memory=memory, out=out, checkpoint=checkpoint, progress=progress,
+            )  # fmt: skip
+        return precision.on_host(samples)
     sampler, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)
     init = None if earlier or init is None else problem.read_path(init, "init")
     if earlier is not None:
@@ -95,13 +113,16 @@ def sample_paths(
     if out is None:
         require_room(problem, sampler, num_chains, num_steps, mesh)
     times, after = schedule(before, num_steps, keep.every if keep else 1)
-    identity = model, problem.rows, seeds, sampler, init, earlier, times, windows
-    file = None if checkpoint is None else Checkpoint(checkpoint, (*identity, keep and vars(keep)))
-    store, mode = Store(out, problem.steps, reuse=file is not None and file.found()), None
+    file, mode = None, None
+    if checkpoint is not None:
+        run = model, problem.rows, seeds, sampler, init, earlier, times, windows, memory
+        code = _program(problem, sampler, keep, prepared=earlier is not None)
+        file = Checkpoint(checkpoint, (*run, num_chains, getattr(mesh, "size", 1), code))
+    store = Store(out, problem.steps, reuse=file is not None and file.found)
 
     if earlier is None:
         if init is None or sampler.needs_mode:
-            room = {"mesh": mesh, "memory": memory, "out": store.file("mode", (problem.dim,))}
+            room = {"mesh": mesh, "memory": memory, "out": store.scratch((problem.dim,))}
             mode = find_mode(model, y, inputs, init, progress=progress, **room)
         sampler = prepare(sampler, problem, mode, mesh, memory)
     driver = Driver(problem, lay_out(sampler, problem, windows, mesh, memory, traced, bool(out)))
@@ -113,7 +134,6 @@ def sample_paths(
     num_draws = num_steps // keep.every if keep else 0
     chains, strains = start(driver, store, sampler, sources, mode, num_draws)
     del mode, sources
-    store.discard("mode")
 
     run = Run(driver, seeds, times, keep)
     state = State(np.int32(0 if earlier is None else times.first), sampler, chains, draws)
@@ -123,10 +143,34 @@ def sample_paths(
     return samples
 
 
+def _program(
+    problem: Problem, sampler: AbstractSampler, keep: Draws | None, prepared: bool
+) -> tuple:
+    """What identifies the user's functions: the model's, the sampler's step, and what is kept."""
+    rows = problem.first_rows()
+    x, seed = np.zeros((len(rows.position), problem.dim), float_dtype()), np.zeros(2, np.uint32)
+
+    def one_step(
+        sampler: AbstractSampler, shared: Shared, rows: Rows, x: Array, seed: Array
+    ) -> tuple:
+        window = Window.whole(shared, rows)
+        if not prepared:
+            sampler = sampler.prepared(problem, lambda measure, args: measure(window, x, args))
+        noise = Noise(seed, 0, window.times)
+        return window.terms(x), sampler.step(window, x, sampler.init(window, x), noise, x[0, 0])
+
+    def kept(seed: Array) -> Any:
+        # Traced, so that the path is a broadcast in the text and not a constant.
+        path = jnp.broadcast_to(seed[0].astype(x.dtype), (problem.steps, problem.dim))
+        return keep and (keep.every * seed, keep.of(problem, path))
+
+    return program(one_step, sampler, problem.shared, rows, x, seed), program(kept, seed)
+
+
 def find_mode(model: StateSpaceModel, y: Any, inputs: Any, init: Any, **options: Any) -> Any:
     """The MAP path as one array. A chain need not start exactly there, so a miss is no news."""
     # Near enough that how the search was spread over devices hardly shows in the draws.
-    tol = 1e-4 if float_dtype() == np.float32 else 1e-9
+    tol = 1e-4 if float_dtype() == np.float32 else 1e-8
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "map_path stopped", RuntimeWarning)
         path = map_path(model, y, tol, inputs=inputs, init=init, **options).path

@@ -44,7 +44,7 @@ class Run(NamedTuple):
 
     def finish(self, state: State, file: Checkpoint | None, show: bool | None) -> State:
         """Takes every step that is left, from Python, which shows the progress and saves it."""
-        begun, state = int(state.iteration), (file and file.load(state)) or state
+        begun, state = int(state.iteration), file.load(state) if file else state
         first, last = int(self.schedule.first), int(self.schedule.last)
         tuning = self._tuning_stops(state)
         problem, stride = self.driver.problem, self._stride(state.sampler)

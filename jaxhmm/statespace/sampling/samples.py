@@ -21,6 +21,7 @@ class Health(enum.IntEnum):
     UNMIXED = 1
     FROZEN = 2
     DIVERGED = 3
+    ROUNDED = 4
 
 
 class Tally(NamedTuple):
@@ -81,6 +82,10 @@ class Samples(eqx.Module):
             Health.FROZEN: (
                 f"part of the path hardly moved with {name}. Raise the step size, or use the "
                 "default sampler with its default burn_in and init"
+            ),
+            Health.ROUNDED: (
+                "the path lies so far from zero that rounding is as large as its moves. Centre the "
+                "data, or make the call outside jit and vmap"
             ),
             Health.DIVERGED: (
                 f"the chain diverged with {name}. Lower the step size or leave it out, and check "

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxhmm.core import mapped
 from jaxhmm.core.arrays import AnyArray, float_dtype
 from jaxhmm.statespace.windows.driver import Driver
 
@@ -46,9 +47,9 @@ class Store:
     def collect(self, driver: Driver, name: str, tree: PyTree) -> PyTree:
         return self._map(driver.collect, name, tree)
 
-    def discard(self, name: str) -> None:
-        if self.folder is not None and self.files.pop(name, None) is not None:
-            (self.folder / f"{name}.npy").unlink()
+    def scratch(self, shape: tuple[int, ...]) -> np.memmap | None:
+        """Like `file`, but it leaves nothing in the folder."""
+        return self.folder and mapped.scratch(self.folder, (self.steps, *shape), float_dtype())
 
     def _map(self, function: Callable, name: str, tree: PyTree) -> PyTree:
         def visit(place: Any, leaf: Any) -> AnyArray:

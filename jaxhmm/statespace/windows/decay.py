@@ -1,5 +1,7 @@
 """Estimates from a sample of the data: how fast a model forgets, and how stiff it is."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,15 +52,25 @@ def typical_condition(problem: Problem) -> Float[Array, ""]:
     return _condition(problem.shared, _sample(problem))
 
 
-def _sample(problem: Problem) -> Rows:
+def typical_spread(problem: Problem, x: AnyArray) -> Float[Array, " d"]:
+    """The unit of the tolerance, for the whole path x."""
+    return _spread(problem.shared, _sample(problem), _sample(problem, x))
+
+
+def _sample(problem: Problem, rows: Any = None) -> Any:
+    """Evenly spaced rows of the problem, or of other arrays with a row for each step."""
     count = max(_SAMPLE_ENTRIES // max(problem.channels, problem.dim), 32)
     count, stride = min(count, 256), -(-problem.steps // min(count, 256))
 
     def thin(part: AnyArray) -> AnyArray:
         on_host = not is_traced(part) and not devices.spans_processes(part) and devices.on_cpu()
-        return pad_rows((np.asarray(part) if on_host else part)[::stride], count, stored_type(part))
+        return pad_rows(
+            (np.asarray(part) if on_host else part)[: problem.steps : stride],
+            count,
+            stored_type(part),
+        )
 
-    return jax.tree.map(thin, problem.rows)
+    return jax.tree.map(thin, problem.rows if rows is None else rows)
 
 
 def _average(window: Window, stack: Array) -> Array:
@@ -71,6 +83,11 @@ def _information(window: Window) -> Array:
     x = jnp.zeros((len(window.free), window.prior.dim))
     curvature = _average(window, window.observation.curvature(x, window.data, window.dense))
     return curvature / 2
+
+
+@jax.jit
+def _spread(shared: Shared, rows: Rows, x: Array) -> Float[Array, " d"]:
+    return Window.whole(shared, rows).spread(x)[0]
 
 
 @jax.jit

@@ -1,0 +1,3 @@
+"""The library's version, which packaging reads from here."""
+
+__version__ = "0.2.0"

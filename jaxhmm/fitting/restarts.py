@@ -1,0 +1,159 @@
+"""The best fit that starts from the data can find, judged on all of the data."""
+
+import dataclasses
+import itertools
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxhmm.core.arrays import float_dtype
+from jaxhmm.core.devices import take_rows
+from jaxhmm.core.names import holding
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.threads import meanwhile
+from jaxhmm.emissions import AbstractEmission, numerical
+from jaxhmm.emissions.base import replace
+from jaxhmm.emissions.parameters import off_boundary
+from jaxhmm.fitting.convergence import NEGLIGIBLE, Runner, converge
+from jaxhmm.fitting.discrete import Task
+from jaxhmm.fitting.race import race
+from jaxhmm.fitting.runs import Run
+from jaxhmm.hmm import rare
+from jaxhmm.hmm.baum_welch import begin, raised
+from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.scores import check_data
+from jaxhmm.hmm.starts import SAMPLE, Estimator, in_order, starts
+from jaxhmm.hmm.transitions import Logistic
+
+# On longer data the starts race over this many pieces of it, each of this many steps.
+_PIECES, _PIECE = 64, 2048
+# A start is in the wrong units if fitting gains this many nats for each entry of the data.
+_FAR_AWAY = 2
+
+
+def best_of_restarts(
+    task: Task,
+    rng: np.random.Generator,
+    max_steps: int,
+    tol: float,
+    run: Run,
+    num_starts: int | None = None,
+    with_start: bool = False,
+) -> Runner:
+    """Races starts on a sample, runs the winner on all the data, and looks for a state it missed.
+
+    The task's own start joins them on request.
+    """
+
+    def best(sample: Task, field: list[HMM]) -> Runner:
+        winner = race(sample, field, max_steps, tol, run)
+        if winner.climb.failed:
+            return winner
+        revived = _revived(task, winner.model(task))
+        revival = converge(task, revived, max_steps, tol, run, boost=True)
+        # A revival that gains nothing worth having leaves the winner its history.
+        exact = sample is task and winner.climb.value.dtype == float_dtype()
+        return winner if exact and winner.standing(NEGLIGIBLE) > revival.standing() else revival
+
+    sample, _ = _sample(task, [])
+    estimate = _estimator(task, sample, rng)
+    # A climb of no steps compiles EM while the starts compile their own program.
+    with jax.enable_x64(jax.enable_x64.value and not sample.suits_float32(task.start)):
+        climber, blank = sample.climber(), begin(task.start, 0)
+        ready = meanwhile(lambda: sample.mesh is None and climber.advance(blank, 0))
+    found = starts(task.start, np.asarray(sample.data["y"].lengths), estimate)
+    count = num_starts or _default_starts(sample.steps, task.start.num_states)
+    field = [task.start] * with_start + list(itertools.islice(found, count - with_start))
+    ready.result()
+    leader = best(sample, field)
+
+    # The starts saw only some of the rows, and a rare state may lie in the others.
+    for _ in range(task.start.num_states - 1 if task.steps > SAMPLE else 0):
+        if leader.climb.failed:
+            break
+        hmm = leader.model(task)
+        stretches = rare.unusual_stretches(hmm.emission, task.data, estimate.data)
+        if not stretches:
+            break
+        wider, places = _sample(task, stretches)
+        field = rare.reseeded(_revived(task, hmm), places, _estimator(task, wider, rng))
+        challenger = best(wider, field)
+        if challenger.standing() <= leader.standing(1):
+            break
+        leader = challenger
+    return leader
+
+
+def began_far_away(task: Task, history: Float[np.ndarray, " steps"]) -> bool:
+    """Whether the start was so poor that it says nothing of which maximum the user meant."""
+    return bool(history.max() - history[0] > _FAR_AWAY * task.data["y"].values.size)
+
+
+def can_restart(task: Task) -> bool:
+    """Whether starts can be made from the data, and could find another maximum."""
+    hmm = task.start
+    size = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(hmm.emission, eqx.is_array)))
+    numerically = type(hmm.emission).m_step is AbstractEmission.m_step
+    too_large = numerically and size > numerical.MOST_PARAMETERS
+    known = isinstance(hmm.scores.transition, Probabilities | Logistic)
+    return 1 < hmm.num_states <= task.steps and known and not too_large
+
+
+def renumbered(task: Task, runner: Runner, like: HMM | None = None) -> Runner:
+    """With the states in order, as for `in_order`, unless something else numbers them."""
+    hmm, old = runner.model(task), runner.climb
+    laws = jax.tree.leaves(hmm, is_leaf=lambda part: isinstance(part, Probabilities))
+    zeros = any(getattr(part, "zeros", None) is not None for part in laws)
+    frozen = task.frozen - {"initial"} if task.stationary else task.frozen
+    if old.failed or zeros or frozen or "labels" in task.data:
+        return runner
+    new = task.climber().advance(begin(in_order(hmm, like), 0), 1)[0]
+    # A user's family may not reorder as the default assumes, and then keeps its order.
+    if not abs(new.value - old.value) <= 1e-5 * max(abs(old.value), old.observed):
+        return runner
+    return runner._replace(climb=new._replace(converged=old.converged))
+
+
+def _revived(task: Task, hmm: HMM) -> HMM:
+    """EM is slow to bring back what it gave up too early, or what a sample never showed."""
+    hmm = replace(raised(hmm, 0.1, 1e-5), emission=off_boundary(hmm.emission, 20))
+    return holding(task.frozen, task.start, hmm)
+
+
+def _default_starts(steps: int, states: int) -> int:
+    if states == 1:
+        return 2
+    return 64 if steps <= 2048 else 32 if steps <= 8192 or states > 4 else 16
+
+
+def _estimator(task: Task, sample: Task, rng: np.random.Generator) -> Estimator:
+    """For the rows of `sample`, once they have been checked."""
+    rows = {n: take_rows(part.values, np.arange(sample.steps)) for n, part in sample.data.items()}
+    try:
+        check_data(task.start, {n: sample.data[n].with_values(x) for n, x in rows.items()})
+    except ValueError:
+        # Only the whole data can say where the fault lies.
+        check_data(task.start, task.data)
+        raise
+    return Estimator(rows, task.frozen, np.asarray(task.rules.floor), rng)
+
+
+def _sample(task: Task, stretches: list[range]) -> tuple[Task, list[Int[np.ndarray, " rows"]]]:
+    """The task on pieces from all over long data, and the rows of that which `stretches` have."""
+    if task.steps <= 2 * _PIECES * _PIECE:
+        return task, [np.array(stretch) for stretch in stretches]
+    first, places = np.linspace(0, task.steps - _PIECE, _PIECES, dtype=np.int64), []
+    for index, stretch in enumerate(stretches):
+        first[index] = np.clip(stretch.start - _PIECE // 4, 0, task.steps - _PIECE)
+        inside = np.arange(stretch.start, min(stretch.stop, first[index] + _PIECE))
+        places.append(inside - first[index] + index * _PIECE)
+    rows = (first[:, None] + np.arange(_PIECE)).ravel()
+    # The pieces are cut also where the data's sequences end.
+    ends = np.cumsum(np.asarray(task.data["y"].lengths), dtype=np.int64)
+    cuts = np.flatnonzero(np.isin(rows, ends) | (np.arange(len(rows)) % _PIECE == 0))
+    lengths = np.diff(cuts, append=len(rows))
+    data = {n: Sequences.packed(take_rows(x.values, rows), lengths) for n, x in task.data.items()}
+    return dataclasses.replace(task, data=data, mesh=None), places
