@@ -16,7 +16,7 @@ _ROUNDINGS = 1e3
 
 
 class Basis(NamedTuple):
-    """New covariates z for old ones x, where x - origin = matrix @ (z - centre)."""
+    """New columns z for old ones x, where x - origin = matrix @ (z - centre)."""
 
     origin: Float[np.ndarray, " F"]
     centre: Float[np.ndarray, " F"]
@@ -54,9 +54,9 @@ class Basis(NamedTuple):
     def reversed(self) -> "Basis":
         return Basis(self.centre, self.origin, self.inverse, self.matrix)
 
-    def covariates(self, x: Float[AnyArray, "N F"]) -> Float[AnyArray, "N F"]:
+    def apply(self, x: Float[AnyArray, "N F"]) -> Float[AnyArray, "N F"]:
         """z."""
-        x = x if spans_processes(x) else np.asarray(x)
+        x = x if is_traced(x) or spans_processes(x) else np.asarray(x)
         return self.centre[None] + _product(x - self.origin[None], self.inverse.T)
 
     def slopes(self, coefficients: Float[AnyArray, "... F"]) -> Float[AnyArray, "... F"]:

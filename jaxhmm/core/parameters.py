@@ -124,14 +124,14 @@ class Covariance(AbstractParameter):
             raise ValueError(f"{name} must hold square matrices, but has shape {value.shape}.")
         if not is_traced(value):
             _check_positive_definite(np.asarray(value), name)
-        xp = namespace(value)
-        factor = xp.linalg.cholesky(value)
-        diagonal = xp.diagonal(factor, axis1=-2, axis2=-1)[..., None]
-        on_diagonal = np.broadcast_to(np.eye(value.shape[-1], dtype=bool), value.shape)
+        raw = _packed(namespace(value).linalg.cholesky(value))
         # A column that the others nearly determine has large entries, whose squares must cancel.
-        self.raw = stored(
-            xp.where(on_diagonal, xp.log(diagonal), factor / diagonal),
-            condition_number((factor / diagonal) ** 2, 1),
+        self.raw = stored(raw, condition_number(namespace(raw).tril(raw, -1) ** 2, 1))
+
+    def mapped(self, lower: Float[np.ndarray, "D D"]) -> Self:
+        """The covariance after multiplying by a `lower` triangular matrix of positive diagonal."""
+        return jax.tree.map(
+            lambda _: _packed(einsum("ij,...jk->...ik", lower, self.cholesky)), self
         )
 
     @property
@@ -152,7 +152,7 @@ class Covariance(AbstractParameter):
 class Anchor(AbstractParameter):
     """An origin that other parameters are measured from. It adds no freedom to the model."""
 
-    raw: Float[Array, "*shape"]
+    raw: Any
 
     @property
     def value(self) -> Float[Array, "*shape"]:
@@ -176,6 +176,14 @@ def check_probabilities(value: Any, name: str) -> Any:
 @jax.jit
 def _probabilities(laws: Probabilities) -> Float[Array, "*rows V"]:
     return jnp.exp(laws.log_value)
+
+
+def _packed(factor: Any) -> Any:
+    """Cholesky factors as `Covariance` stores them."""
+    xp = namespace(factor)
+    diagonal = xp.diagonal(factor := xp.asarray(factor), axis1=-2, axis2=-1)[..., None]
+    on_diagonal = np.broadcast_to(np.eye(factor.shape[-1], dtype=bool), factor.shape)
+    return xp.where(on_diagonal, xp.log(diagonal), factor / diagonal)
 
 
 def _logits(probs: Any) -> Any:

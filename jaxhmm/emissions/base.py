@@ -150,6 +150,10 @@ class AbstractEmission(eqx.Module):
         """The same law as a function of other covariates, or `None` if the family cannot tell."""
         return None if self.reads_inputs else self
 
+    def whitened(self, basis: Basis) -> Self | None:
+        """The law of the data in another basis, or `None` if that is not in the family."""
+        return None
+
     def pinned(self, frozen: Frozen) -> Self:
         """The same law, stored so that holding the `frozen` leaves holds those parameters."""
         return self

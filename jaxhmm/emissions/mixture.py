@@ -118,6 +118,10 @@ class Mixture(AbstractEmission):
         components = self.components.rebased(basis)
         return None if components is None else replace(self, components=components)
 
+    def whitened(self, basis: Basis) -> Self | None:
+        components = self.components.whitened(basis)
+        return None if components is None else replace(self, components=components)
+
     def pinned(self, frozen: Frozen) -> Self:
         return replace(self, components=self.components.pinned(within(frozen, "components")))
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core.arrays import einsum, finite_array, is_traced
+from jaxhmm.core.basis import Basis
 from jaxhmm.core.parameters import Covariance
 from jaxhmm.core.precision import condition_number, host_exp, stored
 from jaxhmm.emissions import gaussian
@@ -160,6 +161,10 @@ class MultivariateNormal(AbstractGaussian):
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         return self._condition(np.asarray(self.mean))
+
+    def whitened(self, basis: Basis) -> Self:
+        covariance = self._covariance.mapped(basis.inverse)
+        return replace(self, mean=basis.apply(self.mean), _covariance=covariance)
 
     def units(self, spread: Any) -> dict[str, Any]:
         """The natural size of a change in each parameter that has units."""

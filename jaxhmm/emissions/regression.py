@@ -120,6 +120,14 @@ class Regression(AbstractGaussian):
             _origin=Anchor(namespace(basis).tile(basis.centre, (self.num_states, 1))),
         )
 
+    def whitened(self, basis: Basis) -> Self:
+        return replace(
+            self,
+            _intercept=basis.apply(self._intercept),
+            coefficients=einsum("de,kef->kdf", basis.inverse, self.coefficients),
+            _covariance=self._covariance.mapped(basis.inverse),
+        )
+
     def pinned(self, frozen: Frozen) -> Self:
         if "intercept" not in frozen:
             return self

@@ -129,9 +129,12 @@ def ascend(
 
     if rough:
         with jax.enable_x64(False):
-            ended, steps = until_rest(*precision.narrowed((loss, state)), history, goal.data())
+            begun = goal.begin(precision.narrowed(model), carry)
+            ended, steps = until_rest(*begun, history, goal.data())
         if not ended.broken:
-            state, history = precision.cast(ended), steps
+            # The optimiser goes on with the same memory, in the wider types.
+            wider = jax.tree.map(lambda x, like: np.asarray(x, like.dtype), ended, state)
+            state, history = wider, steps
             if not history.room:
                 return result(exact=False)
             state = State.at(*state[:3], state.steps)

@@ -27,9 +27,9 @@ from jaxhmm.emissions.base import replace
 from jaxhmm.emissions.gaussian import resolution_floor
 from jaxhmm.emissions.parameters import FAR, Chance, NonNegative
 from jaxhmm.fitting import freedom, uncertainty
-from jaxhmm.fitting.covariates import Covariates, composed, standardise
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import require_known, retained
+from jaxhmm.fitting.standardisation import Standardisation, composed, standardise
 from jaxhmm.hmm.baum_welch import Rules, tie_start
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
@@ -50,14 +50,14 @@ class Task:
     """A starting model, its data, and the terms of its fit. It works in float64.
 
     Attributes:
-        start, data: in the coordinates of `covariates`.
+        start, data: in the coordinates of `bases`.
         given: the start and the data as the user has them.
         single: whether the user works in float32, in which the bulk of a large fit may run too.
     """
 
     start: HMM
     data: dict[str, Sequences]
-    covariates: Covariates
+    bases: Standardisation
     given: tuple[HMM, dict[str, Sequences]]
     frozen: frozenset[str]
     prior: Any
@@ -107,10 +107,11 @@ class Task:
         own = frozenset(n.removeprefix("emission.") for n in frozen)
         hmm = replace(hmm, emission=hmm.emission.pinned(own)) if frozen else hmm
         hmm = jax.device_get(hmm)
-        covariates, start, rows = standardise(hmm, data, frozen)
-        prior = composed(covariates, prior) if callable(prior) else read_prior(prior, start, rows)
+        bases, start, rows = standardise(hmm, data, frozen)
+        start = jax.device_get(start)
+        prior = composed(bases, prior) if callable(prior) else read_prior(prior, start, rows)
         terms = frozen, prior, bool(stationary), schedule, mesh, single
-        return cls(start, rows, covariates, (hmm, data), *terms)
+        return cls(start, rows, bases, (hmm, data), *terms)
 
     @property
     def steps(self) -> int:
@@ -122,7 +123,7 @@ class Task:
             raise ValueError(
                 "EM takes a jaxhmm.Prior or a number as prior; a function needs fit_gradient."
             )
-        floor = resolution_floor(self.given[1]["y"].values)
+        floor = resolution_floor(self.data["y"].values)
         return Rules(self.start, self.prior, floor, self.frozen, self.stationary)
 
     def climber(self) -> Climber:
@@ -193,8 +194,8 @@ class Task:
         """The `Fit`, in the user's terms. Give the `log_likelihood` if it is known in float64."""
         if observed == 0:
             raise ValueError("Every entry of y is missing, so there is nothing to fit.")
-        (start, data), covariates = self.given, self.covariates.for_result(hmm)
-        model = covariates.restore(
+        (start, data), bases = self.given, self.bases.for_result(hmm)
+        model = bases.restore(
             hmm, start, self.frozen - {"initial"} if self.stationary else self.frozen
         )
         rounding = max(condition(model, data), 1)
@@ -203,19 +204,28 @@ class Task:
             coarse = precision.has_float64(model)
         # Away from a maximum, rounding the model changes its likelihood at first order.
         moved = self.single and not (coarse or converged) and rounding * self.steps > 1e4
+        volume = bases.log_volume * observed
         if log_likelihood is None or moved:
             stream = Stream(precision.cast(model).scores, data, self.schedule, self.mesh)
             log_likelihood = float(stream.run(FORWARD).total)
+        else:
+            log_likelihood -= volume
         kept, rest = retained(self.data), dataclasses.replace(self, data={}, given=(start, {}))
 
         def errors() -> SimpleNamespace:
             task = dataclasses.replace(rest, data=kept())
-            constraint = tie_start if task.stationary else covariates
+            constraint = composed(bases, tie_start) if task.stationary else bases
             with precision.float64():
                 terms = task.frozen, task.units, task._information, constraint
                 return uncertainty.standard_errors(hmm, *terms)
 
-        summary = float(log_likelihood), bool(converged), history, int(observed), self.frozen
+        summary = (
+            float(log_likelihood),
+            bool(converged),
+            history - volume,
+            int(observed),
+            self.frozen,
+        )
         notes = (*notes, *_unseen(self.start, hmm))
         return Fit(model, *summary, errors, notes, collapsed, _obstacle=obstacle)
 

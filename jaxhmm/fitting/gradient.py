@@ -117,13 +117,14 @@ def fit_gradient(
         )  # fmt: skip
         task.require_room("A fit by gradients")
         with Run(progress, checkpoint, identity) as run:
-            rough = task.suits_float32(task.start)
+            # A line search needs the values' last digits, and would gain little from float32.
+            rough = optimizer is not LBFGS and task.suits_float32(task.start)
             ascent = ascend(goal, task.start, max_steps, tol, run, rough=rough)
             if ascent.slope is not None:
                 task.refuse(ascent.log_likelihood, ascent.slope)
             far = began_far_away(task, ascent.history)
             if tol > 0 and far and optimizer is LBFGS and can_restart(task):
-                other = ascend(goal, _from_data(task, run), max_steps, tol, run, rough=rough)
+                other = ascend(goal, _from_data(task, run), max_steps, tol, run)
                 ascent = max(ascent, other, key=lambda one: one.standing(one is ascent))
         hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model
         observed = task.steps - _count_missing(task.data["y"].values)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core import devices
-from jaxhmm.core.arrays import to_device
+from jaxhmm.core.arrays import AnyArray, to_device
 from jaxhmm.core.buckets import bucket
 from jaxhmm.core.identity import program
 from jaxhmm.core.iterate import Limits
@@ -83,7 +83,7 @@ def laplace_objective(model: StateSpaceModel, data: Trials, start: Path) -> tupl
 
 
 def laplace_score(
-    data: Trials, mode: Path, log_prior: Callable | None, model: StateSpaceModel
+    data: Trials, mode: AnyArray, log_prior: Callable | None, model: StateSpaceModel
 ) -> PyTree:
     """The gradient of `laplace_objective` and the prior, in whichever precision is set."""
     return _score(model, data, to_device(mode), log_prior)

@@ -43,7 +43,7 @@ class Covariates(eqx.Module):
     def standardised(self, model: StateSpaceModel, inputs: Any) -> tuple[StateSpaceModel, Any]:
         if self.basis is None:
             return model, inputs
-        return self._rebased(model, self.basis), self.basis.covariates(inputs)
+        return self._rebased(model, self.basis), self.basis.apply(inputs)
 
     def _rebased(self, model: Any, basis: Basis) -> StateSpaceModel:
         weights, offset = model.observation.weights, model.observation.offset
@@ -95,7 +95,7 @@ def in_units_of_data(model: Any, problem: Problem, frozen: frozenset[str]) -> St
         if name == anchor == "observation.offset":
             return _like(raw, level)
         if name == anchor:
-            first = now[np.argmax(~now.mask.any(1) if now.mask.ndim else 0)].filled(level)
+            first = now[np.argmin(np.ma.count_masked(now, 1))].filled(level)
             gap = first - np.asarray(tables.get("offset", np.zeros((1, 1))))[0]
             return _like(raw, np.linalg.lstsq(loading, gap)[0])
         return 0 * raw if name in (*_LEVELS, "observation.weights") else raw

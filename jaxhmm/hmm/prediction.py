@@ -37,7 +37,7 @@ class Forecast:
 
     probs: Float[Array, "H K"]
     emission: AbstractEmission
-    inputs: Float[AnyArray, "F H"] | None
+    inputs: Any  # shape (F, H), or None
 
     @property
     def mean(self) -> Float[Array, "H *event"]:
@@ -141,7 +141,8 @@ def residuals(hmm: Any, y: Any, inputs: Any, key: PRNGKeyArray | None) -> Any:
             inference = infer(hmm, y, inputs) if plain else inference
             found = inference.run(Partial(filter_pass, report=_predictive_cdf))
             inference.per_sequence(found)
-            scores = _normal_scores(*found.per_step, key, hmm.emission.event_shape)
+            below, upto = found.per_step
+            scores = _normal_scores(below, upto, key, hmm.emission.event_shape)
         scores = trim_rows(precision.narrowed(scores), len(inference.y.values))
     return inference.y.with_values(scores) if inference.many else scores
 

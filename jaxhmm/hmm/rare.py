@@ -74,10 +74,12 @@ def _scores(emission: AbstractEmission, data: dict, rows: np.ndarray) -> Float[n
     """The log-densities of some rows, with NaN where nothing was seen."""
     y, inputs = (take_rows(data[n], rows) if n in data else None for n in ("y", "inputs"))
     assert y is not None
-    return np.where(np.isnan(y).all(1)[None], np.nan, scores_on_host(emission, y, inputs))
+    return np.where(
+        np.isnan(y).all(1, keepdims=True).T, np.nan, scores_on_host(emission, y, inputs)
+    )
 
 
-def _excursions(terms: Float[np.ndarray, " N"], least: float) -> list[tuple[float, int, int]]:
+def _excursions(terms: Float[np.ndarray, " N"], least: float) -> list[tuple]:
     """The sum, start and stop of each run of `terms` whose sum climbs above `least`."""
     total = np.append(0, np.cumsum(terms))
     height = total - np.minimum.accumulate(total)

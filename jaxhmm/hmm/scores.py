@@ -1,6 +1,5 @@
 """An HMM and its data, in the form that the trellis reads."""
 
-import math
 from typing import Any
 
 import jax.core
@@ -18,14 +17,13 @@ from jaxhmm.core.sequences import Sequences, read_sequences, require_entries, re
 from jaxhmm.core.transforms import record
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.trellis import drift
 from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import (
-    LONG,
     AbstractScores,
     Columns,
     as_matrix,
     moves_by_step,
-    too_sticky,
 )
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.streaming import Stream
@@ -87,8 +85,7 @@ def condition(hmm: Any, data: dict[str, Sequences]) -> float:
     worst = hmm.emission.condition(rows["y"], rows.get("inputs"))
     if isinstance(moves, AbstractTransition):
         return max(worst, moves.condition(drivers(rows)))
-    sticky = data["y"].max_length > LONG and too_sticky(moves.exact)
-    return math.inf if sticky else worst
+    return worst
 
 
 def infer(
@@ -116,7 +113,14 @@ def infer(
 
 
 def needs_float64(hmm: Any, data: dict[str, Sequences]) -> bool:
-    return precision.has_float64(hmm) or condition(hmm, data) > precision.WELL_CONDITIONED
+    if precision.has_float64(hmm) or condition(hmm, data) > precision.WELL_CONDITIONED:
+        return True
+    moves, steps = hmm._transition, data["y"].max_length
+    return (
+        isinstance(moves, Probabilities)
+        and steps > drift.SHORT
+        and drift.too_sticky(moves.exact, steps)
+    )
 
 
 def read_data(

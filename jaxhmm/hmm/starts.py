@@ -56,8 +56,8 @@ class Estimator(NamedTuple):
             repeat_rows(self.data[name][rows], width).T if name in self.data else None
             for name in ("y", "inputs")
         )
-        weights, frozen = pad_rows(weights, width, float_dtype()).T, within(self.frozen, "emission")
-        found = _estimate(template, key, y, weights, inputs, frozen, self.floor)
+        padded, frozen = pad_rows(weights, width, float_dtype()).T, within(self.frozen, "emission")
+        found = _estimate(template, key, y, padded, inputs, frozen, self.floor)
         return off_boundary(found, _RAREST)
 
 
@@ -130,7 +130,7 @@ def _drawn_in(values: np.ndarray) -> tuple[np.ndarray, Bool[np.ndarray, " N"]]:
     typical = column_medians(np.where(deviations > 0, deviations, np.nan), 1)[None]
     distance = (values - centre) / (_FAR * typical)
     far = abs(distance) > 1
-    wild = (abs(distance) > _FAR).any(1)
+    wild = np.count_nonzero(abs(distance) > _FAR, 1) > 0
     distance[far] = np.sign(distance[far]) * (1 + np.log(abs(distance[far])))
     return distance, wild
 

@@ -137,7 +137,7 @@ class Logistic(AbstractTransition):
         slopes = basis.slopes(self._coefficients)
         return replace(moved, _coefficients=slopes, _origin=Anchor(basis.centre))
 
-    def about(self, origin: Float[np.ndarray, " F"] | None) -> Self:
+    def about(self, origin: Float[AnyArray, " F"] | None) -> Self:
         """The same law, with its baseline at another origin."""
         xp = namespace(self, origin)
         old, new = (0 if x is None else xp.asarray(x) for x in (self.origin, origin))

@@ -16,8 +16,9 @@ from jaxhmm.core.precision import WELL_CONDITIONED
 from jaxhmm.core.sequences import read_sequences, require_entries
 from jaxhmm.core.settings import entry_point
 from jaxhmm.core.transforms import record
+from jaxhmm.trellis.drift import too_sticky
 from jaxhmm.trellis.inference import Inference
-from jaxhmm.trellis.problem import LONG, AbstractScores, Columns, moves_by_step, too_sticky
+from jaxhmm.trellis.problem import AbstractScores, Columns, moves_by_step
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 from jaxhmm.trellis.streaming import Stream
@@ -171,7 +172,7 @@ def _inference(
         best = np.fmax.reduce(sample_rows(scores.values, 64), 1)
         coarse = scores.values.itemsize > 4 and np.any(abs(best[best > -np.inf]) > WELL_CONDITIONED)
         underflows = any(np.any((laws > 0) & (laws < 1e-37)) for laws in (initial, transition))
-        return coarse or underflows or (scores.max_length > LONG and too_sticky(transition))
+        return bool(coarse or underflows or too_sticky(transition, scores.max_length))
 
     data = {"y": scores}
     if transition.ndim == 3:

@@ -110,8 +110,7 @@ class Chunks:
         """A few steps, run only for the messages that leave them."""
         rows = max(start, 0), min(stop, self.size)
         schedule = Sequential() if on_cpu() and self.mesh is None else None
-        algorithm = algorithm or self.algorithm
-        return self._run(algorithm, schedule, *rows, entry, self.neutral, rough=True)[0]
+        return self._run(algorithm or self.algorithm, schedule, *rows, entry, self.neutral)[0]
 
     def _chunk(
         self, algorithm: Partial, schedule: Schedule, index: int, entry: Any, exit: Any
@@ -128,14 +127,7 @@ class Chunks:
         return _Part(jax.tree.map(np.asarray, found._replace(per_step=None)), owners, structure)
 
     def _run(
-        self,
-        algorithm: Partial,
-        schedule: Schedule,
-        start: int,
-        stop: int,
-        entry: Any,
-        exit: Any,
-        rough: bool = False,
+        self, algorithm: Partial, schedule: Schedule, start: int, stop: int, entry: Any, exit: Any
     ) -> tuple[Found, np.ndarray]:
         first = max(start - 1, 0)
         if algorithm.keywords.get("key") is not None:
@@ -149,9 +141,7 @@ class Chunks:
         padded = pad_steps(parts, self.mesh)
         resumed = np.bool_(start > 0 or self.entry is not None)
         steps = Steps(padded.rows, padded.lengths, entry, exit, resumed)
-        found = first_sound(
-            algorithm, self.model, steps, schedule, self.mesh, self.maximise, rough=rough
-        )
+        found = first_sound(algorithm, self.model, steps, schedule, self.mesh, self.maximise)
         return found, owners
 
     def _join(self, parts: list[_Part]) -> Found:
@@ -164,8 +154,8 @@ class Chunks:
             parts[0].structure, [self.rows[place] for place in sorted(self.rows)]
         )
         error = max(found.seam_error for found in founds)
-        last = founds[-1].handed_on
-        fields = totals.astype(dtype), totals.sum().astype(dtype), sums, rows, error, last, None
+        edges = founds[-1].handed_on, None, np.all([found.windowed for found in founds])
+        fields = totals.astype(dtype), totals.sum().astype(dtype), sums, rows, error, *edges
         return Found(*jax.device_put(fields))
 
 

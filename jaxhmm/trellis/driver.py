@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core import precision
 from jaxhmm.core.arrays import AnyArray, is_traced
 from jaxhmm.core.devices import count_devices, flatten_mesh, shard
 from jaxhmm.core.transforms import anywhere, compiled
@@ -27,14 +26,12 @@ Faults = Bool[AnyArray, " 2"]
 """Whether a plan underflowed, and whether it left a seam open."""
 
 _SCALED, _LOGS, _MAX_PLUS = Scaled(), Logs(), MaxPlus()
-# Over so many steps, float32's rounding adds up to about 1e-4 at worst.
-_SHORT_MEMORY = 2048
 
 
 class Found(NamedTuple):
     """Each sequence's log-likelihood, their `total`, and what the algorithm summed and kept.
 
-    Sequences and steps are padded.
+    Sequences and steps are padded. A `windowed` result shows that the chain forgets its errors.
     """
 
     log_likelihood: Float[Array, " B"]
@@ -44,6 +41,7 @@ class Found(NamedTuple):
     seam_error: Float[Array, ""]
     handed_on: Float[Array, " K"] | None
     handed_back: Float[Array, " K"] | None
+    windowed: Bool[Array, ""]
 
 
 def run(
@@ -109,25 +107,12 @@ def first_sound(
     mesh: Mesh | None,
     maximise: bool = False,
     plain: bool = True,
-    rough: bool = False,
 ) -> Found:
-    """The result of the first plan with no fault.
-
-    A `plain` call is in no transformation. Unless a `rough` result will do, it turns to float64
-    where rounding could add up.
-    """
+    """The result of the first plan with no fault. A `plain` call is in no transformation."""
     mesh = flatten_mesh(mesh)
     first, *fallbacks = candidates(model, steps, schedule, mesh, maximise, plain)
-    run_plan = _attempt_on_one_core if plain and first.one_core else attempt
-
-    def try_plan(plan: Plan) -> tuple[Found, Faults]:
-        if rough or not (plain and _drifts(plan, model, steps)):
-            return run_plan(algorithm, model, steps, plan, mesh)
-        with precision.float64():
-            results = run_plan(algorithm, *precision.cast((model, steps)), plan, mesh)
-        return precision.narrowed(results)
-
-    found, faults = try_plan(first)
+    try_plan = _attempt_on_one_core if plain and first.one_core else attempt
+    found, faults = try_plan(algorithm, model, steps, first, mesh)
     if not fallbacks:
         return found
     known = not is_traced(faults)
@@ -135,7 +120,7 @@ def first_sound(
     for plan in fallbacks:
         if known and not any(latest):
             break
-        again = functools.partial(try_plan, plan)
+        again = functools.partial(try_plan, algorithm, model, steps, plan, mesh)
         if not known:
             needed = latest.any() & ~futile(plan, seen)
             found, latest = jax.lax.cond(needed, again, lambda kept=(found, latest): kept)
@@ -145,26 +130,6 @@ def first_sound(
             latest = np.asarray(faults)
         seen = seen | latest
     return found
-
-
-def _drifts(plan: Plan, model: AbstractScores, steps: Steps) -> bool:
-    """Whether float32's rounding could add up over a long memory.
-
-    Windows whose seams agree have shown that the chain forgets its errors.
-    """
-    if plan.layout.windowed or not precision.in_float32():
-        return False
-    # Logarithms far from 0 are coarse, so they drift even over a short sequence.
-    long = steps.resumed is not None or np.max(steps.lengths, initial=0) > _SHORT_MEMORY
-    if not (long or isinstance(plan.arithmetic, Logs)):
-        return False
-    return model.varies or float(mixing_rate(model)) < 1 / _SHORT_MEMORY
-
-
-@compiled
-def mixing_rate(model: AbstractScores) -> Float[Array, ""]:
-    """Doeblin's coefficient: the share of each move that does not depend on where it starts."""
-    return jnp.sum(jnp.exp(jnp.min(model.log_transition({}), 0)))
 
 
 def marked_rows(model: AbstractScores, steps: Steps, size: int) -> dict:
@@ -207,7 +172,7 @@ def _attempt(
     underflow = anywhere(shared.underflow | jnp.isnan(totals + shared.seam_error)) & scaled
     open_seam = anywhere(shared.seam_error > 0) & ~underflow & (plan.repair.rounds > 1)
     per_step = jax.tree.map(lambda x: x[: steps.size], per_step)
-    edges = shared.handed_on, shared.handed_back
+    edges = shared.handed_on, shared.handed_back, jnp.array(plan.layout.windowed)
     found = Found(totals, totals.sum(), shared.sums, per_step, shared.seam_error, *edges)
     return found, jnp.stack([underflow, open_seam])
 

@@ -1,7 +1,6 @@
 """Inference on users' sequences: pads them, runs an algorithm, and shapes the result like them."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from jaxhmm.core.buckets import trim_rows
 from jaxhmm.core.devices import count_devices, first_rows, flatten_mesh, require_memory
 from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.trellis import expectations
+from jaxhmm.trellis import drift, expectations
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.driver import Algorithm, Found
 from jaxhmm.trellis.passes import FORWARD, filter_pass, path_pass, posterior_pass
@@ -48,17 +47,27 @@ class Inference(NamedTuple):
     def y(self) -> Sequences:
         return self.stream.data["y"]
 
-    def run(self, algorithm: Algorithm, maximise: bool = False) -> Found:
-        """The algorithm's result in the working precision, by way of float64 if need be."""
+    def run(
+        self,
+        algorithm: Algorithm,
+        maximise: bool = False,
+        shows_drift: Callable[[Found], bool] | None = None,
+    ) -> Found:
+        """The algorithm's result in the working precision, by way of float64 if need be.
+
+        `shows_drift` tells whether rounding would show in a result, had it added up over time.
+        """
         stream = self.stream
         if stream.traced or is_traced(algorithm) or not precision.in_float32():
             return stream.run(algorithm, maximise)
         if not self.needs_float64():
             found = stream.run(algorithm, maximise)
-            if abs(total := float(found.total)) < _LARGEST_TOTAL:
-                return found
-            if math.isnan(total):
+            total = np.asarray(found.total)
+            if np.isnan(total):
                 self.diagnose()
+            doubtful = shows_drift and drift.is_possible(stream, found) and shows_drift(found)
+            if abs(total) < _LARGEST_TOTAL and not doubtful:
+                return found
         with precision.float64():
             model, entry = precision.cast((stream.model, stream.entry))
             found = Stream(model, stream.data, stream.schedule, stream.mesh, entry).run(
@@ -81,12 +90,16 @@ class Inference(NamedTuple):
         self._require_room(1)
         if previous is not None:
             return self._resume(previous)
-        found = self.run(_FILTER)
+        found = self.run(_FILTER, shows_drift=_always)
         return _filtered(found, self.per_step(found.per_step), self.per_sequence(found))
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
         self._require_room(1 + backward + pairs * self.stream.model.num_states)
-        found = self.run(_smoother(bool(backward), bool(pairs)))
+        algorithm = _smoother(bool(backward), bool(pairs))
+        found = self.run(
+            algorithm,
+            shows_drift=lambda found: drift.undecided(found.per_step[0], self.stream.size),
+        )
         probs, messages, pair_probs = (x if x is None else self.per_step(x) for x in found.per_step)
         total = self.per_sequence(found, "its probabilities are all 0")
         pair_probs = _without_first_steps(pair_probs) if pairs else None
@@ -94,7 +107,7 @@ class Inference(NamedTuple):
 
     def path(self, key: PRNGKeyArray | None = None) -> Decoded:
         """The best path, or with `key` a draw from the posterior."""
-        found = self.run(Partial(path_pass, key=key), maximise=key is None)
+        found = self.run(Partial(path_pass, key=key), key is None, None if key is None else _always)
         total = self.per_sequence(found, "its states are all -1")
         states = found.per_step
         if is_traced(total) or not np.isfinite(np.asarray(total)).all():
@@ -143,13 +156,22 @@ class Inference(NamedTuple):
         stream = self.stream
         led = {name: _after_blank_step(part) for name, part in stream.data.items()}
         resumed = Stream(stream.model, led, stream.schedule, stream.mesh, previous.log_last)
-        found = self._replace(stream=resumed).run(_FILTER)
+
+        def needs_float64() -> bool:
+            # However short the chunks, a long memory carries their rounding on.
+            return self.needs_float64() or drift.remembers(stream.model)
+
+        found = self._replace(stream=resumed, needs_float64=needs_float64).run(_FILTER)
         total = previous.log_likelihood + self.per_sequence(found)
         probs = trim_rows(found.per_step, resumed.size, start=1)
         return _filtered(found, probs, total)
 
 
 _FILTER = Partial(filter_pass, report=lambda filter: filter.probs, last=True)
+
+
+def _always(found: Found) -> bool:
+    return True
 
 
 def _filtered(found: Found, probs: PerStep, total: Float[Array, "*B"]) -> Filtered:

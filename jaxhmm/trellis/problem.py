@@ -32,15 +32,6 @@ With a power of two, the rows of a block fall in the same few sets of the cache,
 takes three times as long.
 """
 
-# In fewer steps than this, a chain that is `too_sticky` hardly moves at all.
-LONG = 2**10
-
-
-def too_sticky(transition: Float[np.ndarray, "... K K"]) -> bool:
-    """Whether some state is left so seldom that float32 would round away a step's change."""
-    leaving = np.sum(transition, -1, where=~np.eye(transition.shape[-1], dtype=bool))
-    return bool(np.any((leaving > 1e-12) & (leaving < 1e-6)))
-
 
 class AbstractScores(abc.ABC):
     """A hidden chain's log-probabilities, computed from the data a block at a time."""

@@ -138,7 +138,8 @@ def _best_unwindowed(sizes: Sizes) -> Sequential | Associative:
 
 def _windows_pay(sizes: Sizes) -> bool:
     # With few states, XLA on the CPU compiles the whole sequential loop into one kernel.
-    return sizes.steps > (2048 if sizes.states <= 8 else 512) if on_cpu() else sizes.steps > 128
+    few = sizes.states <= (8 if sizes.itemsize == 4 else 5)
+    return sizes.steps > (2048 if few else 512) if on_cpu() else sizes.steps > 128
 
 
 def _windowed_layout(windows: Windows, sizes: Sizes) -> Layout:

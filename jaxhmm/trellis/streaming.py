@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
@@ -13,6 +14,7 @@ from jaxhmm.core.buckets import bucket
 from jaxhmm.core.devices import count_devices, on_cpu
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.threads import count_cores
+from jaxhmm.core.transforms import compiled
 from jaxhmm.trellis import driver
 from jaxhmm.trellis.chunks import Chunks
 from jaxhmm.trellis.driver import Algorithm, Found
@@ -96,7 +98,7 @@ class Stream:
         span = bucket(4 * math.isqrt(self.size), OVERLAP)
         if y.max_length < 2 * span:
             return OVERLAP
-        if not self.model.varies and float(driver.mixing_rate(self.model)) > 0.01:
+        if not self.model.varies and float(mixing_rate(self.model)) > 0.01:
             return OVERLAP
         middle = int(np.sum(y.lengths[: np.argmax(y.lengths)])) + y.max_length // 2
         return span if chunks.forgets(middle, span) else None
@@ -104,3 +106,9 @@ class Stream:
     def _whole(self, algorithm: Algorithm, schedule: Schedule, maximise: bool) -> Found:
         steps = pad_steps(self.data, self.mesh, self.entry)
         return driver.first_sound(algorithm, self.model, steps, schedule, self.mesh, maximise)
+
+
+@compiled
+def mixing_rate(model: AbstractScores) -> Float[Array, ""]:
+    """Doeblin's coefficient: the share of each move that does not depend on where it starts."""
+    return jnp.sum(jnp.exp(jnp.min(model.log_transition({}), 0)))

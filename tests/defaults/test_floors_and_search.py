@@ -37,8 +37,12 @@ def test_a_strong_common_signal(strength):
     assert not fit.collapsed and fit.converged
     total = fit.log_likelihood + 240 * np.log(strength)
     assert total == pytest.approx(expected.log_likelihood, abs=0.01)
-    errors = (one.standard_errors().emission.mean[:, 0] for one in (fit, expected))
-    np.testing.assert_allclose(next(errors) / strength, next(errors), 0.02)
+    ours, theirs = (one.standard_errors().emission for one in (fit, expected))
+    np.testing.assert_allclose(ours.mean[:, 0] / strength, theirs.mean[:, 0], 0.02)
+    np.testing.assert_allclose(
+        ours.covariance[:, 0, 0] / strength**2, theirs.covariance[:, 0, 0], 0.02
+    )
+    assert float(fit.model.log_likelihood(y)) == pytest.approx(fit.log_likelihood, abs=0.01)
 
 
 def test_states_whose_spreads_differ_by_nine_orders():

@@ -230,7 +230,7 @@ def _rounded(
         return eqx.tree_at(lambda result: result.path, found, problem.as_given(path))
     if out is not None:
         mapped.copy_into(out, path)
-        status = status if fine else np.asarray(Status.STALLED)
+        status = status if fine else jax.numpy.int32(Status.STALLED)
     path = problem.as_given(precision.narrowed(path) if out is None else out)
     return MapPath(path, status == Status.CONVERGED.value, bound, error, found.steps, status)
 

@@ -1,0 +1,46 @@
+"""When float32's rounding can add up along a sequence, so that a plain call needs float64.
+
+Each step rounds the odds between states by about ε. A chain that forgets loses those errors as fast
+as it makes them, but one with a long memory keeps them.
+"""
+
+import jax.core
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxhmm.core.devices import local_parts
+from jaxhmm.trellis.driver import Found
+from jaxhmm.trellis.problem import AbstractScores
+from jaxhmm.trellis.streaming import Stream, mixing_rate
+
+# Over so many steps, the errors add up to about 1e-4 at worst.
+SHORT = 2048
+_CERTAIN = 1 - 1e-4
+
+
+def remembers(model: AbstractScores) -> bool:
+    """Whether the chain may remember for long, as far as its transition alone can tell."""
+    with jax.core.eval_context():
+        return model.varies or float(mixing_rate(model)) < 1 / SHORT
+
+
+def is_possible(stream: Stream, found: Found) -> bool:
+    return stream.data["y"].max_length > SHORT and not found.windowed and remembers(stream.model)
+
+
+def undecided(probs: Float[Array, "T K"], steps: int) -> bool:
+    """Whether smoothed `probs` leave the state open for long. Only then do old odds matter."""
+    rows = np.concatenate(
+        [part[: max(steps - first, 0) : SHORT // 16] for first, part in local_parts(probs)]
+    )
+    settled = np.flatnonzero(rows.max(1) > _CERTAIN)
+    return bool(np.diff(settled, prepend=-1, append=len(rows)).max() > 16)
+
+
+def too_sticky(transition: Float[np.ndarray, "... K K"], steps: int) -> bool:
+    """Whether a state is left so seldom that float32 rounds away each step's change, but not all.
+
+    Windows would then agree although the chain has forgotten nothing.
+    """
+    leaving = np.sum(transition, -1, where=~np.eye(transition.shape[-1], dtype=bool))
+    return bool(np.any((leaving * steps > 1e-4) & (leaving < 1e-6)))
