@@ -141,8 +141,9 @@ def data_condition(values: Float[AnyArray, "N D"]) -> float:
 
 def check_resolution(values: Float[AnyArray, "N D"] | None, name: str) -> None:
     """Refuses known data that a transformation in float32 would round beyond recognition."""
-    if not isinstance(values, np.ndarray) or values.dtype == float_dtype() or values.itemsize < 4:
+    if not isinstance(values, np.ndarray) or float_dtype() in (values.dtype, np.float64):
         return
+    values = values.reshape(len(values), math.prod(values.shape[1:]))
     sample = sample_rows(values, 256)
     with np.errstate(over="ignore", invalid="ignore"):
         rounding = column_medians(abs(sample.astype(float_dtype()) - sample), 0)

@@ -80,4 +80,6 @@ def _cell(value: float, error: float) -> str:
         return f"{0 if abs(value) < 1e-10 else value:.4g} *"
     # Enough digits to show the error's first two.
     digits = np.log10(abs(value) / error) + 2.5 if 0 < error < abs(value) < np.inf else 0
+    # A level such as 101325 keeps its units digit, which may be all that tells two states apart.
+    digits = max(digits, np.log10(abs(value)) + 1 if 1e4 <= abs(value) < 1e12 else 0)
     return f"{value:.{int(np.clip(digits, 4, 12))}g}" + (f" ± {error:.2g}" if error else "")

@@ -85,6 +85,9 @@ class NegativeBinomial(AbstractCounts):
         shape = jnp.minimum(self.shape * jnp.exp(step), jnp.maximum(1e8 * (1 + mean), self.shape))
         return replace(self, _mean=NonNegative(mean, "mean"), _shape=Positive(shape, "shape"))
 
+    def units(self, spread: Any) -> dict[str, Any]:
+        return {"mean": self._mean.unit(self.moments()[1].reshape(self._mean.shape) ** 0.5)}
+
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         return self._mean.condition
 

@@ -38,6 +38,10 @@ class NonNegative(AbstractParameter):
     def value(self) -> Float[Array, "*shape"]:
         return _KNEE * exact_namespace(self).logaddexp(self.raw, 0)
 
+    def unit(self, spread: Array) -> Float[np.ndarray, "*shape"]:
+        """The natural size of a step in `raw`, for counts of this `spread`."""
+        return np.maximum(np.asarray(spread) / _KNEE, 1)
+
     @property
     def condition(self) -> float:
         """That of counts with these means, whose noise is their root."""

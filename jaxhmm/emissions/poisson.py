@@ -118,6 +118,9 @@ class Poisson(AbstractCounts):
         rate = jnp.maximum(origin + ratio(total, weight, self.rate - origin), 0)
         return replace(self, _rate=NonNegative(rate, "rate"))
 
+    def units(self, spread: Any) -> dict[str, Any]:
+        return {"rate": self._rate.unit(self.rate**0.5)}
+
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         return self._rate.condition
 

@@ -1,6 +1,7 @@
 """What the fits of an HMM share: reading the problem, and turning a result into a `Fit`."""
 
 import dataclasses
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -290,7 +291,8 @@ def _unseen(start: HMM, fitted: HMM) -> list[str]:
         leaf_names(fitted.emission), impossible(start), impossible(fitted), strict=True
     ):
         if np.any(new & ~old):
-            place = f", at index {np.flatnonzero(new & ~old).tolist()} of its last axis"
+            indices = reprlib.repr(np.flatnonzero(new & ~old).tolist())
+            place = f", at index {indices} of its last axis"
             notes.append(
                 f"The data never shows an outcome that emission.{name} allowed{place * new.ndim}. "
                 "New data that does will have log-likelihood -inf; pass prior= to keep it finite. "

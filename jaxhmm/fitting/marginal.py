@@ -106,21 +106,29 @@ def units(data: Trials, model: StateSpaceModel) -> PyTree:
     """Like `model`, with the size of a natural step in each leaf, so that units do not matter."""
     prior = model.problem(data.y, data.inputs).shared.prior
     stationary, spread = np.asarray(prior.stationary_scale), np.asarray(prior.noise.spread)
-    state = np.mean(np.where(stationary > 0, stationary, spread))
+    state = np.where(stationary > 0, stationary, spread)
     # The other families' predictors are logarithms or logits.
-    predictor = 1.0
+    predictor = np.ones(data.y.values.shape[1])
     if isinstance(model.observation, Normal):
-        predictor = _spread(np.asarray(data.y.values, float)).mean()
+        predictor = _spread(np.asarray(data.y.values, float))
+    covariates = np.ones(1) if data.inputs is None else _spread(data.inputs)
     sizes = {
         "dynamics.initial_mean": state,
         "dynamics.initial.mean": state,
         "observation.offset": predictor,
-        "observation.loading": predictor / state,
-        "observation.weights": predictor / (1 if data.inputs is None else _spread(data.inputs)),
+        "observation.loading": np.outer(predictor, 1 / state),
+        "observation.weights": np.outer(predictor, 1 / covariates),
     }
+
+    def size(name: str, leaf: np.ndarray) -> np.ndarray:
+        own = np.asarray(sizes.get(name, 1.0))
+        # A parameter that the columns share takes their mean.
+        own = own.mean(0) if own.ndim > leaf.ndim else own
+        own = own.mean() if own.ndim and own.shape[-1] != leaf.shape[-1] else own
+        return np.full(leaf.shape, own, leaf.dtype)
+
     leaves, structure = jax.tree.flatten(model)
-    pairs = zip(leaf_names(model), leaves, strict=True)
-    return structure.unflatten(np.full(x.shape, sizes.get(name, 1), x.dtype) for name, x in pairs)
+    return structure.unflatten(map(size, leaf_names(model), leaves))
 
 
 @compiled

@@ -80,15 +80,15 @@ def in_units_of_data(model: Any, problem: Problem, frozen: frozenset[str]) -> St
 
     # Half of a typical move goes to the noise, and half to the states.
     growth = np.log(moves / 2 / np.where(drift > 0, drift, moves))
-    growth = growth if observation.loading is None else growth.mean()
-    by_loading = "observation.loading" in free and not free & _SPREADS.keys()
+    by_loading = "observation.loading" in free
+    growth = growth if by_loading or observation.loading is None else growth.mean()
 
     def moved(name: str, raw: np.ndarray) -> Any:
         if name == "observation.scale":
             return _like(raw, np.log(moves / 2))
-        if name == "observation.loading" and by_loading:
-            return raw * np.exp(growth)
-        if name in _SPREADS:
+        if name == "observation.loading":
+            return raw * np.exp(growth)[:, None]
+        if name in _SPREADS and not by_loading:
             # A matrix is stored by its Cholesky factor, whose diagonal holds scales.
             shift = np.diag(_like(raw[0], growth)) if raw.ndim == 2 else _SPREADS[name] * growth
             return raw + (shift if raw.ndim == 2 else _like(raw, shift))

@@ -30,8 +30,8 @@ from jaxhmm.hmm.transitions import Logistic
 
 # On longer data the starts race over this many pieces of it, each of this many steps.
 _PIECES, _PIECE = 64, 2048
-# A start is in the wrong units if fitting gains this many nats for each entry of the data.
-_FAR_AWAY = 2
+# A start is in the wrong units if fitting gains more nats than this for each entry of the data.
+_FAR_AWAY = 1
 
 
 def best_of_restarts(

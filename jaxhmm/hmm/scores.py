@@ -99,12 +99,8 @@ def infer(
 ) -> Inference:
     hmm = precision.cast(hmm)
     data, many = read_data(hmm, y, inputs, labels, resumed)
-    stream = Stream(hmm.scores, data, schedule, mesh)
-    if stream.traced:
-        for name, part in data.items():
-            precision.check_resolution(part.values, name)
     return Inference(
-        stream,
+        Stream(hmm.scores, data, schedule, mesh),
         many,
         diagnose=lambda: check_data(hmm, data),
         needs_float64=lambda: needs_float64(hmm, data),

@@ -59,6 +59,7 @@ class Inference(NamedTuple):
         """
         stream = self.stream
         if stream.traced or is_traced(algorithm) or not precision.in_float32():
+            self._check_resolution()
             return stream.run(algorithm, maximise)
         if not self.needs_float64():
             found = stream.run(algorithm, maximise)
@@ -82,6 +83,7 @@ class Inference(NamedTuple):
         stream = self.stream
         if not stream.traced:
             return self.per_sequence(self.run(FORWARD))
+        self._check_resolution()
         steps = pad_steps(stream.data, stream.mesh)
         totals = expectations.log_likelihood(stream.model, steps, stream.schedule, stream.mesh)
         return totals[: len(self.y)] if self.many else totals[0]
@@ -141,6 +143,10 @@ class Inference(NamedTuple):
         if message:
             warn(message)
         return result
+
+    def _check_resolution(self) -> None:
+        for name, part in self.stream.data.items():
+            precision.check_resolution(part.values, name)
 
     def _require_room(self, laws: int) -> None:
         """Refuses a result of so many laws for each step, if it cannot fit."""

@@ -101,6 +101,12 @@ def test_a_rare_state_is_found(mean, scale, length, long_data):
     assert abs(gaps).max(1).min() < 0.25 * scale
 
 
+def test_a_fit_by_samples_counts_its_steps():
+    start = jh.StateSpaceModel(dynamics.LinearGaussian(0.5, 0.5), observations.Poisson())
+    with pytest.warns(UserWarning, match="did not converge in 100 steps"):
+        jh.fit_gradient(start, STATES, method="sampling", max_steps=100)
+
+
 def test_a_start_whose_states_are_the_same_is_reported():
     start = jh.HMM([0.5, 0.5], np.full((2, 2), 0.5), emissions.Normal([1.0, 1.0], 2.0))
     with pytest.warns(UserWarning, match="nothing tells them apart"):

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import linalg, stats
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
@@ -39,6 +40,13 @@ def test_a_large_fit_has_the_log_likelihood_of_its_model(tol):
     assert fit.model.emission.mean.dtype == np.float32
     assert fit.log_likelihood == pytest.approx(stats.norm.logpdf(y, mean, scale).sum(), abs=0.01)
     assert np.all(abs(mean - y.mean(0, float)) < 0.05e-9 / len(y) ** 0.5)
+
+
+def test_adam_on_much_data_ends_in_float64():
+    y = np.random.default_rng(0).normal(1, 2, 70_000)
+    fit = jh.fit_gradient(alone(emissions.Normal([0.0], 1.0)), y, optax.adam(0.1))
+    best = stats.norm.logpdf(y, y.mean(), y.std()).sum()
+    assert fit.converged and fit.log_likelihood == pytest.approx(best, abs=0.01)
 
 
 def test_slow_em_on_much_data_is_not_stopped_early():

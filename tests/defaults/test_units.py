@@ -115,6 +115,23 @@ def test_amounts(power):
     np.testing.assert_allclose(found.model.emission.shape, expected.model.emission.shape, 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("family", "draw", "error"),
+    [
+        (emissions.Poisson, lambda rng: rng.poisson(1e10, STEPS), 1e5),
+        (emissions.NegativeBinomial, lambda rng: rng.negative_binomial(4, 4e-8, STEPS), 5e7),
+    ],
+)
+def test_large_counts(family, draw, error):
+    y = draw(np.random.default_rng(0))
+    fit = jh.fit(y, family, 1, KEY)
+    name = "rate" if family is emissions.Poisson else "mean"
+    near(getattr(fit.model.emission, name), y.mean(), error / STEPS**0.5)
+    assert getattr(fit.standard_errors().emission, name)[0] == pytest.approx(
+        error / STEPS**0.5, 0.1
+    )
+
+
 CURVED = np.c_[U, U * U]
 WITH_COVARIATES = {
     "regression": (emissions.Regression, 4 * STATES + CURVED @ [1, -2] + NOISE[:, 0]),
@@ -228,6 +245,15 @@ def test_state_space_fits_from_a_start_that_ignores_the_units(name, scale, origi
     variance = np.float64(found.model.dynamics.covariance) / scale**2
     near(variance, float(expected.model.dynamics.covariance), errors)
     assert found.standard_errors().dynamics.covariance / scale**2 == pytest.approx(errors, 0.02)
+
+
+def test_columns_in_different_units_that_share_a_state():
+    y = np.c_[WALK, WALK - 2 * NOISE[:, 0] * (U > 0)] + 100
+    shared = observations.Normal([1, 1], [0, 0], loading=[[1], [0.5]])
+    start = jh.StateSpaceModel(dynamics.LinearGaussian(0.5, 1.0), shared)
+    expected, found = (jh.fit_gradient(start, y * np.array([s])) for s in ([1, 1], [1e-9, 1e6]))
+    total = found.log_likelihood + STEPS * np.log(1e-3)
+    assert found.converged and total == pytest.approx(expected.log_likelihood, abs=0.01)
 
 
 @units

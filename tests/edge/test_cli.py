@@ -84,6 +84,25 @@ def test_fit_then_decode_keeps_the_order_of_the_rows():
     assert run("decode out/model.npz data.csv").equals(fitted)
 
 
+def test_a_summary_gives_no_bound_where_there_is_none():
+    jh.save(jh.StateSpaceModel(jh.dynamics.RandomWalk(0.1), jh.observations.Poisson()), "model.npz")
+    pd.DataFrame({"count": [1, 0, 3, 2]}).to_csv("data.csv", index=False)
+    run("decode model.npz data.csv")
+    summary = Path("out/summary.txt").read_text("utf-8")
+    assert "the tolerance was met" in summary and "at most" not in summary
+
+
+def test_a_family_for_each_column(capsys):
+    rng, states = np.random.default_rng(0), np.arange(120) // 20 % 2
+    columns = {"count": rng.poisson(1 + 9 * states), "level": rng.normal(9.0 * states)}
+    pd.DataFrame(columns).to_csv("data.csv", index=False)
+    line = "fit data.csv --column count --column level --family poisson --family normal"
+    assert run(line)["state"].tolist() == states.tolist()
+    parts = jh.load("out/model.npz").emission.parts
+    assert [type(part) for part in parts] == [jh.emissions.Poisson, jh.emissions.Normal]
+    assert "one for each" in refusal(f"{line} --family gamma --out other", capsys)
+
+
 def test_covariates_reach_the_fit_and_are_remembered(data_folder):
     path = data_folder / "nile.csv"
     pd.read_csv(path).eval("dam = year > 1898").to_csv("data.csv")
