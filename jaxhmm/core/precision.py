@@ -10,7 +10,6 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -89,7 +88,9 @@ def fitted(model: PyTree, condition: float, steps: int) -> PyTree:
     # Rounding must stay far below the standard errors, which shrink as the data grows.
     if in_float32() and not condition <= min(WELL_CONDITIONED, 3e5 / steps**0.5):
         return on_host(model)
-    return jax.tree.map(lambda x: to_device(x) if eqx.is_inexact_array(x) else x, model)
+    return jax.tree.map(
+        lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, narrowed(model)
+    )
 
 
 def stored(values: AnyArray, condition: float) -> Any:
@@ -140,14 +141,19 @@ def data_condition(values: Float[AnyArray, "N D"]) -> float:
 
 
 def check_resolution(values: Float[AnyArray, "N D"] | None, name: str) -> None:
-    """Refuses known data that a transformation in float32 would round beyond recognition."""
+    """Refuses known data that a transformation in float32 would round beyond recognition.
+
+    The observations, y, are judged against their noise, and covariates against their spread.
+    """
     if not isinstance(values, np.ndarray) or float_dtype() in (values.dtype, np.float64):
         return
     values = values.reshape(len(values), math.prod(values.shape[1:]))
     sample = sample_rows(values, 256)
     with np.errstate(over="ignore", invalid="ignore"):
         rounding = column_medians(abs(sample.astype(float_dtype()) - sample), 0)
-    if np.any(rounding > _MOST_ROUNDING * _level_and_step(values)[1]):
+        deviations = abs(sample - column_medians(sample, 0)[None])
+    spread = column_medians(np.where(deviations > 0, deviations, np.nan), np.inf)
+    if np.any(rounding > _MOST_ROUNDING * (_level_and_step(values)[1] if name == "y" else spread)):
         raise ValueError(
             f"{name} varies too little about its offset for float32, which jit, vmap and grad "
             "work in. Centre it, make a plain call, or set jax_enable_x64."

@@ -33,7 +33,9 @@ class Sequences:
     max_length: int
 
     def __init__(self, padded: Any, lengths: Any = None) -> None:
-        padded = as_array(padded, "padded")
+        # A memory map is read where it lies. Any other array may be overwritten by its owner.
+        borrowed = type(padded) is np.ndarray and padded.flags.writeable and lengths is None
+        padded = as_array(padded.copy() if borrowed else padded, "padded")
         if padded.ndim < 2:
             raise ValueError(f"padded must have shape (sequences, steps, ...), not {padded.shape}.")
         count, self.max_length = padded.shape[:2]

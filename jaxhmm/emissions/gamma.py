@@ -12,6 +12,7 @@ from jaxhmm.core import densities, devices, mapped
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.precision import condition_number, host_exp
 from jaxhmm.core.tails import gamma_cdf
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import (
     Block,
@@ -83,6 +84,7 @@ class Gamma(AbstractEntrywise):
         some, none = (densities.bernoulli_logit(v, self._zero_probability.logit) for v in (0, 1))
         return jnp.where(y == 0, none, some + amount)
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         first, second = jax.random.split(key)
         amount = jax.random.gamma(first, self.shape[states]) * (self.mean / self.shape)[states]

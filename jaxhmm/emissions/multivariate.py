@@ -13,6 +13,7 @@ from jaxhmm.core.arrays import einsum, finite_array, is_traced
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.parameters import Covariance
 from jaxhmm.core.precision import condition_number, host_exp, stored
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import (
     AbstractEmission,
@@ -39,6 +40,7 @@ class AbstractGaussian(AbstractEmission):
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
         return gaussian.log_density(y, self.centres(inputs), self._cholesky)
 
+    @compiled
     def sample(
         self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Float[Array, "T F"] | None = None
     ) -> Float[Array, "T *event"]:

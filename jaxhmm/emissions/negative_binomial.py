@@ -11,6 +11,7 @@ from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.tails import beta_cdf
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import per_state, pooled, ratio
 from jaxhmm.emissions.parameters import NonNegative
@@ -48,6 +49,7 @@ class NegativeBinomial(AbstractCounts):
     def log_prob(self, y: Array) -> Array:
         return densities.negative_binomial(y, self.mean, self.shape)
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         first, second = jax.random.split(key)
         shape = self.shape[states]

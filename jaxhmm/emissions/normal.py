@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.precision import condition_number, host_exp, stored
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state, pooled, ratio
@@ -50,6 +51,7 @@ class Normal(AbstractEntrywise):
     def log_prob(self, y: Array) -> Array:
         return densities.normal(y, self.mean, self.scale)
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         noise = jax.random.normal(key, (len(states), *self.event_shape), self.mean.dtype)
         return self.mean[states] + self._scales[states] * noise

@@ -12,6 +12,7 @@ from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.tails import gamma_cdf
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.base import (
     Block,
     Frozen,
@@ -99,6 +100,7 @@ class Poisson(AbstractCounts):
         careful = jax.checkpoint(lambda: AbstractCounts.log_density(self, y))  # pyright: ignore
         return jax.lax.cond(jnp.isnan(over_time(factorials)[0]), careful, textbook)
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         return draw_poisson(key, self.rate[states])
 

@@ -12,6 +12,7 @@ from jaxhmm.core.arrays import einsum
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.precision import condition_number, magnitudes, stored
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import numerical
 from jaxhmm.emissions.base import (
     AbstractEmission,
@@ -67,6 +68,7 @@ class PoissonRegression(AbstractEmission):
         valid: Any = densities.is_count(y.astype(np.float64))
         return [(valid, f"it must be {COUNT}; mark a missing entry with NaN")]
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         rates = self.moments(None if inputs is None else inputs.T)[0]
         counts = draw_poisson(key, rates[states, :, jnp.arange(len(states))])

@@ -3,15 +3,25 @@
 from typing import Any, Self
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace, to_device
+from jaxhmm.core.arrays import AnyArray, einsum, finite_array, is_traced, namespace, to_device
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.parameters import Anchor, Covariance
-from jaxhmm.core.precision import exact_namespace, magnitudes, stored
+from jaxhmm.core.precision import (
+    cast,
+    exact_namespace,
+    float64,
+    has_float64,
+    magnitudes,
+    on_host,
+    stored,
+)
 from jaxhmm.core.sequences import read_sequences
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
@@ -89,14 +99,12 @@ class Regression(AbstractGaussian):
         columns, features = self._slopes.shape[1:]
         if features % columns:
             raise ValueError(f"{features} inputs cannot be the lags of {columns} columns.")
-        first = jnp.zeros(features) if start is None else jnp.asarray(start, float)
-        shocks = self.sample(key, states, jnp.zeros((len(states), features)))
-
-        def step(past: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            y = now[1].ravel() + einsum("df,f->d", self._slopes[now[0]], past)
-            return jnp.concatenate([y, past])[:features], y
-
-        return jax.lax.scan(step, first, (jnp.asarray(states), shocks))[1].reshape(shocks.shape)
+        first = np.zeros(features) if start is None else namespace(start).asarray(start, float)
+        states = namespace(states).asarray(states)
+        if is_traced(self, key, states, first) or not has_float64(self):
+            return cast(self)._feed_back(key, states, first)
+        with jax.core.eval_context(), float64():
+            return on_host(cast(self)._feed_back(key, states, first))
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
         centres, centred = self.centres(inputs), self._centred(inputs)
@@ -156,6 +164,16 @@ class Regression(AbstractGaussian):
         distance = xp.asarray(x)[None] - xp.asarray(self._origin.value)
         effects = xp.sum(xp.asarray(self._slopes) * distance[:, None], -1)
         return xp.asarray(self._intercept) + effects.reshape(self._intercept.shape)
+
+    @compiled
+    def _feed_back(self, key: PRNGKeyArray, states: Any, first: Any) -> Float[Array, "T *event"]:
+        shocks = self.sample(key, states, jnp.zeros((len(states), len(first))))
+
+        def step(past: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            y = now[1].ravel() + einsum("df,f->d", self._slopes[now[0]], past)
+            return jnp.concatenate([y, past])[: len(first)], y
+
+        return jax.lax.scan(step, first, (states, shocks))[1].reshape(shocks.shape)
 
     def _centred(self, inputs: Inputs) -> Float[Array, "K F T"]:
         return require_inputs(inputs, self.coefficients)[None] - self._origin.value[..., None]

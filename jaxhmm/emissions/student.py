@@ -11,6 +11,7 @@ from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.precision import condition_number, host_exp, stored
 from jaxhmm.core.tails import beta_cdf
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
@@ -54,6 +55,7 @@ class StudentT(AbstractEntrywise):
     def log_prob(self, y: Array) -> Array:
         return densities.student_t(y, self.location, self.scale, self.df)
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         df = self.df[states]
         return self.location[states] + self.scale[states] * jax.random.t(key, df, df.shape)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.precision import condition_number, exact_namespace, host_exp, stored
+from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
 from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, ratio
@@ -58,6 +59,7 @@ class VonMises(AbstractEntrywise):
     def log_prob(self, y: Array) -> Array:
         return densities.von_mises(y, self._mean, self.concentration)
 
+    @compiled
     def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
         # Rejection from a wrapped Cauchy law (Best and Fisher, 1979), in half-angle tangents.
         kappa = self.concentration[states]

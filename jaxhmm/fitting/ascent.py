@@ -182,7 +182,7 @@ def _outlook(
         slope = jax.tree.map(lambda x, unit: -x * loss.size / unit, found.slope, loss.units)
         return float(found.best[0]), slope
 
-    if 0 < coordinates.size <= _MOST_CHECKED:
+    if 0 < coordinates.size <= _MOST_CHECKED and float_dtype() == np.float64:
         return look_ahead(evaluate, coordinates, tol, goal.alone)
     # A natural step has an information of at most about one for each step of the data.
     least = np.sum(coordinates.slope(evaluate(model)[1]) ** 2) / (2 * goal.size)

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -87,7 +88,8 @@ def _twins(task: Task, hmm: HMM) -> set[tuple[int, int]]:
         if np.allclose(keys[pair[0]], keys[pair[1]], rtol=1e-12, atol=0):
             swap = np.arange(len(keys))
             swap[list(pair)] = pair[::-1]
-            leaves = map(jax.tree.leaves, (hmm.emission, hmm.emission.reorder(swap)))
+            both = eqx.filter((hmm.emission, hmm.emission.reorder(swap)), eqx.is_inexact_array)
+            leaves = map(jax.tree.leaves, both)
             if all(np.allclose(a, b, rtol=1e-12, atol=0) for a, b in zip(*leaves, strict=True)):
                 pairs.add(tuple(sorted(pair)))
     return pairs

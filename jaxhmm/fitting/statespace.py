@@ -115,7 +115,8 @@ def _fit(
 
     def identity() -> tuple:
         code = marginal.model_program(model, problem, log_prior), goal.optimizer_program(model)
-        return given, problem.rows, prior, sorted(frozen), method, max_steps, tol, single, code
+        settings = sorted(frozen), method, max_steps, tol, single
+        return given, problem.shared, problem.rows, prior, settings, code
 
     with Run(progress, checkpoint, identity) as run:
         # Where the dynamics are not normal, Laplace's value jumps from one mode to another.

@@ -65,6 +65,8 @@ class Scores(AbstractScores):
 
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
         scores = self.emission.log_density(columns["y"], columns.get("inputs"))
+        # The user's family may insist on float32, even where the call has turned to float64.
+        scores = scores.astype(columns["y"].dtype)
         if "labels" not in columns:
             return scores
         labels = columns["labels"]

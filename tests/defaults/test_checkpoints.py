@@ -57,6 +57,7 @@ RUNS = {
     "trials": lambda n, **o: (
         jh.fit_em(jh.HMM([1.0], [[1.0]], emissions.Binomial([0.5], 2 + n)), Y, **o).history
     ),
+    "observed trials": lambda n, **o: path(observations.Binomial(2 + n * np.eye(100)[50]), **o),
     "own emission": lambda n, **o: jh.fit_em(own_emission(2 + 2 * n), Y, **o).history,
     "key": lambda n, **o: jh.fit(Y, emissions.Poisson, 1, jax.random.key(n), **o).history,
     "optimiser": lambda n, **o: gradients(COUNTS, 0.1 + n, **o),

@@ -75,6 +75,22 @@ def test_one_far_value_does_not_hide_a_large_offset():
         jax.grad(lambda hmm: hmm.log_likelihood(y))(hmm)
 
 
+def test_a_model_with_float64_parameters_is_a_model_like_any_other():
+    regression = emissions.Regression([1e8 + 0.1], [[0.5]], [1.0])
+    series = regression.simulate(KEY, np.zeros(2000, int), start=[2e8])
+    assert np.std(series[1:] - 1e8 - 0.5 * series[:-1]) == pytest.approx(1, 0.05)
+    hmm, y = (
+        jh.HMM(*STICKY, emissions.Normal([2000.1, 2003.1], 1.0)),
+        np.array([2000.0, 2003, 2004]),
+    )
+    model = jh.StateSpaceModel(dynamics.LinearGaussian(0.5, 1.0), observations.Normal(1.0, 2000.1))
+    assert hmm.emission.mean.dtype == model.observation.offset.dtype == np.float64
+    for call in (hmm.log_likelihood, lambda y: jh.map_path(model, y, 1e-3).path):
+        np.testing.assert_allclose(jax.jit(call)(y), call(y), atol=1e-3)
+    draws = jax.jit(lambda states: hmm.emission.sample(KEY, states))(np.ones(2000, int))
+    assert np.mean(draws) == pytest.approx(2003.1, abs=0.1)
+
+
 def test_a_fill_value_is_unlikely_and_not_impossible():
     hmm = jh.HMM(*STICKY, emissions.Normal([0, 3], [1.0, 1.1]))
     found = hmm.smooth([0, 9.96921e36, 0])

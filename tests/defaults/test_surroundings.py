@@ -50,6 +50,13 @@ def test_a_forecast_does_not_read_its_argument_later():
     np.testing.assert_array_equal(found, expected)
 
 
+def test_sequences_keep_their_own_copy():
+    padded = np.ones((2, 3))
+    batch = jh.Sequences(padded)
+    padded[:] = 0
+    assert batch.values.all()
+
+
 def test_columns_that_hold_sequences():
     parts = [[0.0, 1.0, 3.0], [2.0, 4.0]]
     table = pd.DataFrame({"id": [7, 7, 7, 9, 9], "y": [*parts[0], *parts[1]]})

@@ -198,7 +198,16 @@ def _identity(model: StateSpaceModel, problem: Problem, request: _Request) -> tu
     x = np.zeros((len(rows.position), problem.dim), float_dtype())
     code = program(one_step, solver.prepare(problem), problem.shared, rows, x)
     layout = request.windows, request.memory, len(devices.workers(request.mesh))
-    return model, problem.rows, solver, request.init, request.limits.tol, layout, code
+    return (
+        model,
+        problem.shared,
+        problem.rows,
+        solver,
+        request.init,
+        request.limits.tol,
+        layout,
+        code,
+    )
 
 
 def _scratch_like(out: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ class Normal(AbstractLinked):
 
     _scale: Positive = eqx.field(kw_only=True)
     entrywise: ClassVar[tuple[str, ...]] = ("scale",)
+    stand_in: ClassVar[float] = 0.0
 
     def __init__(
         self, scale: Any, offset: Any = None, loading: Any = None, weights: Any = None
@@ -78,6 +79,7 @@ class Poisson(AbstractLinked):
     """
 
     gentle: ClassVar[bool] = True
+    stand_in: ClassVar[float] = 0.0
 
     def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
         return densities.poisson_log(y, eta)
@@ -104,6 +106,7 @@ class Bernoulli(AbstractLinked):
     """
 
     gentle: ClassVar[bool] = True
+    stand_in: ClassVar[float] = 0.0
 
     def log_density(self, eta: Entries, y: Entries, *tables: Array) -> Entries:
         return densities.bernoulli_logit(y, eta)
@@ -132,6 +135,7 @@ class Binomial(AbstractLinked):
     _trials: Known = eqx.field(kw_only=True)
     entrywise: ClassVar[tuple[str, ...]] = ("trials",)
     gentle: ClassVar[bool] = True
+    stand_in: ClassVar[float] = 0.0
 
     def __init__(
         self, trials: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
@@ -172,6 +176,7 @@ class NegativeBinomial(AbstractLinked):
     _shape: Positive = eqx.field(kw_only=True)
     entrywise: ClassVar[tuple[str, ...]] = ("shape",)
     gentle: ClassVar[bool] = True
+    stand_in: ClassVar[float] = 0.0
 
     def __init__(
         self, shape: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None

@@ -29,6 +29,8 @@ class AbstractLinked(AbstractObservation):
         weights: (p,) or (N, p), the coefficients of the covariates given as `inputs=`.
         gentle: a promise that the third derivative in η never exceeds the second in size, as under
             the log and logit links. Newton's method then skips most of its line searches.
+        stand_in: a value in the support, which the family sees in place of a missing entry. By
+            default it sees another entry of the same column.
     """
 
     # Type checkers take these for the constructor of any family that has none of its own.
@@ -37,6 +39,7 @@ class AbstractLinked(AbstractObservation):
     weights: Any = None
     entrywise: ClassVar[tuple[str, ...]] = ()
     gentle: ClassVar[bool] = False
+    stand_in: ClassVar[float | None] = None
 
     def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
         given = (
@@ -176,9 +179,8 @@ class AbstractLinked(AbstractObservation):
     def _arguments(self, x: Path, data: Data) -> tuple[Any, ...]:
         tables = (data.tables[name] for name in self.entrywise)
         eta = self.predictor(x, data)
-        if self.gentle or self.quadratic:
-            return eta, _observed(data, data.y), *tables
-        # The user's own family may have no density at 0, so it sees another entry of the column.
+        if self.stand_in is not None:
+            return eta, jnp.where(jnp.isnan(data.y), self.stand_in, data.y), *tables
         seen = ~jnp.isnan(data.y)
         fill = jax.vmap(matrices.stand_in, 1, 1)
         eta, y, *tables = (

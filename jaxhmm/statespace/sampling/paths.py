@@ -115,7 +115,18 @@ def sample_paths(
     times, after = schedule(before, num_steps, keep.every if keep else 1)
     file, mode = None, None
     if checkpoint is not None:
-        run = model, problem.rows, seeds, sampler, init, earlier, times, windows, memory
+        run = (
+            model,
+            problem.shared,
+            problem.rows,
+            seeds,
+            sampler,
+            init,
+            earlier,
+            times,
+            windows,
+            memory,
+        )
         code = _program(problem, sampler, keep, prepared=earlier is not None)
         file = Checkpoint(checkpoint, (*run, num_chains, getattr(mesh, "size", 1), code))
     store = Store(out, problem.steps, reuse=file is not None and file.found)
