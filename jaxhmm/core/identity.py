@@ -3,13 +3,14 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal, subjaxprs
 from jaxtyping import PyTree
 
 from jaxhmm.core import mapped
@@ -38,15 +39,26 @@ def fingerprint(run: PyTree) -> bytes:
 
 
 def program(function: Callable, *arguments: PyTree) -> str:
-    """The text of the traced `function`, which holds every value that it closes over."""
+    """The text of the traced `function`, and a hash of the values that it closes over."""
     arrays, rest = eqx.partition(arguments, eqx.is_array)
 
     def run(arrays: PyTree) -> list[Any]:
         return jax.tree.leaves(eqx.filter(function(*eqx.combine(arrays, rest)), eqx.is_array))
 
-    text = jax.jit(run).lower(arrays).as_text()
+    traced = jax.jit(run).trace(arrays)
+    text = traced.lower().as_text() + fingerprint(list(_constants(traced.jaxpr))).hex()
     # What a call back to Python returns is not in the text, so no two such runs are the same.
     return uuid.uuid4().hex if re.search(r"python_\w+_callback\(.*-> \(?tensor", text) else text
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    """The values in a jaxpr. From JAX 0.12 the large ones are left out of the program's text."""
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    literals = [atom.val for atom in atoms if isinstance(atom, Literal)]
+    for value in *getattr(jaxpr, "consts", ()), *literals:
+        yield value if isinstance(value, jax.Array) else np.asarray(value)
+    for inner in subjaxprs(jaxpr):
+        yield from _constants(inner)
 
 
 def _text(value: Any) -> bytes:

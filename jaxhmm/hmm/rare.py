@@ -4,27 +4,27 @@ import math
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.special import softmax
 
 from jaxhmm.core.devices import take_rows
-from jaxhmm.core.names import holding
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.emissions.base import replace, scores_on_host
-from jaxhmm.hmm.baum_welch import raised
+from jaxhmm.emissions.base import scores_on_host
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.starts import SAMPLE, Estimator
+from jaxhmm.hmm.starts import SAMPLE, Estimator, start_from
 
 _MOST_STRETCHES, _MOST_STARTS = 4, 32
 # The scores of so many steps times states are held at once.
 _CHUNK = 2**20
 # What a step's score must stray by, in standard deviations, before it counts toward a stretch.
-_ALLOWANCE = 0.5
+# A density is bounded above, so a better fit cannot stray as far as a worse one.
+_WORSE, _BETTER = 0.5, 0.25
 
 
 def unusual_stretches(
     emission: AbstractEmission, data: dict[str, Sequences], sample: dict[str, np.ndarray]
 ) -> list[range]:
-    """Runs of rows that fit far worse, or far better, than their likeliest states' rows do.
+    """Runs of rows that fit far worse, or far better, than is usual in their likely states.
 
     It is Page's CUSUM test on the log-densities, standardised as in the `sample`.
     """
@@ -32,19 +32,20 @@ def unusual_stretches(
     usual = _scores(
         emission, sample, np.arange(0, len(sample["y"]), len(sample["y"]) // SAMPLE or 1)
     )
-    best, state = usual.max(0), usual.argmax(0)
-    own = [best[(state == k) & np.isfinite(best)] for k in range(size)]
-    mean, std = (np.array([f(x) if len(x) else 0 for x in own]) for f in (np.mean, np.std))
+    usual, shares = _shared_out(usual)
+    shares /= shares.sum(1, keepdims=True).clip(1e-300)
+    mean = np.sum(shares * usual, 1, keepdims=True)
+    std = np.sum(shares * (usual - mean) ** 2, 1, keepdims=True) ** 0.5
     # A state whose rows all score alike still needs a unit.
     std, found = np.maximum(std, 0.5), []
     values, length = {name: part.values for name, part in data.items()}, max(_CHUNK // size, SAMPLE)
     for start in range(0, steps, length):
-        scores = _scores(emission, values, np.arange(start, min(start + length, steps)))
-        state = scores.argmax(0)
-        misfit = np.nan_to_num((mean[state] - scores.max(0)) / std[state], posinf=1e6)
-        for sign in (1, -1):
+        rows = np.arange(start, min(start + length, steps))
+        scores, shares = _shared_out(_scores(emission, values, rows))
+        misfit = np.sum(shares * (mean - scores) / std, 0)
+        for sign, allowance in ((1, _WORSE), (-1, _BETTER)):
             # Chance alone reaches about twice the logarithm of the length.
-            runs = _excursions(np.clip(sign * misfit, -1e6, 1e6) - _ALLOWANCE, 3 * math.log(steps))
+            runs = _excursions(np.clip(sign * misfit, -1e6, 1e6) - allowance, 3 * math.log(steps))
             found += [(height, range(start + low, start + high)) for height, low, high in runs]
     found.sort(key=lambda pair: -pair[0])
     return [rows for _, rows in found[:_MOST_STRETCHES]]
@@ -65,8 +66,8 @@ def reseeded(hmm: HMM, stretches: list[Int[np.ndarray, " rows"]], estimate: Esti
             weights = np.eye(size)[owners] + 0.2 / len(rows)
             weights[: len(seeds)] = np.eye(size)[state]
             emission = estimate(hmm.emission, np.append(seeds, rows[len(seeds) :]), weights)
-            start = replace(raised(hmm, 0.1, 1e-3), emission=emission)
-            found.append(holding(estimate.frozen, hmm, start))
+            # The old transition may send the other states through the one that has left them.
+            found.append(start_from(hmm, emission, 0.95, estimate.frozen))
     return found
 
 
@@ -77,6 +78,15 @@ def _scores(emission: AbstractEmission, data: dict, rows: np.ndarray) -> Float[n
     return np.where(
         np.isnan(y).all(1, keepdims=True).T, np.nan, scores_on_host(emission, y, inputs)
     )
+
+
+def _shared_out(scores: Float[np.ndarray, "K N"]) -> tuple[np.ndarray, np.ndarray]:
+    """Finite scores, and each state's share of each row. Nobody shares a row that was not seen.
+
+    Giving a row to its likeliest state alone would hide the tails of states that overlap.
+    """
+    finite = np.nan_to_num(scores).clip(-1e30, 1e30)
+    return finite, softmax(finite, 0) * ~np.isnan(scores).all(0)
 
 
 def _excursions(terms: Float[np.ndarray, " N"], least: float) -> list[tuple]:

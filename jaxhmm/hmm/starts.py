@@ -93,9 +93,14 @@ def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Ite
         weights = np.eye(size)[nearest] + 0.2 / len(rows) * ~wild[rows, None]
         emission = estimate(template, rows, weights)
         stay = 1 - 1 / (2 * span) if span > 1 else (0.0, 0.8)[index % 4 // 2]
-        logits = np.log(stay * np.eye(size) + (1 - stay) / size)
-        start = eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
-        yield holding(frozen, hmm, start)
+        yield start_from(hmm, emission, stay, frozen)
+
+
+def start_from(hmm: HMM, emission: AbstractEmission, stay: float, frozen: frozenset[str]) -> HMM:
+    """`hmm` with this emission, and a chain that stays by the chance `stay` or moves anywhere."""
+    logits = np.log(stay * np.eye(hmm.num_states) + (1 - stay) / hmm.num_states)
+    start = eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
+    return holding(frozen, hmm, start)
 
 
 def in_order(hmm: HMM, like: HMM | None = None) -> HMM:

@@ -91,7 +91,9 @@ def test_an_outcome_that_occurs_once(name, long_data):
     assert fit.converged and np.mean(fit.model.viterbi(y).states == states) > 0.98
 
 
-@pytest.mark.parametrize(("mean", "scale", "length"), [(-4, 1, 12), (3, 1, 40), (0, 0.02, 200)])
+@pytest.mark.parametrize(
+    ("mean", "scale", "length"), [(-4, 1, 12), (3, 1, 40), (0, 0.02, 200), (6, 0.1, 100)]
+)
 def test_a_rare_state_is_found(mean, scale, length, long_data):
     rng, states = long_data
     y = rng.normal(6.0 * states)

@@ -116,20 +116,20 @@ def test_amounts(power):
 
 
 @pytest.mark.parametrize(
-    ("family", "draw", "error"),
+    ("family", "draw"),
     [
-        (emissions.Poisson, lambda rng: rng.poisson(1e10, STEPS), 1e5),
-        (emissions.NegativeBinomial, lambda rng: rng.negative_binomial(4, 4e-8, STEPS), 5e7),
+        (emissions.Poisson, lambda rng: rng.poisson(1e10, STEPS)),
+        (emissions.NegativeBinomial, lambda rng: rng.negative_binomial(4, 4e-8, STEPS)),
     ],
 )
-def test_large_counts(family, draw, error):
+def test_large_counts(family, draw):
     y = draw(np.random.default_rng(0))
-    fit = jh.fit(y, family, 1, KEY)
-    name = "rate" if family is emissions.Poisson else "mean"
-    near(getattr(fit.model.emission, name), y.mean(), error / STEPS**0.5)
-    assert getattr(fit.standard_errors().emission, name)[0] == pytest.approx(
-        error / STEPS**0.5, 0.1
-    )
+    name, shape = "rate", np.inf
+    if family is emissions.NegativeBinomial:
+        name, shape = "mean", stats.gamma.fit(y, floc=0)[0]  # Such large counts are gamma variates.
+    fit, error = jh.fit(y, family, 1, KEY), np.sqrt((y.mean() + y.mean() ** 2 / shape) / STEPS)
+    near(getattr(fit.model.emission, name), y.mean(), error)
+    assert getattr(fit.standard_errors().emission, name)[0] == pytest.approx(error, 0.02)
 
 
 CURVED = np.c_[U, U * U]
