@@ -22,7 +22,7 @@ from jaxhmm.cli.output import FILES, Report, check_folder, write_report
 app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Markov models in JAX.")
 
 # What the library's messages call for, in the words of the command line.
-_HINTS = {"jax_enable_x64": "--float64, or float64 = true", "inputs=": "--input, or input = [...]"}
+_HINTS = {"inputs=": "--input, or input = [...]"}
 
 DataFile = Annotated[Path, Argument(help="A CSV or .npy file, with time down the rows.")]
 Out = Annotated[Path, Option(help="The folder for the results.")]

@@ -18,6 +18,7 @@ from jaxtyping import Float, PyTree
 
 from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, to_device
 from jaxhmm.core.buckets import stays_on_device
+from jaxhmm.core.constants import cache_by_precision
 from jaxhmm.core.devices import sample_rows
 
 # Up to this condition number, float32 rounds by less than 1e-4 of the noise.
@@ -28,6 +29,8 @@ TOLERANCE = 1e-4
 _SAFE_SCALE = 1e14
 # Under a transformation, data is refused if rounding would change it by this share of its noise.
 _MOST_ROUNDING = 0.02
+
+cache_by_precision()
 
 
 def in_float32() -> bool:

@@ -180,3 +180,26 @@ def test_dynamics_that_are_not_defined_at_zero():
     found = jh.map_path(model, y)
     slopes = jax.grad(lambda model, x: model.energy(x, y), (0, 1))(model, found.path)
     assert found.converged and finite(slopes) and abs(slopes[1]).max() < 1e-3
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_closure_over_a_numpy_array_serves_in_both_precisions(order):
+    y, loading = np.random.default_rng(0).normal(size=(50, 2)), np.array([1.1, 2.0])
+    moves = dynamics.LinearGaussian([0.9, 0.9], 0.19)
+    own = observations.Custom(lambda x, y: -jnp.sum((y - x * loading) ** 2) / 2)
+    expected = jh.laplace(
+        jh.StateSpaceModel(moves, observations.Normal(1.0, loading=np.diag(loading))), y
+    ).mean
+    calls = [lambda m: jh.map_path(m, y).path, lambda m: jh.laplace(m, y).mean]
+    for call in calls[::order]:
+        np.testing.assert_allclose(call(jh.StateSpaceModel(moves, own)), expected, atol=1e-3)
+
+
+def test_data_that_a_jitted_function_has_closed_over_is_not_rounded():
+    y = 1e9 + np.random.default_rng(0).normal(size=(64, 1))
+    shifted = jax.jit(lambda x: x + y)
+    shifted(0.0)
+    fit = jh.fit(y, emissions.Normal, 1, jax.random.key(0))
+    assert fit.model.emission.scale[0] == pytest.approx(y.std(), 1e-4)
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(shifted(0.0), y)
