@@ -8,14 +8,13 @@ import numpy as np
 
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.fitting.discrete import Task
+from jaxhmm.fitting.notes import NEVER, troubled_states
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import History, Run, block_size
 from jaxhmm.hmm.baum_welch import Climb, begin
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
 
-# A state with fewer expected visits or departures than this has none.
-_NEVER = 1e-3
 # A lead in log-likelihood that does not make one fit better than another.
 NEGLIGIBLE = 1e-3
 
@@ -43,7 +42,7 @@ class Runner(NamedTuple):
     def standing(self, bonus: float = 0) -> tuple[bool, int, bool, float]:
         """Higher is better. A collapsed state has a high likelihood, and no meaning."""
         climb = self.climb
-        used = bool(climb.visits.min() > _NEVER)
+        used = bool(climb.visits.min() > NEVER)
         return not climb.failed, -int(climb.collapsed.sum()), used, float(climb.value) + bonus
 
     def suited_float32(self, task: Task) -> bool:
@@ -82,23 +81,7 @@ def conclude(task: Task, runner: Runner, notes: Sequence[str] = ()) -> Fit:
     climb, hmm = runner.climb, runner.model(task)
     if climb.failed:
         task.refuse(float(climb.log_likelihood), task.rules.model(climb.image))
-    empty = climb.visits < _NEVER
-    unknown = (climb.departures < _NEVER) & ~empty & ("transition" not in task.frozen)
-    troubles = {
-        "explain none of the data, so their parameters are not estimates. Try fewer states, or "
-        "another start": empty,
-        "are never left in the data, so their rows of the transition are not estimates": unknown
-        & (hmm.num_states > 1),
-        "have collapsed onto repeated values or a degenerate direction, where the likelihood is "
-        "unbounded, and their spread is held at a floor. Mark stuck readings as NaN, drop "
-        "duplicated columns, use fewer states, or pass prior=": climb.collapsed & ~empty,
-    }
-    about_states = (
-        f"The states {np.flatnonzero(states).tolist()} {trouble}."
-        for trouble, states in troubles.items()
-        if states.any()
-    )
     exact = float(climb.log_likelihood) if climb.value.dtype == float_dtype() else None
     results = exact, bool(climb.converged), runner.history.values, int(climb.observed)
-    collapsed = bool(np.any(climb.collapsed & ~empty))
-    return task.finish(hmm, *results, (*about_states, *notes), collapsed)
+    collapsed = bool(np.any(climb.collapsed & (climb.visits >= NEVER)))
+    return task.finish(hmm, *results, (*troubled_states(climb, task.frozen), *notes), collapsed)

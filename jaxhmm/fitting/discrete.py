@@ -1,7 +1,6 @@
 """What the fits of an HMM share: reading the problem, and turning a result into a `Fit`."""
 
 import dataclasses
-import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,14 +19,13 @@ from jaxhmm.core import precision
 from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.devices import count_devices, require_memory, sample_rows
 from jaxhmm.core.identity import program
-from jaxhmm.core.names import leaf_names
-from jaxhmm.core.parameters import AbstractParameter, Probabilities
+from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.base import replace
 from jaxhmm.emissions.gaussian import resolution_floor
-from jaxhmm.emissions.parameters import FAR, Chance, NonNegative
 from jaxhmm.fitting import freedom, uncertainty
+from jaxhmm.fitting.notes import unseen_outcomes
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import require_known, retained
 from jaxhmm.fitting.standardisation import Standardisation, composed, standardise
@@ -227,7 +225,7 @@ class Task:
             int(observed),
             self.frozen,
         )
-        notes = (*notes, *_unseen(self.start, hmm))
+        notes = (*notes, *unseen_outcomes(self.start, hmm))
         return Fit(model, *summary, errors, notes, collapsed, _obstacle=obstacle)
 
     @cached_property
@@ -274,28 +272,3 @@ def _pull_back(hmm: HMM, slope: Any, prior: Any, stationary: bool) -> HMM:
 
     (_, value), pull_back = eqx.filter_vjp(forward, hmm)
     return pull_back((slope, 1 + 0 * value))[0]
-
-
-def _unseen(start: HMM, fitted: HMM) -> list[str]:
-    """Notes on the outcomes that the fit has made impossible in every state."""
-
-    bounded = Probabilities, NonNegative, Chance
-
-    def impossible(hmm: HMM) -> list[np.ndarray]:
-        parts = jax.tree.leaves(hmm.emission, is_leaf=lambda x: isinstance(x, AbstractParameter))
-        logs = [part.raw if isinstance(part, bounded) else np.zeros(1) for part in parts]
-        return [(np.max(x, 0) < -FAR / 2) | (np.min(x, 0) > FAR / 2) for x in map(np.asarray, logs)]
-
-    notes = []
-    for name, old, new in zip(
-        leaf_names(fitted.emission), impossible(start), impossible(fitted), strict=True
-    ):
-        if np.any(new & ~old):
-            indices = reprlib.repr(np.flatnonzero(new & ~old).tolist())
-            place = f", at index {indices} of its last axis"
-            notes.append(
-                f"The data never shows an outcome that emission.{name} allowed{place * new.ndim}. "
-                "New data that does will have log-likelihood -inf; pass prior= to keep it finite. "
-                "Symbols are numbered from 0, as by jaxhmm.Labels."
-            )
-    return notes

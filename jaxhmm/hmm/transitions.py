@@ -132,13 +132,13 @@ class Logistic(AbstractTransition):
         return precision.condition_number(abs(np.asarray(self._coefficients)) @ sizes, 1)
 
     def rebased(self, basis: Basis) -> Self:
-        """The same law as a function of other covariates, with its baseline at their centre."""
+        # The same law as a function of other covariates, with its baseline at their centre.
         moved = self.about(basis.origin)
         slopes = basis.slopes(self._coefficients)
         return replace(moved, _coefficients=slopes, _origin=Anchor(basis.centre))
 
     def about(self, origin: Float[AnyArray, " F"] | None) -> Self:
-        """The same law, with its baseline at another origin."""
+        # The same law, with its baseline at another origin.
         xp = namespace(self, origin)
         old, new = (0 if x is None else xp.asarray(x) for x in (self.origin, origin))
         change = dot(self.with_diagonal(xp), new - old + xp.zeros(self._coefficients.shape[-1]))
@@ -146,7 +146,7 @@ class Logistic(AbstractTransition):
         return replace(self, _baseline=baseline, _origin=None if origin is None else Anchor(origin))
 
     def select(self, inputs: Any) -> Any:
-        """The rows of `inputs`, which has its columns first, that the transition reads."""
+        # The rows of `inputs`, which has its columns first, that the transition reads.
         if self.columns is not None:
             if not all(-len(inputs) <= column < len(inputs) for column in self.columns):
                 raise ValueError(
@@ -161,7 +161,7 @@ class Logistic(AbstractTransition):
         return inputs
 
     def regressors(self, inputs: Float[Array, "_ T"]) -> Float[Array, "F T"]:
-        """What the coefficients multiply."""
+        # What the coefficients multiply.
         inputs = self.select(inputs)
         if self.origin is None:
             return inputs
@@ -173,7 +173,7 @@ class Logistic(AbstractTransition):
         return logits - logsumexp(logits, 1, keepdims=True)
 
     def with_diagonal(self, xp: Any) -> Float[Array, "K K F"]:
-        """The coefficients, with zeros for staying."""
+        # The coefficients, with zeros for staying.
         size = self.num_states
         padded = xp.pad(xp.asarray(self._coefficients), ((0, 0), (0, 1), (0, 0)))
         source, target = np.indices((size, size))

@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array
 
 from jaxhmm.core import devices, mapped, precision
 from jaxhmm.core.arrays import float_dtype, is_traced, namespace
@@ -17,7 +16,6 @@ from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.checkpoint import Checkpoint
 from jaxhmm.core.identity import program
 from jaxhmm.core.iterate import Limits, Status
-from jaxhmm.core.notices import warn
 from jaxhmm.core.settings import entry_point
 from jaxhmm.core.windows import Windows
 from jaxhmm.statespace.energy.conditioning import needs_float64
@@ -25,54 +23,13 @@ from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.modes.result import MapPath, reported, rounded
 from jaxhmm.statespace.modes.search import AUTOMATIC, Search, choose_strategy
 from jaxhmm.statespace.solvers import AbstractSolver, Newton, Optimiser
 from jaxhmm.statespace.windows.decay import typical_spread
 from jaxhmm.statespace.windows.driver import Driver, require_room_on_host
 
 _PATIENCE = 6
-
-
-class MapPath(eqx.Module):
-    """The result of `map_path`.
-
-    Attributes:
-        path: shape (n, d), or `Sequences` for many trials. It is NumPy's float64 if rounding it to
-            float32 would exceed the tolerance.
-        converged: whether the error is within the tolerance.
-        error_bound: a proved bound on the Euclidean distance to the exact MAP path, over all steps
-            and trials, in the state's units. It is infinite where none is proved.
-        error: the root-mean-square error in the units of `tol`: the proved one if that meets the
-            tolerance, and otherwise an estimate that does not allow for the worst rounding.
-        steps: the solver's steps, in the window that took most.
-    """
-
-    path: Any
-    converged: Bool[Array, ""]
-    error_bound: Float[Array, ""]
-    error: Float[Array, ""]
-    steps: Int[Array, ""]
-    status: Int[Array, ""]
-
-    @property
-    def reason(self) -> str:
-        """Why the search stopped."""
-        return _REASONS[Status(int(self.status))]
-
-
-_REASONS = {
-    Status.CONVERGED: "the tolerance was met",
-    Status.RUNNING: "the windows ran once without exchange; more overlap would lower the error",
-    Status.STEP_LIMIT: "it reached max_steps; raise that, or use the default solver",
-    Status.STALLED: (
-        "the error stopped falling. Either tol is beyond the precision of the path, the solver's "
-        "step size is too large or too small, or the energy has no single minimum"
-    ),
-    Status.DIVERGED: (
-        "the path is no longer finite. Lower the solver's step size, or check that the model's "
-        "log-density is finite at init"
-    ),
-}
 
 
 @entry_point
@@ -133,7 +90,7 @@ def map_path(
         # A step size of the user's choosing would diverge in any precision.
         failures = (Status.STALLED, Status.DIVERGED)[: 1 + isinstance(method, Newton)]
         if int(found.status) not in failures or not precision.in_float32():
-            return _reported(found, tol)
+            return reported(found, tol)
         if file:
             file.found = False
     with precision.float64():
@@ -142,7 +99,7 @@ def map_path(
         found = _search(precision.cast(model), problem, precision.cast(request), room, file)
         path = found.path.values if problem.many else found.path
         spread = np.asarray(typical_spread(problem, path))
-    return _reported(_rounded(found, problem, spread, tol, out), tol)
+    return reported(rounded(found, problem, spread, tol, out), tol)
 
 
 class _Request(NamedTuple):
@@ -184,7 +141,7 @@ def _search(
     converged = status == Status.CONVERGED.value
     summary = (converged, loop.state.error_bound, loop.error, loop.steps, status)
     result = MapPath(given.as_given(path), *summary)
-    return _reported(result, limits.tol) if followed and not traced else result
+    return reported(result, limits.tol) if followed and not traced else result
 
 
 def _identity(model: StateSpaceModel, problem: Problem, request: _Request) -> tuple:
@@ -198,16 +155,8 @@ def _identity(model: StateSpaceModel, problem: Problem, request: _Request) -> tu
     x = np.zeros((len(rows.position), problem.dim), float_dtype())
     code = program(one_step, solver.prepare(problem), problem.shared, rows, x)
     layout = request.windows, request.memory, len(devices.workers(request.mesh))
-    return (
-        model,
-        problem.shared,
-        problem.rows,
-        solver,
-        request.init,
-        request.limits.tol,
-        layout,
-        code,
-    )
+    terms = request.init, request.limits.tol
+    return model, problem.shared, problem.rows, solver, terms, layout, code
 
 
 def _scratch_like(out: np.ndarray) -> np.ndarray:
@@ -217,50 +166,11 @@ def _scratch_like(out: np.ndarray) -> np.ndarray:
     return np.empty(out.shape)
 
 
-def _rounded(
-    found: MapPath, problem: Problem, spread: np.ndarray, tol: float, out: np.ndarray | None
-) -> MapPath:
-    """A float64 result in float32, if it still meets `tol` or `out` has no room for more."""
-    path = found.path.values if problem.many else found.path
-    if devices.spans_processes(path) or (out is not None and out.dtype == np.float64):
-        return found
-    path, squares = np.asanyarray(path), np.zeros(problem.dim)
-    for rows in mapped.blocks(path):
-        with np.errstate(over="ignore", invalid="ignore"):
-            squares += np.sum((path[rows].astype(np.float32) - path[rows]) ** 2, 0)
-    rounding = np.sqrt(np.mean(squares / spread**2) / len(path))
-    error, bound, status = (
-        found.error + rounding,
-        found.error_bound + squares.sum() ** 0.5,
-        found.status,
-    )
-    fine = error <= tol if found.converged else rounding <= (tol or precision.TOLERANCE)
-    if out is None and not fine:
-        return eqx.tree_at(lambda result: result.path, found, problem.as_given(path))
-    if out is not None:
-        mapped.copy_into(out, path)
-        status = status if fine else jax.numpy.int32(Status.STALLED)
-    path = problem.as_given(precision.narrowed(path) if out is None else out)
-    return MapPath(path, status == Status.CONVERGED.value, bound, error, found.steps, status)
-
-
 def _differentiable(problem: Problem, mode: Any) -> Array:
     """The MAP path `mode`, as a function of the problem's parameters and data."""
     size = bucket(problem.steps)
     window = Window.whole(problem.shared, problem.padded(size))
     return trim_rows(with_derivatives(window, pad_rows(mode, size, float_dtype())), problem.steps)
-
-
-def _reported(found: MapPath, tol: float) -> MapPath:
-    status, stop = Status(int(found.status)), f"map_path stopped after {found.steps} steps"
-    if status == Status.DIVERGED:
-        raise ValueError(f"{stop}: {found.reason}.")
-    if status in (Status.STEP_LIMIT, Status.STALLED):
-        warn(
-            f"{stop} with error {found.error:.2g}, above tol={tol:g}: {found.reason}.",
-            RuntimeWarning,
-        )
-    return found
 
 
 def _read_solver(solver: Any) -> AbstractSolver:

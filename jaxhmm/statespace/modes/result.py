@@ -1,0 +1,92 @@
+"""What `map_path` returns, in which precision, and what it says of a failure."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.core import devices, mapped, precision
+from jaxhmm.core.iterate import Status
+from jaxhmm.core.notices import warn
+from jaxhmm.statespace.energy.problem import Problem
+
+
+class MapPath(eqx.Module):
+    """The result of `map_path`.
+
+    Attributes:
+        path: shape (n, d), or `Sequences` for many trials. It is NumPy's float64 if rounding it to
+            float32 would exceed the tolerance.
+        converged: whether the error is within the tolerance.
+        error_bound: a proved bound on the Euclidean distance to the exact MAP path, over all steps
+            and trials, in the state's units. It is infinite where none is proved.
+        error: the root-mean-square error in the units of `tol`: the proved one if that meets the
+            tolerance, and otherwise an estimate that does not allow for the worst rounding.
+        steps: the solver's steps, in the window that took most.
+    """
+
+    path: Any
+    converged: Bool[Array, ""]
+    error_bound: Float[Array, ""]
+    error: Float[Array, ""]
+    steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+    @property
+    def reason(self) -> str:
+        """Why the search stopped."""
+        return _REASONS[Status(int(self.status))]
+
+
+_REASONS = {
+    Status.CONVERGED: "the tolerance was met",
+    Status.RUNNING: "the windows ran once without exchange; more overlap would lower the error",
+    Status.STEP_LIMIT: "it reached max_steps; raise that, or use the default solver",
+    Status.STALLED: (
+        "the error stopped falling. Either tol is beyond the precision of the path, the solver's "
+        "step size is too large or too small, or the energy has no single minimum"
+    ),
+    Status.DIVERGED: (
+        "the path is no longer finite. Lower the solver's step size, or check that the model's "
+        "log-density is finite at init"
+    ),
+}
+
+
+def rounded(
+    found: MapPath, problem: Problem, spread: np.ndarray, tol: float, out: np.ndarray | None
+) -> MapPath:
+    """A float64 result in float32, if it still meets `tol` or `out` has no room for more."""
+    path = found.path.values if problem.many else found.path
+    if devices.spans_processes(path) or (out is not None and out.dtype == np.float64):
+        return found
+    path, squares = np.asanyarray(path), np.zeros(problem.dim)
+    for rows in mapped.blocks(path):
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares += np.sum((path[rows].astype(np.float32) - path[rows]) ** 2, 0)
+    rounding = np.sqrt(np.mean(squares / spread**2) / len(path))
+    error, status = found.error + rounding, found.status
+    bound = found.error_bound + squares.sum() ** 0.5
+    fine = error <= tol if found.converged else rounding <= (tol or precision.TOLERANCE)
+    if out is None and not fine:
+        return eqx.tree_at(lambda result: result.path, found, problem.as_given(path))
+    if out is not None:
+        mapped.copy_into(out, path)
+        status = status if fine else jax.numpy.int32(Status.STALLED)
+    path = problem.as_given(precision.narrowed(path) if out is None else out)
+    return MapPath(path, status == Status.CONVERGED.value, bound, error, found.steps, status)
+
+
+def reported(found: MapPath, tol: float) -> MapPath:
+    """`found`, after an error or a warning if the search failed."""
+    status, stop = Status(int(found.status)), f"map_path stopped after {found.steps} steps"
+    if status == Status.DIVERGED:
+        raise ValueError(f"{stop}: {found.reason}.")
+    if status in (Status.STEP_LIMIT, Status.STALLED):
+        warn(
+            f"{stop} with error {found.error:.2g}, above tol={tol:g}: {found.reason}.",
+            RuntimeWarning,
+        )
+    return found
