@@ -28,8 +28,9 @@ def fit_hmm(
     table: Table, names: list[str], sizes: list[int], stationary: bool, key: PRNGKeyArray
 ) -> tuple[jh.HMM, list[str]]:
     """The fit of least BIC among those with `sizes` states."""
-    for name in (name for name in names if name not in FAMILIES):
-        raise ValueError(f"The family is {name!r}, but an HMM takes: {', '.join(FAMILIES)}.")
+    for name in names:
+        if name not in FAMILIES:
+            raise ValueError(f"The family is {name!r}, but an HMM takes: {', '.join(FAMILIES)}.")
     if len(names) not in (1, len(table.names)):
         raise ValueError(
             f"There are {len(names)} families for the columns {', '.join(table.names)}. Give one "

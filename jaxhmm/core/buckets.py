@@ -54,9 +54,7 @@ def trim_rows(values: Array, rows: int, start: int = 0) -> Array:
     """`values[start:rows]`. On the CPU this compiles nothing, and from row 0 it copies nothing."""
     if len(values) == rows and start == 0:
         return values
-    if stays_on_device(values):
-        return values[start:rows]
-    if isinstance(values, np.ndarray):
+    if stays_on_device(values) or isinstance(values, np.ndarray):
         return values[start:rows]
     return jax.device_put(np.asarray(values)[start:rows])
 

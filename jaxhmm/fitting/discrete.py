@@ -200,9 +200,9 @@ class Task:
         rounding = max(condition(model, data), 1)
         with jax.enable_x64(jax.enable_x64.value and not self.single):
             model = precision.fitted(model, rounding, self.steps)
-            coarse = precision.has_float64(model)
+            unrounded = precision.has_float64(model)
         # Away from a maximum, rounding the model changes its likelihood at first order.
-        moved = self.single and not (coarse or converged) and rounding * self.steps > 1e4
+        moved = self.single and not (unrounded or converged) and rounding * self.steps > 1e4
         volume = bases.log_volume * observed
         if log_likelihood is None or moved:
             stream = Stream(precision.cast(model).scores, data, self.schedule, self.mesh)

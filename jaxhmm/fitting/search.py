@@ -92,10 +92,8 @@ def fit(
     terms = labels, frozen, prior, stationary, schedule, mesh
     with Task.read(template, observed, covariates, *terms) as task:
         _check_frozen(task.frozen, family)
-        rng, pattern = (
-            np.random.default_rng(np.asarray(jax.random.key_data(key))),
-            isinstance(family, HMM),
-        )
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        pattern = isinstance(family, HMM)
         settings = key, num_starts, pattern, max_steps, tol
         with Run(progress, checkpoint, lambda: (task.identity(em=True), settings)) as run:
             runner = best_of_restarts(task, rng, max_steps, tol, run, num_starts, pattern)

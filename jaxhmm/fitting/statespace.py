@@ -98,10 +98,8 @@ def _fit(
     if np.isnan(np.asarray(problem.rows.data.y)).all():
         raise ValueError("Every entry of y is missing, so there is nothing to fit.")
     seed = read_key(jax.random.key(0) if key is None else key, 1)[0]
-    covariates, data = (
-        Covariates.of(model, problem, frozen, free_level),
-        marginal.Trials.of(problem, mesh),
-    )
+    covariates = Covariates.of(model, problem, frozen, free_level)
+    data = marginal.Trials.of(problem, mesh)
     model, standard = covariates.standardised(model, data.inputs)
     data, log_prior = data._replace(inputs=standard), prior and composed(covariates, prior)
     if tol > 0 and max_steps > 0 and optimizer is LBFGS:
