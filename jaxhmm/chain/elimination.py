@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
 
 # States removed between two updates of the whole matrix, which are then matrix products.
 _PANEL = 32

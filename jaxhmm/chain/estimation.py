@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float
 from scipy import special
 
 from jaxhmm.chain.likelihood import expected_counts, has_gaps, read_states
-from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
 
 # The transition matrix is dense: this many states take 2 GB for each copy of it.
 _MOST_STATES = 2**14

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxhmm import trellis
 from jaxhmm.chain.long_run import precisely
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
-from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.buckets import bucket, pad_rows
 
 # Terms are added in runs of this many, since one long running sum loses digits in float32.
 _RUN = 1024

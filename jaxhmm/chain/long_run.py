@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from jaxhmm.chain import elimination
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
 
 Matrix = Float[AnyArray, "K K"]
 # Called directly: SciPy's wrappers take longer than a small chain does, and warn of a zero pivot.

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import AnyArray, einsum, is_traced, namespace
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 
 # The leading binary digits of a mixing time that are found: all that float32 can hold.
 _DIGITS = 24

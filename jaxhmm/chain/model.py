@@ -13,10 +13,11 @@ from jaxhmm.chain import long_run, mixing, structure
 from jaxhmm.chain.estimation import StandardErrors, estimate, standard_errors
 from jaxhmm.chain.likelihood import log_likelihoods, read_states
 from jaxhmm.chain.simulation import sample_states
-from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.settings import entry_point
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
+from jaxhmm.runtime.settings import entry_point
 
 
 class MarkovChain(AbstractModel):

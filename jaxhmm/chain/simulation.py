@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from jaxhmm.core.arrays import AnyArray, float_dtype, namespace
-from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.threefry import threefry
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace
+from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
 
 # Steps whose random numbers are drawn together: few enough to stay in the cache.
 _BLOCK = 2**14

@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations, plot
 from jaxhmm.cli.output import Report
-from jaxhmm.core.threads import meanwhile
+from jaxhmm.runtime.executor import in_background
 
 _STEPS, _SHOWN = 4000, 600
 
@@ -15,7 +15,7 @@ _STEPS, _SHOWN = 4000, 600
 def run_demo(seed: int) -> Report:
     keys = jax.random.split(jax.random.key(seed), 4)
     # Nearly all of the time is compilation, which two cores can share.
-    second_half = meanwhile(lambda: _firing_rate(keys[2], keys[3]))
+    second_half = in_background(lambda: _firing_rate(keys[2], keys[3]))
     report = _regimes(keys[0], keys[1])
     lines, columns = second_half.result()
     report.lines += ["", *lines]

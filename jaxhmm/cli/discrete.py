@@ -7,7 +7,7 @@ import jaxhmm as jh
 from jaxhmm import emissions, plot
 from jaxhmm.cli.output import Report, first_sequence
 from jaxhmm.cli.tables import Table
-from jaxhmm.core.threads import meanwhile
+from jaxhmm.runtime.executor import in_background
 
 FAMILIES = {
     "normal": emissions.Normal,
@@ -45,7 +45,7 @@ def fit_hmm(
 def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
     """The Viterbi path and the smoothed probabilities."""
     y, inputs = table.y, table.inputs
-    best = meanwhile(lambda: hmm.viterbi(y, inputs=inputs))  # The two compile side by side.
+    best = in_background(lambda: hmm.viterbi(y, inputs=inputs))  # The two compile side by side.
     smoothed = hmm.smooth(y, inputs=inputs)
     scores = np.asarray(smoothed.log_likelihood, float)
     if np.isneginf(scores).any():

@@ -12,8 +12,8 @@ from jaxhmm.cli import config, continuous, discrete
 from jaxhmm.cli.output import Report
 from jaxhmm.cli.sheet import unused
 from jaxhmm.cli.tables import Table, read_table
-from jaxhmm.core.devices import require_memory
 from jaxhmm.core.summary import describe
+from jaxhmm.runtime.devices import require_memory
 from jaxhmm.storage import load_metadata
 from jaxhmm.storage.descriptions import build, construct
 

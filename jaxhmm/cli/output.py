@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxhmm.core.files import atomic_write
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.runtime.files import atomic_write
 from jaxhmm.storage.archive import write_model
 
 FILES = ("summary.txt", "results.csv", "figure.png", "model.npz")

@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy import linalg
 
-from jaxhmm.core.arrays import AnyArray, einsum, is_traced
-from jaxhmm.core.devices import spans_processes
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.runtime.devices import spans_processes
 
 # Covariates are left alone if their Gram matrix, with a constant, has a condition below this.
 _WELL_CONDITIONED = 400

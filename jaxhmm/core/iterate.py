@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
+from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
 
 
 class Status(enum.IntEnum):
@@ -80,8 +80,3 @@ def when(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if is_traced(needed):
         return jax.lax.cond(needed, compute, lambda: otherwise)
     return compute() if needed else otherwise
-
-
-def known(values: PyTree) -> PyTree:
-    """Known values as NumPy's, whose arithmetic compiles nothing."""
-    return values if is_traced(values) else jax.device_get(values)

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import einsum, finite_array, is_traced, namespace, require, to_device
+from jaxhmm.core.checks import finite_array, require
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import logsumexp, safe_log
-from jaxhmm.core.precision import condition_number, exact_namespace, stored
+from jaxhmm.runtime.arrays import is_traced, namespace, to_device
+from jaxhmm.runtime.precision import condition_number, exact_namespace, stored
 
 # Stands for log 0, which weight decay would turn into NaN. Its exponential is 0 in float64 too.
 _LOG_ZERO = -1e4

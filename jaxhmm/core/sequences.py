@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from jaxhmm.core.arrays import AnyArray, is_traced, namespace, require
-from jaxhmm.core.devices import without_explicit_axes
+from jaxhmm.core.checks import require
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
+from jaxhmm.runtime.devices import without_explicit_axes
 
 _NUMBERS_ONLY = "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
 

@@ -8,8 +8,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jaxhmm.core.arrays import is_traced
 from jaxhmm.core.parameters import AbstractParameter
+from jaxhmm.runtime.arrays import is_traced
 
 # A larger array shows only its first rows and columns.
 _MOST_ROWS, _MOST_COLUMNS = 12, 10

@@ -1,7 +1,6 @@
 """What an emission family provides, with working defaults for all but its density."""
 
 import abc
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxhmm.core.arrays import AnyArray
 from jaxhmm.core.basis import Basis
-from jaxhmm.core.buckets import bucket, repeat_rows
-from jaxhmm.core.precision import data_condition
 from jaxhmm.core.sequences import Sequences, require_entries
 from jaxhmm.core.summary import describe
-from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import numerical
+from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.runtime.buckets import bucket, repeat_rows
+from jaxhmm.runtime.precision import data_condition
+from jaxhmm.runtime.programs import compiled
 
 # Time comes last in a block of data, so that XLA vectorises over it.
 Block = Float[Array, "D T"]
@@ -241,11 +240,3 @@ def make_template(
             "for each column."
         )
     return build(y, num_states, inputs)  # pyright: ignore[reportReturnType]
-
-
-def replace(part: Any, /, **fields: Any) -> Any:
-    """`part` with other values in the named fields."""
-    new = copy.copy(part)
-    for name, value in fields.items():
-        object.__setattr__(new, name, value)
-    return new

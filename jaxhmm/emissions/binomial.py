@@ -9,19 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import finite_array, require
+from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.draws import draw_binomial
+from jaxhmm.core.records import replace
 from jaxhmm.core.tails import beta_cdf
-from jaxhmm.emissions.base import (
-    Block,
-    Frozen,
-    Imaginary,
-    Inputs,
-    PerColumn,
-    Rows,
-    Weights,
-    replace,
-)
+from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state
 from jaxhmm.emissions.parameters import Chance
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import einsum
 from jaxhmm.core.densities import is_count
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.records import replace
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
@@ -19,7 +20,6 @@ from jaxhmm.emissions.base import (
     PerColumn,
     Rows,
     Weights,
-    replace,
 )
 from jaxhmm.emissions.parameters import select_rows
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.linalg import einsum
 from jaxhmm.emissions.base import AbstractEmission, Block, Inputs, PerColumn, Weights
+from jaxhmm.runtime.arrays import AnyArray, namespace
 
 # Products this short, and sums twice as long, are written out so that they fuse into one loop.
 _UNROLLED = 8

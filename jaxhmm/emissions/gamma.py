@@ -8,24 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core import densities, devices, mapped
+from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
-from jaxhmm.core.precision import condition_number, host_exp
+from jaxhmm.core.records import replace
 from jaxhmm.core.tails import gamma_cdf
-from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import (
-    Block,
-    Frozen,
-    Imaginary,
-    Inputs,
-    PerColumn,
-    Rows,
-    Weights,
-    replace,
-)
+from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
 from jaxhmm.emissions.parameters import Chance
+from jaxhmm.runtime import devices, mapped
+from jaxhmm.runtime.precision import condition_number, host_exp
+from jaxhmm.runtime.programs import compiled
 
 
 class Gamma(AbstractEntrywise):

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core.arrays import AnyArray, einsum
 from jaxhmm.core.densities import HALF_LOG_2PI
-from jaxhmm.core.devices import sample_rows
+from jaxhmm.core.linalg import einsum
 from jaxhmm.emissions.base import Block, PerColumn, Weights
 from jaxhmm.emissions.entrywise import (
     count_seen,
@@ -20,6 +19,8 @@ from jaxhmm.emissions.entrywise import (
     under_ones,
     weighted_sum,
 )
+from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.runtime.devices import sample_rows
 
 Matrices = Float[Array, "K D D"]
 # A spread of fewer than so many units of rounding is none at all.

@@ -11,6 +11,7 @@ from jaxhmm.core.basis import Basis
 from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.core.names import within
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.records import replace
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
@@ -21,7 +22,6 @@ from jaxhmm.emissions.base import (
     Rows,
     Weights,
     make_template,
-    replace,
 )
 from jaxhmm.emissions.entrywise import NO_WEIGHT, count_seen, over_time, sum_columns
 from jaxhmm.emissions.normal import Normal

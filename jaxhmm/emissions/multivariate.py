@@ -9,23 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import einsum, finite_array, is_traced
 from jaxhmm.core.basis import Basis
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Covariance
-from jaxhmm.core.precision import condition_number, host_exp, stored
-from jaxhmm.core.transforms import compiled
+from jaxhmm.core.records import replace
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import (
-    AbstractEmission,
-    Block,
-    Frozen,
-    Inputs,
-    PerColumn,
-    Rows,
-    Weights,
-    replace,
-)
+from jaxhmm.emissions.base import AbstractEmission, Block, Frozen, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import NO_WEIGHT, pooled, ratio
+from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.runtime.precision import condition_number, host_exp, stored
+from jaxhmm.runtime.programs import compiled
 
 
 class AbstractGaussian(AbstractEmission):

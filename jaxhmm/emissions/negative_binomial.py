@@ -10,12 +10,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.parameters import Positive
+from jaxhmm.core.records import replace
 from jaxhmm.core.tails import beta_cdf
-from jaxhmm.core.transforms import compiled
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import per_state, pooled, ratio
 from jaxhmm.emissions.parameters import NonNegative
 from jaxhmm.emissions.poisson import AbstractCounts
+from jaxhmm.runtime.programs import compiled
 
 
 class NegativeBinomial(AbstractCounts):

@@ -14,7 +14,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.names import covers, leaf_names
 
 Emission = TypeVar("Emission")

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.arrays import finite_array, float_dtype, namespace, require, to_device
+from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
-from jaxhmm.core.precision import condition_number, exact_namespace, stored
+from jaxhmm.runtime.arrays import float_dtype, namespace, to_device
+from jaxhmm.runtime.precision import condition_number, exact_namespace, stored
 
 # Stands for infinity, which weight decay would turn into NaN.
 FAR = 1e4

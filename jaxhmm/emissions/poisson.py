@@ -11,18 +11,9 @@ from scipy import special
 from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.records import replace
 from jaxhmm.core.tails import gamma_cdf
-from jaxhmm.core.transforms import compiled
-from jaxhmm.emissions.base import (
-    Block,
-    Frozen,
-    Imaginary,
-    Inputs,
-    PerColumn,
-    Rows,
-    Weights,
-    replace,
-)
+from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import (
     AbstractEntrywise,
     multiply,
@@ -32,6 +23,7 @@ from jaxhmm.emissions.entrywise import (
     ratio,
 )
 from jaxhmm.emissions.parameters import NonNegative
+from jaxhmm.runtime.programs import compiled
 
 COUNT = "a whole number of at least 0"
 # Stands for log 0 in a product, where 0 times -inf would be NaN.

@@ -8,25 +8,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import einsum
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.draws import draw_poisson
-from jaxhmm.core.precision import condition_number, magnitudes, stored
-from jaxhmm.core.transforms import compiled
+from jaxhmm.core.linalg import einsum
+from jaxhmm.core.records import replace
 from jaxhmm.emissions import numerical
-from jaxhmm.emissions.base import (
-    AbstractEmission,
-    Block,
-    Frozen,
-    Inputs,
-    PerColumn,
-    Rows,
-    Weights,
-    replace,
-)
+from jaxhmm.emissions.base import AbstractEmission, Block, Frozen, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import multiply, per_state, pooled, sum_columns, under_ones
 from jaxhmm.emissions.poisson import COUNT, poisson_cdf
 from jaxhmm.emissions.regression import largest_effects, read_coefficients, require_inputs
+from jaxhmm.runtime.precision import condition_number, magnitudes, stored
+from jaxhmm.runtime.programs import compiled
 
 
 class PoissonRegression(AbstractEmission):

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.basis import Basis
-from jaxhmm.core.buckets import stays_on_device
 from jaxhmm.core.names import within
 from jaxhmm.emissions.base import (
     AbstractEmission,
@@ -23,6 +22,7 @@ from jaxhmm.emissions.base import (
     Weights,
     make_template,
 )
+from jaxhmm.runtime.buckets import stays_on_device
 
 
 class Product(AbstractEmission):

@@ -8,10 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, is_traced, namespace, to_device
 from jaxhmm.core.basis import Basis
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Anchor, Covariance
-from jaxhmm.core.precision import (
+from jaxhmm.core.records import replace
+from jaxhmm.core.sequences import read_sequences
+from jaxhmm.emissions import gaussian
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
+from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
+from jaxhmm.emissions.multivariate import AbstractGaussian
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
+from jaxhmm.runtime.precision import (
     cast,
     exact_namespace,
     float64,
@@ -20,12 +28,7 @@ from jaxhmm.core.precision import (
     on_host,
     stored,
 )
-from jaxhmm.core.sequences import read_sequences
-from jaxhmm.core.transforms import compiled
-from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
-from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
-from jaxhmm.emissions.multivariate import AbstractGaussian
+from jaxhmm.runtime.programs import compiled
 
 
 class Regression(AbstractGaussian):

@@ -9,12 +9,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
-from jaxhmm.core.precision import condition_number, host_exp, stored
+from jaxhmm.core.records import replace
 from jaxhmm.core.tails import beta_cdf
-from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
+from jaxhmm.runtime.precision import condition_number, host_exp, stored
+from jaxhmm.runtime.programs import compiled
 
 # As df nears 0 the likelihood of any data is unbounded. At the other end the law is normal.
 _LEAST_DF, _MOST_DF = 0.1, 1e8

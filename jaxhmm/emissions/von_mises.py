@@ -11,11 +11,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
-from jaxhmm.core.precision import condition_number, exact_namespace, host_exp, stored
-from jaxhmm.core.transforms import compiled
+from jaxhmm.core.records import replace
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights, replace
+from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, ratio
+from jaxhmm.runtime.precision import condition_number, exact_namespace, host_exp, stored
+from jaxhmm.runtime.programs import compiled
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 

@@ -9,13 +9,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.identity import program
 from jaxhmm.fitting import freedom
 from jaxhmm.fitting.newton import Outlook, look_ahead
 from jaxhmm.fitting.optimiser import Limits, Loss, Objective, State, advance, initial_memory
 from jaxhmm.fitting.runs import History, Run, block_size
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.identity import program
 
 # The default optimiser. It is one object, so that calls share their compiled loop.
 LBFGS = optax.lbfgs()

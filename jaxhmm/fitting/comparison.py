@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
-from jaxhmm.core.settings import entry_point
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.search import fit
+from jaxhmm.runtime.settings import entry_point
 
 
 @dataclass(frozen=True, repr=False)

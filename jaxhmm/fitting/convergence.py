@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxhmm.core.arrays import float_dtype
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.notes import NEVER, troubled_states
 from jaxhmm.fitting.result import Fit
@@ -14,6 +13,7 @@ from jaxhmm.fitting.runs import History, Run, block_size
 from jaxhmm.hmm.baum_welch import Climb, begin
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
+from jaxhmm.runtime.arrays import float_dtype
 
 # A lead in log-likelihood that does not make one fit better than another.
 NEGLIGIBLE = 1e-3

@@ -15,14 +15,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.devices import count_devices, require_memory, sample_rows
-from jaxhmm.core.identity import program
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.records import replace
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.transforms import compiled
-from jaxhmm.emissions.base import replace
 from jaxhmm.emissions.gaussian import resolution_floor
 from jaxhmm.fitting import freedom, uncertainty
 from jaxhmm.fitting.notes import unseen_outcomes
@@ -34,6 +29,11 @@ from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import ImaginaryData, read_prior
 from jaxhmm.hmm.scores import check_data, condition, drivers, read_data
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.devices import count_devices, require_memory, sample_rows
+from jaxhmm.runtime.identity import program
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis.expectations import value_and_gradient
 from jaxhmm.trellis.passes import FORWARD
 from jaxhmm.trellis.problem import Columns, pad_steps

@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhmm.core.names import within
-from jaxhmm.core.settings import entry_point
 from jaxhmm.fitting.convergence import NEGLIGIBLE, conclude, converge
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
@@ -17,6 +16,7 @@ from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import Run, check_limits
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.schedules import Schedule
 
 

@@ -15,10 +15,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, UInt32
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.marginal import Trials
 from jaxhmm.fitting.runs import Run
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.sampling.evidence import log_evidence

@@ -13,22 +13,23 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, float_dtype
-from jaxhmm.core.buckets import bucket, pad_rows, stays_on_device
+from jaxhmm.core.checks import check_whole
 from jaxhmm.core.names import holding
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.settings import entry_point
-from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting.ascent import LBFGS, Goal, ascend
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run, check_limits, check_whole
+from jaxhmm.fitting.runs import Run, check_limits
 from jaxhmm.fitting.statespace import fit_state_space
 from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
+from jaxhmm.runtime.buckets import bucket, pad_rows, stays_on_device
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.trellis.expectations import log_likelihood
 from jaxhmm.trellis.problem import Steps, pad_steps

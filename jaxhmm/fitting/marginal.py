@@ -10,14 +10,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import AnyArray, to_device
-from jaxhmm.core.buckets import bucket
-from jaxhmm.core.identity import program
 from jaxhmm.core.iterate import Limits
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.transforms import compiled
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.arrays import AnyArray, to_device
+from jaxhmm.runtime.buckets import bucket
+from jaxhmm.runtime.identity import program
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type

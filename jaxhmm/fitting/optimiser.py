@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.runs import BLOCK
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.programs import compiled
 
 Objective = Callable[[Any, PyTree, PyTree], tuple[Float[Array, ""], PyTree]]
 """(model, data, carry) -> (log-likelihood, carry). The carry is a warm start for the next call."""

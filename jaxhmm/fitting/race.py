@@ -2,13 +2,13 @@
 
 import jax
 
-from jaxhmm.core.threads import side_by_side
 from jaxhmm.fitting.convergence import Runner
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.runs import History, Run
 from jaxhmm.hmm.baum_welch import begin
 from jaxhmm.hmm.climber import Climber
 from jaxhmm.hmm.model import HMM
+from jaxhmm.runtime.executor import parallel_map
 
 _FINALISTS = 2
 # Steps of less work than this gain nothing from threads.
@@ -53,4 +53,4 @@ def _advanced(runners: list[Runner], climber: Climber, goal: int) -> list[Runner
     def advance(runner: Runner) -> Runner:
         return runner.advanced(climber, goal) if runner.unfinished(goal) else runner
 
-    return side_by_side(advance, runners, climber.mesh is not None or climber.work < _BRIEF)
+    return parallel_map(advance, runners, 1 if climber.mesh or climber.work < _BRIEF else None)

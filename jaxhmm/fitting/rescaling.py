@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhmm.core.basis import Basis
-from jaxhmm.core.devices import sample_rows
 from jaxhmm.core.names import leaf_names
+from jaxhmm.runtime.devices import sample_rows
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations import Normal

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core.threads import side_by_side
-from jaxhmm.core.transforms import compiled
 from jaxhmm.fitting.fisher import LEG, Point, Walk, Walker, scores
 from jaxhmm.fitting.freedom import Coordinates, flatten
 from jaxhmm.fitting.uncertainty import Information
+from jaxhmm.runtime.executor import parallel_map
+from jaxhmm.runtime.programs import compiled
 
 # A first move is this many spreads of the parameter given the path, and a second this many standard
 # errors. Each has a limit in natural steps, within which the gradient is nearly linear.
@@ -57,7 +57,7 @@ def information(walk: Walk, walker: Walker, coordinates: Coordinates) -> Informa
         linked = (columns[:, None] == columns) | (columns < 0)[:, None]
         turns = np.where(columns < 0, -1 - np.arange(len(moves)), np.tril(linked, -1).sum(1))
         names, turn = np.unique(turns, return_inverse=True)
-        found = side_by_side(respond, names[:, None] == turns, walk.data.mesh is not None)
+        found = parallel_map(respond, names[:, None] == turns, 1 if walk.data.mesh else None)
         rows, errors = np.array(found)[turn].swapaxes(0, 1)
         # Most entries are measured from both sides, and the more precise counts for more.
         weights = linked / np.maximum(errors, 1e-100) ** 2

@@ -8,14 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.devices import take_rows
 from jaxhmm.core.names import holding
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.records import replace
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.threads import meanwhile
 from jaxhmm.emissions import AbstractEmission, numerical
-from jaxhmm.emissions.base import replace
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting.convergence import NEGLIGIBLE, Runner, converge
 from jaxhmm.fitting.discrete import Task
@@ -27,6 +24,9 @@ from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.scores import check_data
 from jaxhmm.hmm.starts import SAMPLE, Estimator, in_order, starts
 from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.devices import take_rows
+from jaxhmm.runtime.executor import in_background
 
 # On longer data the starts race over this many pieces of it, each of this many steps.
 _PIECES, _PIECE = 64, 2048
@@ -63,11 +63,11 @@ def best_of_restarts(
     # A climb of no steps compiles EM while the starts compile their own program.
     with jax.enable_x64(jax.enable_x64.value and not sample.suits_float32(task.start)):
         climber, blank = sample.climber(), begin(task.start, 0)
-        ready = meanwhile(lambda: sample.mesh is None and climber.advance(blank, 0))
+        ready = in_background(lambda: sample.mesh is None and climber.advance(blank, 0))
     found = starts(task.start, np.asarray(sample.data["y"].lengths), estimate)
     count = num_starts or _default_starts(sample.steps, task.start.num_states)
     field = [task.start] * with_start + list(itertools.islice(found, count - with_start))
-    ready.result()
+    ready()
     leader = best(sample, field)
 
     # The starts saw only some of the rows, and a rare state may lie in the others.

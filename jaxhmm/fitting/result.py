@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxhmm.core.notices import warn
-from jaxhmm.core.settings import entry_point
 from jaxhmm.core.summary import describe
 from jaxhmm.fitting import freedom
+from jaxhmm.runtime.settings import entry_point
 
 # Printing a fit works out its standard errors only below this many parameters times steps.
 _QUICK_WORK, _QUICK_PARAMETERS = 5 * 10**6, 150

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from jaxhmm.core.arrays import is_traced
-from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.devices import on_cpu
-from jaxhmm.core.identity import fingerprint
-from jaxhmm.core.progress import progress_bar
+from jaxhmm.core.checks import check_whole
+from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.runtime.checkpoint import Checkpoint
+from jaxhmm.runtime.devices import on_cpu
+from jaxhmm.runtime.identity import fingerprint
+from jaxhmm.runtime.progress import progress_bar
 
 State = TypeVar("State")
 # The most steps that run between two visits of the host.
@@ -27,11 +28,6 @@ def check_limits(max_steps: int, tol: float) -> None:
     check_whole(max_steps, "max_steps", 0)
     if not (isinstance(tol, numbers.Real) and 0 <= float(tol) < math.inf):
         raise ValueError(f"tol is {tol!r}, but it must be a number of at least 0.")
-
-
-def check_whole(value: Any, name: str, least: int) -> None:
-    if not (isinstance(value, numbers.Integral) and int(value) >= least):
-        raise ValueError(f"{name} is {value!r}, but it must be a whole number of at least {least}.")
 
 
 def require_known(*trees: PyTree) -> None:

@@ -9,22 +9,23 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from jaxhmm.core.devices import sample_rows, spans_processes
+from jaxhmm.core.checks import check_whole
 from jaxhmm.core.names import within
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.precision import float64
 from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
-from jaxhmm.core.settings import entry_point
 from jaxhmm.emissions import AbstractEmission, Product
 from jaxhmm.emissions.base import make_template
 from jaxhmm.fitting.convergence import conclude
 from jaxhmm.fitting.discrete import Task
 from jaxhmm.fitting.restarts import best_of_restarts, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run, check_limits, check_whole, require_known
+from jaxhmm.fitting.runs import Run, check_limits, require_known
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.runtime.devices import sample_rows, spans_processes
+from jaxhmm.runtime.precision import float64
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.schedules import Schedule
 
 _MOST_STATES = 4096

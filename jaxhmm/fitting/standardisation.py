@@ -8,15 +8,16 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from jaxhmm.core.arrays import AnyArray
 from jaxhmm.core.basis import Basis
-from jaxhmm.core.devices import host_memory, sample_rows, spans_processes
 from jaxhmm.core.names import holding
+from jaxhmm.core.records import replace
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.emissions.base import replace
 from jaxhmm.hmm.baum_welch import baseline
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.runtime.devices import sample_rows, spans_processes
+from jaxhmm.runtime.hardware import host_memory
 
 Data = dict[str, Sequences]
 

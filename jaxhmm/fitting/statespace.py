@@ -12,17 +12,17 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from jaxhmm.core import devices, precision
-from jaxhmm.core.arrays import AnyArray, float_dtype, to_device
-from jaxhmm.core.buckets import pad_rows
 from jaxhmm.core.names import holding, leaf_names
-from jaxhmm.core.settings import with_settings
 from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
 from jaxhmm.fitting.ascent import LBFGS, Ascent, Goal, ascend
 from jaxhmm.fitting.rescaling import Covariates, in_units_of_data
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import Run, require_known
 from jaxhmm.fitting.standardisation import composed
+from jaxhmm.runtime import devices, precision
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, to_device
+from jaxhmm.runtime.buckets import pad_rows
+from jaxhmm.runtime.settings import with_settings
 from jaxhmm.statespace.energy.conditioning import condition
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel

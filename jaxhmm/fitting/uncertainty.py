@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float, PyTree
 
 from jaxhmm.core.notices import warn
 from jaxhmm.core.summary import arguments
-from jaxhmm.core.threads import meanwhile, side_by_side
-from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting.freedom import Coordinates
+from jaxhmm.runtime.executor import in_background, parallel_map
+from jaxhmm.runtime.programs import compiled
 
 _MOST_PARAMETERS = 5000
 # A logarithm with less information than this is on its way to the boundary.
@@ -60,7 +60,7 @@ def differenced(
 
     with jax.enable_x64(True):
         # The first row compiles the program that the others share.
-        rows = [row(0), *side_by_side(row, range(1, size), alone)]
+        rows = [row(0), *parallel_map(row, range(1, size), 1 if alone else None)]
     return Information((np.array(rows) + np.transpose(rows)) / 2, np.zeros((size, size)))
 
 
@@ -85,7 +85,7 @@ def standard_errors(
     exact = coordinates.moved(np.zeros(coordinates.size))
     # On the boundary itself every derivative is 0, and an estimate would pass for a fixed one.
     near = off_boundary(exact, _FARTHEST)
-    jacobian = meanwhile(lambda: _jacobian(near, coordinates, constraint))
+    jacobian = in_background(lambda: _jacobian(near, coordinates, constraint))
     information = measure(coordinates) if coordinates.size else Information(*np.zeros((2, 0, 0)))
     # Nothing can be said of a plain number whose part does not give its units.
     least = np.where(
@@ -100,7 +100,7 @@ def standard_errors(
         doubt += np.sum(slopes[~inside | far] ** 2, 0) / _LEAST_INFORMATION
         return np.sqrt(np.where(doubt > variance, np.nan, variance))
 
-    return _namespace(jax.tree.map(error, jacobian.result()))
+    return _namespace(jax.tree.map(error, jacobian()))
 
 
 def _factors(

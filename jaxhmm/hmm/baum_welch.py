@@ -11,15 +11,15 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.chain import stationary_distribution
-from jaxhmm.core.arrays import AnyArray, float_dtype, namespace
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.names import holding, within
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.emissions.base import replace
+from jaxhmm.core.records import replace
 from jaxhmm.hmm.covariates import move_statistics, move_step
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import ImaginaryData
 from jaxhmm.hmm.scores import drivers
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.expectations import Counts, counting
 from jaxhmm.trellis.problem import BLANK

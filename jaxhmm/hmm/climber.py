@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.core.devices import flatten_mesh
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.transforms import compiled
 from jaxhmm.hmm.baum_welch import E_STEP, Climb, Rules, step, trial_model
+from jaxhmm.runtime.devices import flatten_mesh
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis.driver import attempt, candidates, futile, marked_rows
 from jaxhmm.trellis.passes import Plan
 from jaxhmm.trellis.problem import Steps, pad_steps

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
 from jaxhmm.emissions import numerical
 from jaxhmm.emissions.entrywise import sum_columns, under_ones
 from jaxhmm.hmm.transitions import Logistic

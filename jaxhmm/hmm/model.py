@@ -8,12 +8,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxhmm.chain import MarkovChain
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.settings import entry_point
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.prediction import Forecast, forecast, residuals
 from jaxhmm.hmm.scores import Scores, infer
 from jaxhmm.hmm.simulation import simulate
 from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 

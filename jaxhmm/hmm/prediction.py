@@ -13,16 +13,18 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import AnyArray, einsum, is_traced
-from jaxhmm.core.buckets import trim_rows
+from jaxhmm.core.linalg import einsum
+from jaxhmm.core.records import record, replace
 from jaxhmm.core.sequences import as_array
-from jaxhmm.core.settings import entry_point
-from jaxhmm.core.transforms import compiled, record
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.emissions.base import Block, Inputs, replace
+from jaxhmm.emissions.base import Block, Inputs
 from jaxhmm.hmm.scores import infer
 from jaxhmm.hmm.simulation import read_inputs
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.runtime.buckets import trim_rows
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.block import Filter
 from jaxhmm.trellis.passes import filter_pass
 from jaxhmm.trellis.problem import as_matrix

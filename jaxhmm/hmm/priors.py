@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.devices import take_rows
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.emissions.base import Imaginary
 from jaxhmm.hmm.covariates import move_statistics
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.scores import drivers
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.devices import take_rows
 from jaxhmm.trellis.expectations import Counts
 
 _SAMPLE = 128

@@ -6,12 +6,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import softmax
 
-from jaxhmm.core.devices import take_rows
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import scores_on_host
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.starts import SAMPLE, Estimator, start_from
+from jaxhmm.runtime.devices import take_rows
 
 _MOST_STRETCHES, _MOST_STARTS = 4, 32
 # The scores of so many steps times states are held at once.

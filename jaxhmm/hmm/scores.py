@@ -8,15 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import is_traced
-from jaxhmm.core.devices import spans_processes
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences, read_sequences, require_entries, require_same_order
-from jaxhmm.core.transforms import record
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.runtime.devices import spans_processes
 from jaxhmm.trellis import drift
 from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import (
@@ -82,7 +82,7 @@ def drivers(data: dict[str, Any]) -> Any:
 
 
 def condition(hmm: Any, data: dict[str, Sequences]) -> float:
-    """The condition number of a known model on its data, as `core.precision` defines it."""
+    """The condition number of a known model on its data, as `runtime.precision` defines it."""
     rows, moves = {name: part.values for name, part in data.items()}, hmm._transition
     worst = hmm.emission.condition(rows["y"], rows.get("inputs"))
     if isinstance(moves, AbstractTransition):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm.core.arrays import is_traced
 from jaxhmm.core.sequences import read_sequences, require_entries
+from jaxhmm.runtime.arrays import is_traced
 
 
 def segments(states: Any) -> np.recarray:

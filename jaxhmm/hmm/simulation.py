@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.chain import sample_states
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import finite_array, float_dtype, is_traced
-from jaxhmm.core.buckets import bucket, pad_rows, repeat_rows, trim_rows
+from jaxhmm.core.checks import finite_array
 from jaxhmm.core.sequences import Sequences, as_array
-from jaxhmm.core.transforms import compiled
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype, is_traced
+from jaxhmm.runtime.buckets import bucket, pad_rows, repeat_rows, trim_rows
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis.problem import as_matrix, moves_by_step
 
 

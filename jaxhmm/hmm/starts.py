@@ -14,17 +14,17 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.buckets import bucket, pad_rows, repeat_rows
 from jaxhmm.core.names import holding, within
-from jaxhmm.core.precision import column_medians
-from jaxhmm.core.transforms import compiled
+from jaxhmm.core.records import replace
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.emissions.base import replace
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.hmm.baum_welch import baseline
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.buckets import bucket, pad_rows, repeat_rows
+from jaxhmm.runtime.precision import column_medians
+from jaxhmm.runtime.programs import compiled
 
 # Starts are estimated from this many steps, and clusters from this many of those.
 SAMPLE, _CLUSTERED = 4096, 512

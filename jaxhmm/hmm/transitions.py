@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, is_traced, namespace, to_device
 from jaxhmm.core.basis import Basis, dot
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import logsumexp
 from jaxhmm.core.parameters import Anchor, Probabilities
-from jaxhmm.core.settings import entry_point
+from jaxhmm.core.records import replace
 from jaxhmm.core.summary import describe
-from jaxhmm.core.transforms import compiled
-from jaxhmm.emissions.base import replace
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.settings import entry_point
 
 
 class AbstractTransition(eqx.Module):

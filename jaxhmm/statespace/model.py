@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import float_dtype, is_traced
-from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.models import AbstractModel
-from jaxhmm.core.settings import entry_point
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype, is_traced
+from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem

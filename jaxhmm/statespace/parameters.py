@@ -10,8 +10,10 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, is_traced, namespace, to_device
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Positive
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
 from jaxhmm.statespace.algebra.matrices import gram_sum, product
 
 FOREVER = 2**30

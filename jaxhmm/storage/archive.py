@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm.core.files import atomic_write
+from jaxhmm.runtime.files import atomic_write
 from jaxhmm.storage.descriptions import Arrays, build, describe
 
 _FORMAT, _VERSION, _HEADER = "jaxhmm", 1, "header.json"

@@ -8,14 +8,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.devices import sample_rows
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import check_probabilities
-from jaxhmm.core.precision import WELL_CONDITIONED
+from jaxhmm.core.records import record
 from jaxhmm.core.sequences import read_sequences, require_entries
-from jaxhmm.core.settings import entry_point
-from jaxhmm.core.transforms import record
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.runtime.devices import sample_rows
+from jaxhmm.runtime.precision import WELL_CONDITIONED
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.drift import too_sticky
 from jaxhmm.trellis.inference import Inference
 from jaxhmm.trellis.problem import AbstractScores, Columns, moves_by_step

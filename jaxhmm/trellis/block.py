@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, UInt8
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import finite_or_zero
 from jaxhmm.trellis import reductions
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Logs, Scaled, offset

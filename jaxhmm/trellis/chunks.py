@@ -13,12 +13,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.buckets import aligned_empty
-from jaxhmm.core.devices import on_cpu
-from jaxhmm.core.progress import progress_bar
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.threads import count_cores, thread_map
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.buckets import aligned_empty
+from jaxhmm.runtime.devices import on_cpu
+from jaxhmm.runtime.executor import available_cores, parallel_map
+from jaxhmm.runtime.progress import progress_bar
 from jaxhmm.trellis.driver import Found, first_sound
 from jaxhmm.trellis.passes import FORWARD, filter_pass
 from jaxhmm.trellis.problem import AbstractScores, Steps, pad_steps
@@ -78,7 +78,7 @@ class Chunks:
         def chunk(index: int) -> _Part:
             return self._chunk(self.algorithm, schedule, index, entries[index], exits[index + 1])
 
-        parts = list(_watched(thread_map(chunk, self.chunks, threads), self.chunks))
+        parts = list(_watched(parallel_map(chunk, self.chunks, threads), self.chunks))
         for cut in seams:
             if not _agree(parts[cut - 1].found.handed_on, entries[cut]):
                 return None
@@ -160,7 +160,7 @@ class Chunks:
 
 
 def _watched(items: Iterable[Any], chunks: range) -> Iterator[Any]:
-    if len(chunks) <= count_cores():
+    if len(chunks) <= available_cores():
         yield from items
         return
     with progress_bar(len(chunks), "Chunks", None) as bar:

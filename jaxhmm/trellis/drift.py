@@ -8,7 +8,7 @@ import jax.core
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.devices import local_parts
+from jaxhmm.runtime.devices import local_parts
 from jaxhmm.trellis.driver import Found
 from jaxhmm.trellis.problem import AbstractScores
 from jaxhmm.trellis.streaming import Stream, mixing_rate

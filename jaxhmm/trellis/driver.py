@@ -12,9 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.devices import count_devices, flatten_mesh, shard
-from jaxhmm.core.transforms import anywhere, compiled
+from jaxhmm.core.batching import anywhere
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.runtime.devices import count_devices, flatten_mesh, shard
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis.arithmetic import Logs, MaxPlus, Scaled, sparse_sources
 from jaxhmm.trellis.layout import Fetch
 from jaxhmm.trellis.passes import Lanes, Pass, Plan, across_devices

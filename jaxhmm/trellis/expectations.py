@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.transforms import compiled
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis.block import LIFT, Posterior, lift
 from jaxhmm.trellis.driver import Algorithm, run
 from jaxhmm.trellis.passes import FORWARD, posterior_pass

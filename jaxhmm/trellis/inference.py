@@ -10,12 +10,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
-from jaxhmm.core.buckets import trim_rows
-from jaxhmm.core.devices import count_devices, first_rows, flatten_mesh, require_memory
 from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
+from jaxhmm.runtime.buckets import trim_rows
+from jaxhmm.runtime.devices import count_devices, first_rows, flatten_mesh, require_memory
 from jaxhmm.trellis import drift, expectations
 from jaxhmm.trellis.block import Posterior
 from jaxhmm.trellis.driver import Algorithm, Found

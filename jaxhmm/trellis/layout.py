@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Int, PyTree, Shaped
 
-from jaxhmm.core.devices import device_index, on_cpu, shift
+from jaxhmm.runtime.devices import device_index, on_cpu, shift
 
 Fetch = Callable[[Int[Array, ""]], PyTree]
 

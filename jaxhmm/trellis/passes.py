@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxhmm.core.devices import total
+from jaxhmm.core.batching import anywhere
 from jaxhmm.core.threefry import threefry
-from jaxhmm.core.transforms import anywhere
+from jaxhmm.runtime.devices import total
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Choice, Logs, Moves, Scaled
 from jaxhmm.trellis.block import Block, Filter, Posterior, Sparse
 from jaxhmm.trellis.layout import Fetch, Layout

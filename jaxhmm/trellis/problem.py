@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt8
 
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
-from jaxhmm.core.buckets import bucket, pad_rows
-from jaxhmm.core.devices import count_devices, flatten_mesh, spans_processes, spread_rows
+from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.transforms import record
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.runtime.devices import count_devices, flatten_mesh, spans_processes, spread_rows
 
 Columns = dict[str, Float[Array, "_ T"]]
 """A block of the data, with time last."""

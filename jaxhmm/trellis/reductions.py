@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import einsum
-from jaxhmm.core.devices import on_cpu
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime.devices import on_cpu
 
 # A longer chain gains nothing, and takes longer to compile.
 _LONGEST_CHAIN, _LONGEST_PRODUCT = 16, 8

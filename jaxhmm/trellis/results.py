@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.transforms import record
 
 PerStep = Any
 """An array with time first, or `Sequences` of such arrays."""

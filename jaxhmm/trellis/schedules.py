@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxhmm.core.devices import device_memory, on_cpu, require_memory
 from jaxhmm.core.windows import Windows
+from jaxhmm.runtime.devices import on_cpu, require_memory
+from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, MaxPlus
 from jaxhmm.trellis.layout import Layout
 from jaxhmm.trellis.passes import Plan
@@ -133,7 +134,7 @@ def _best_unwindowed(sizes: Sizes) -> Sequential | Associative:
     """Only a long series on an accelerator repays an associative scan's work and compilation."""
     if on_cpu() or sizes.steps <= 2048 or sizes.states > 32:
         return Sequential()
-    return Associative() if _associative_bytes(sizes) < device_memory() / 8 else Sequential()
+    return Associative() if _associative_bytes(sizes) < tuning().memory / 8 else Sequential()
 
 
 def _windows_pay(sizes: Sizes) -> bool:

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxhmm.core.arrays import AnyArray, namespace
-from jaxhmm.core.devices import largest, total
-from jaxhmm.core.transforms import anywhere
+from jaxhmm.core.batching import anywhere
+from jaxhmm.runtime.arrays import AnyArray, namespace
+from jaxhmm.runtime.devices import largest, total
 from jaxhmm.trellis.arithmetic import AbstractArithmetic, Scaled
 from jaxhmm.trellis.layout import Layout
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import is_traced
-from jaxhmm.core.buckets import bucket
-from jaxhmm.core.devices import count_devices, on_cpu
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.threads import count_cores
-from jaxhmm.core.transforms import compiled
+from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.runtime.buckets import bucket
+from jaxhmm.runtime.devices import count_devices, on_cpu
+from jaxhmm.runtime.executor import available_cores
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis import driver
 from jaxhmm.trellis.chunks import Chunks
 from jaxhmm.trellis.driver import Algorithm, Found
@@ -55,7 +55,7 @@ class Stream:
         if not self._free:
             return 1
         worth = min(self.size // THREAD_STEPS, self.size * self.model.num_states // THREAD_WORK)
-        return max(1, min(worth, count_cores()))
+        return max(1, min(worth, available_cores()))
 
     @property
     def rounds(self) -> int:

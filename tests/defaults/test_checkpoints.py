@@ -11,7 +11,7 @@ import pytest
 
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations
-from jaxhmm.core import identity
+from jaxhmm.runtime import identity
 
 Y, KEY = np.arange(100) % 3 // 2, jax.random.key(0)
 MOVES = dynamics.LinearGaussian(0.9, 0.19)

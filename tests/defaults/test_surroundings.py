@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 
 import jax
 import numpy as np
@@ -12,8 +13,8 @@ from matplotlib import pyplot
 
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations, plot
-from jaxhmm.core.threads import meanwhile, side_by_side, thread_map
 from jaxhmm.fitting import runs
+from jaxhmm.runtime.executor import in_background, parallel_map
 
 KEY = jax.random.key(0)
 HMM = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions.Normal([0.0, 3.0], 1.0))
@@ -108,12 +109,16 @@ def test_a_fit_under_vmap_says_why_not():
 
 
 def test_every_thread_has_the_callers_settings():
+    together = threading.Barrier(2)
+
     def read(_=None):
         settings = (
             jax.default_matmul_precision,
             jax.numpy_rank_promotion,
             jax.threefry_partitionable,
         )
+        if _ is not None:
+            together.wait(60)
         return [setting.value for setting in settings]
 
     with (
@@ -121,13 +126,9 @@ def test_every_thread_has_the_callers_settings():
         jax.numpy_rank_promotion("warn"),
         jax.threefry_partitionable(False),
     ):
-        found = [
-            *thread_map(read, [0], 2),
-            *side_by_side(read, [0], False),
-            meanwhile(read).result(),
-        ]
+        found = [*parallel_map(read, range(2), 2), in_background(read)()]
     assert found == [["bfloat16", "warn", False]] * 3
-    assert list(thread_map(read, [0], 2)) == [read()]
+    assert parallel_map(read, range(2), 2) == [read()] * 2
 
 
 @pytest.mark.parametrize(

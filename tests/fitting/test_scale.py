@@ -11,7 +11,7 @@ import pytest
 
 import jaxhmm as jh
 from jaxhmm import emissions
-from jaxhmm.core.checkpoint import Checkpoint
+from jaxhmm.runtime.checkpoint import Checkpoint
 from jaxhmm.trellis import streaming
 
 OPTIONS = {"max_steps": 4, "tol": 0}

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxhmm as jh
-from jaxhmm.core.files import atomic_write
+from jaxhmm.runtime.files import atomic_write
 from tests.statespace.dense import Reference, rms
 
 SPIKES = Reference("Bernoulli", 0.8, 0.36, offset=-1.0)

@@ -32,7 +32,7 @@ def test_chunks_side_by_side(monkeypatch, kind, misled):
         monkeypatch.setattr(streaming.Stream, "_memory", lambda self, chunks: streaming.OVERLAP)
     for name, value in {"THREAD_STEPS": 100, "THREAD_WORK": 1, "OVERLAP": 128}.items():
         monkeypatch.setattr(streaming, name, value)
-    monkeypatch.setattr(streaming, "count_cores", lambda: 3)
+    monkeypatch.setattr(streaming, "available_cores", lambda: 3)
     agreements, agree = [], chunks._agree
 
     def spy(a, b):

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime import devices
 
 Squares = Float[Array, "d d #W"]
 

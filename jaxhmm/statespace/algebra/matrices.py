@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
 
 Path = Float[Array, "T d"]
 Matrix = Float[Array, " d"] | Float[Array, "d d"]

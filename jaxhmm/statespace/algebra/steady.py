@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.core.arrays import einsum
+from jaxhmm.core.linalg import einsum
 from jaxhmm.statespace.algebra.lanes import invert
 from jaxhmm.statespace.algebra.matrices import Matrix, full, product
 

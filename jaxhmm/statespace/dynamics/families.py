@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import is_traced, to_device
 from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.summary import describe
+from jaxhmm.runtime.arrays import is_traced, to_device
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.dynamics.laws import (
     AbstractLaw,

@@ -12,10 +12,11 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import finite_array, is_traced, to_device
+from jaxhmm.core.checks import finite_array
 from jaxhmm.core.parameters import Covariance, Positive
-from jaxhmm.core.precision import condition_number, stored
 from jaxhmm.core.summary import describe
+from jaxhmm.runtime.arrays import is_traced, to_device
+from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply
 from jaxhmm.statespace.parameters import Function, common_dim, variances

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxhmm.core.transforms import record
+from jaxhmm.core.records import record
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply, full, product
 from jaxhmm.statespace.dynamics.laws import AbstractPotential, Quadratic

@@ -1,12 +1,12 @@
-"""Whether float32 can hold a problem: its condition number, as `core.precision` defines it."""
+"""Whether float32 can hold a problem: its condition number, as `runtime.precision` defines it."""
 
 import math
 
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import is_traced
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.statespace.dynamics.laws import Quadratic
 from jaxhmm.statespace.energy.problem import Problem, Shared
 from jaxhmm.statespace.observations import AbstractLinked, Data

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxhmm.core import devices, mapped, precision
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace, require
-from jaxhmm.core.buckets import pad_rows
+from jaxhmm.core.checks import require
+from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
-from jaxhmm.core.transforms import record
+from jaxhmm.runtime import devices, mapped, precision
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.buckets import pad_rows
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.dynamics.prior import Prior
 from jaxhmm.statespace.observations import (

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.core.arrays import einsum, float_dtype
-from jaxhmm.core.transforms import record
+from jaxhmm.core.linalg import einsum
+from jaxhmm.core.records import record
+from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, stand_in, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Curvature

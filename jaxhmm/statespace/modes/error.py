@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import float_dtype, namespace
-from jaxhmm.core.iterate import known, when
+from jaxhmm.core.iterate import when
+from jaxhmm.runtime.arrays import float_dtype, known, namespace
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.window import Window

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxhmm.core import devices, precision
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
-from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.core.densities import HALF_LOG_2PI
-from jaxhmm.core.settings import entry_point
+from jaxhmm.runtime import devices, precision
+from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
+from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.tridiagonal import factorise
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared
 from jaxhmm.statespace.energy.window import Window

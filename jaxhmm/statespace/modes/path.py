@@ -10,14 +10,14 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxhmm.core import devices, mapped, precision
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
-from jaxhmm.core.buckets import bucket, pad_rows, trim_rows
-from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.identity import program
 from jaxhmm.core.iterate import Limits, Status
-from jaxhmm.core.settings import entry_point
 from jaxhmm.core.windows import Windows
+from jaxhmm.runtime import devices, mapped, precision
+from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
+from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.checkpoint import Checkpoint
+from jaxhmm.runtime.identity import program
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.core import devices, mapped, precision
 from jaxhmm.core.iterate import Status
 from jaxhmm.core.notices import warn
+from jaxhmm.runtime import devices, mapped, precision
 from jaxhmm.statespace.energy.problem import Problem
 
 

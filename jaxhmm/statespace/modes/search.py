@@ -8,12 +8,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import float_dtype, is_traced, namespace
-from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.iterate import Iterate, Limits, Status, iterate, known
-from jaxhmm.core.progress import progress_bar
+from jaxhmm.core.iterate import Iterate, Limits, Status, iterate
 from jaxhmm.core.windows import Windows
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.arrays import float_dtype, is_traced, known, namespace
+from jaxhmm.runtime.checkpoint import Checkpoint
+from jaxhmm.runtime.progress import progress_bar
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.energy.window import Window

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.buckets import bucket, pad_rows
 from jaxhmm.core.iterate import Status
 from jaxhmm.core.notices import warn
-from jaxhmm.core.settings import entry_point
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, count_states

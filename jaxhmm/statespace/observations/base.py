@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray
 from jaxhmm.core.summary import describe
+from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxhmm.core import densities, devices, mapped
-from jaxhmm.core.arrays import AnyArray, finite_array, is_traced, require, to_device
+from jaxhmm.core import densities
+from jaxhmm.core.checks import finite_array, require
+from jaxhmm.runtime import devices, mapped
+from jaxhmm.runtime.arrays import AnyArray, is_traced, to_device
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced
 from jaxhmm.statespace.observations.families import Bernoulli

@@ -9,10 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
-from jaxhmm.core.arrays import einsum, finite_array, require
+from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.draws import draw_binomial, draw_poisson
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Positive
-from jaxhmm.core.precision import host_exp
+from jaxhmm.runtime.precision import host_exp
 from jaxhmm.statespace.observations.base import Data
 from jaxhmm.statespace.observations.linked import AbstractLinked, Entries
 from jaxhmm.statespace.parameters import Known

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxhmm.core.arrays import AnyArray, einsum, finite_array, namespace
-from jaxhmm.core.precision import condition_number, stored
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime.arrays import AnyArray, namespace
+from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack
 from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from jaxhmm.core import devices
+from jaxhmm.runtime import devices
 
 # 2³² divided by the golden ratio: its multiples put each iteration's cuts far from the last ones.
 _GOLDEN = np.uint32(0x9E3779B9)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxhmm.core.arrays import float_dtype, namespace
-from jaxhmm.core.iterate import known
+from jaxhmm.runtime.arrays import float_dtype, known, namespace
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.sampling import moments

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import AnyArray, float_dtype
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
+from jaxhmm.runtime.hardware import host_memory
 from jaxhmm.statespace.energy.problem import Problem
 
 
@@ -44,7 +45,7 @@ class Draws:
         one, count = jax.eval_shape(lambda x: self.of(problem, x), path), num_steps // self.every
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
         remedy = "Keep fewer with Draws(every=...), or a summary with Draws(function=...)."
-        what, limit = f"Keeping {chains * count:,} draws", devices.host_memory() // 2
+        what, limit = f"Keeping {chains * count:,} draws", host_memory() // 2
         devices.require_memory(chains * count * size, what, remedy, limit)
         return jax.tree.map(lambda leaf: np.zeros((chains, count, *leaf.shape), leaf.dtype), one)
 

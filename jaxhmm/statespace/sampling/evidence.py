@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import to_device
 from jaxhmm.core.densities import HALF_LOG_2PI
+from jaxhmm.runtime.arrays import to_device
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Curvature, factorise
 from jaxhmm.statespace.energy.window import Window

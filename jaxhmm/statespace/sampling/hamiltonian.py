@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.core.arrays import einsum, is_traced, namespace
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime.arrays import is_traced, namespace
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.energy.window import Window

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import finite_array, float_dtype, is_traced, require, to_device
+from jaxhmm.core.checks import finite_array, require
+from jaxhmm.runtime.arrays import float_dtype, is_traced, to_device
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Curvature

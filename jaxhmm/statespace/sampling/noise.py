@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 from scipy.special import erfinv
 
-from jaxhmm.core.arrays import float_dtype
 from jaxhmm.core.threefry import Words, threefry
+from jaxhmm.runtime.arrays import float_dtype
 
 
 class Noise(eqx.Module):

@@ -11,13 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-from jaxhmm.core import precision
-from jaxhmm.core.arrays import float_dtype, is_traced
-from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.identity import program
-from jaxhmm.core.iterate import known
-from jaxhmm.core.settings import entry_point
 from jaxhmm.core.windows import Windows
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import float_dtype, is_traced, known
+from jaxhmm.runtime.checkpoint import Checkpoint
+from jaxhmm.runtime.identity import program
+from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared
 from jaxhmm.statespace.energy.window import Window

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
-from jaxhmm.core.iterate import known
 from jaxhmm.core.windows import Windows
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known
+from jaxhmm.runtime.hardware import host_memory
+from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.energy.window import Window
@@ -65,7 +66,7 @@ def lay_out(
         windows = Windows(rows) if 4 * rows < problem.steps else None
     if memory is None and not files:
         # Everything is in memory anyway, and is quicker to sweep where it lies.
-        memory = devices.device_memory() / 8
+        memory = tuning().memory / 8
     return plan(problem, windows, overlap, mesh, memory, sampler.copies + 2, traced)
 
 
@@ -87,7 +88,7 @@ def require_room(
     diagnosed = num_steps >= FEWEST_DRAWS
     paths = chains * (sampler.copies + 2 + 3 * diagnosed) + 2 + 2 * diagnosed
     size = paths * problem.steps * problem.dim * float_dtype().itemsize
-    limit = devices.host_memory() * (1 if mesh is None else jax.process_count())
+    limit = host_memory() * (1 if mesh is None else jax.process_count())
     remedy = "Pass a folder as out=, so that they live in files."
     devices.require_memory(size, "The chains and their moments", remedy, limit)
 

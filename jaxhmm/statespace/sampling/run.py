@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core.arrays import namespace
-from jaxhmm.core.checkpoint import Checkpoint
-from jaxhmm.core.iterate import known
-from jaxhmm.core.progress import progress_bar
+from jaxhmm.runtime.arrays import known, namespace
+from jaxhmm.runtime.checkpoint import Checkpoint
+from jaxhmm.runtime.progress import progress_bar
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain, Leg, Schedule, advance
 from jaxhmm.statespace.sampling.draws import Draws

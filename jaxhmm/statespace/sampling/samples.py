@@ -7,8 +7,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.core.arrays import is_traced
 from jaxhmm.core.notices import warn
+from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
 

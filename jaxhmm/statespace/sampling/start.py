@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.arrays import AnyArray, float_dtype
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.energy.problem import Rows, Shared
 from jaxhmm.statespace.energy.window import Window

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxhmm.core import mapped
-from jaxhmm.core.arrays import AnyArray, float_dtype
+from jaxhmm.runtime import mapped
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.statespace.windows.driver import Driver
 
 

@@ -6,7 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxhmm.core.arrays import finite_array, require, to_device
+from jaxhmm.core.checks import finite_array, require
+from jaxhmm.runtime.arrays import to_device
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.solvers.base import AbstractSolver, State

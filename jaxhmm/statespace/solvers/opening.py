@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.core.arrays import AnyArray
 from jaxhmm.core.iterate import Iterate, Limits
+from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.statespace.algebra.matrices import Path, earlier, later
 from jaxhmm.statespace.energy.hessian import solve_steadily
 from jaxhmm.statespace.energy.problem import Problem

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxhmm.core.arrays import finite_array, require
+from jaxhmm.core.checks import finite_array, require
 
 _MOST_COUNTS = 2**32
 

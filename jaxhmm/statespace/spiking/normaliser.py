@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from scipy.special import gammaln
 
-from jaxhmm.core.arrays import einsum
-from jaxhmm.core.transforms import anywhere
+from jaxhmm.core.batching import anywhere
+from jaxhmm.core.linalg import einsum
 
 # Stands for log 0, whose gradients would be NaN.
 SILENT = -1e30

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm.core.arrays import require
+from jaxhmm.core.checks import require
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.theory.systems import systems_of

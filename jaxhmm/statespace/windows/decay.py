@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.buckets import bucket, pad_rows
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.runtime.buckets import bucket, pad_rows
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.steady import SteadyFactor
 from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxhmm.core import devices, mapped
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced
-from jaxhmm.core.buckets import pad_rows
-from jaxhmm.core.threads import thread_map
-from jaxhmm.core.transforms import compiled
+from jaxhmm.runtime import devices, mapped
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
+from jaxhmm.runtime.buckets import pad_rows
+from jaxhmm.runtime.executor import parallel_map
+from jaxhmm.runtime.hardware import host_memory
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.statespace.energy.problem import Problem, stored_type
 from jaxhmm.statespace.windows.layout import Cut, Layout
 from jaxhmm.statespace.windows.sweep import Advance, Totals, sweep_resident, sweep_span
@@ -133,7 +134,7 @@ class Driver:
             return start, totals
 
         by_start = {}
-        for start, totals in thread_map(work, starts, len(targets)):
+        for start, totals in parallel_map(work, starts, len(targets)):
             by_start[start] = totals
             self.on_rows(min(len(by_start) * span, steps))
         # In the order of time, so that the rounding of the sums does not depend on the threads.
@@ -149,7 +150,7 @@ class Driver:
 def require_room_on_host(shape: tuple[int, ...]) -> None:
     size = np.prod(shape, dtype=float) * float_dtype().itemsize
     remedy = "Pass a NumPy memory map as out=."
-    devices.require_memory(size, f"A result of shape {shape}", remedy, devices.host_memory())
+    devices.require_memory(size, f"A result of shape {shape}", remedy, host_memory())
 
 
 def _index(value: Any) -> Any:

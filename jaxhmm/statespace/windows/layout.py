@@ -8,10 +8,11 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from jaxhmm.core import devices
-from jaxhmm.core.arrays import float_dtype, is_traced
-from jaxhmm.core.buckets import bucket
 from jaxhmm.core.windows import Windows
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.arrays import float_dtype, is_traced
+from jaxhmm.runtime.buckets import bucket
+from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.energy.problem import Problem, stored_type
 from jaxhmm.statespace.observations.base import DENSE_LIMIT
 
@@ -111,11 +112,11 @@ def plan(
     cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
     rows = length + 2 * cut.halo
     _require_room(costs, rows)
-    budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else devices.device_memory() / 4)
+    budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else tuning().memory / 4)
     lanes = 1 if singly else max(int(budget / (rows * costs.working)), 1)
     lanes = min(lanes, max(_CACHE // (rows * costs.width), least_lanes)) if on_cpu else lanes
     needed = _round_up(-(-steps // (length * count)))
-    load = steps * max(costs.stored / budget, 2 * costs.working / devices.device_memory())
+    load = steps * max(costs.stored / budget, 2 * costs.working / tuning().memory)
     fits = load <= count or traced or (mesh is not None and mesh.is_multi_process)
     if not fits:
         # Several groups are in flight, and the widest cut works on a whole one.

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core import devices
-from jaxhmm.core.transforms import compiled
+from jaxhmm.runtime import devices
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.statespace.energy.problem import Rows, Shared
 from jaxhmm.statespace.energy.window import Window
 from jaxhmm.statespace.windows.layout import Cut

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core import devices
+from jaxhmm.runtime import devices
 from jaxhmm.statespace.energy.window import Window
 
 _HALO = 32

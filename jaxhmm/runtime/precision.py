@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, to_device
-from jaxhmm.core.buckets import stays_on_device
-from jaxhmm.core.constants import cache_by_precision
-from jaxhmm.core.devices import sample_rows
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, to_device
+from jaxhmm.runtime.buckets import stays_on_device
+from jaxhmm.runtime.constants import cache_by_precision
+from jaxhmm.runtime.devices import sample_rows
 
 # Up to this condition number, float32 rounds by less than 1e-4 of the noise.
 WELL_CONDITIONED = 1e3

@@ -16,10 +16,10 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxhmm.core import devices, mapped
-from jaxhmm.core.arrays import float_dtype
-from jaxhmm.core.files import atomic_write
-from jaxhmm.core.identity import fingerprint
+from jaxhmm.runtime import devices, mapped
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.files import atomic_write
+from jaxhmm.runtime.identity import fingerprint
 
 _MAGIC = b"jaxhmm checkpoint 2\n"
 _CHECKSUM_BYTES, _READ_BYTES = 32, 2**22
@@ -80,24 +80,24 @@ class Checkpoint:
             start = stop
         return arrays
 
-    def load(self, like: PyTree) -> PyTree:
-        """The saved state, or `like` if there is no file yet.
+    def load(self, like: PyTree, skip: int = 0, in_place: bool = True) -> PyTree:
+        """The saved state that follows the first `skip` arrays, or `like` if there is none.
 
-        JAX arrays come back placed like those of `like`, and its NumPy arrays are filled in place.
+        JAX arrays come back placed like those of `like`. Its NumPy arrays may be filled `in_place`.
         """
-        if not self.found:
-            return like
         leaves, structure = jax.tree.flatten(like)
-        arrays = self.arrays()
+        arrays = self.arrays()[skip : skip + len(leaves)]
+        if not arrays:
+            return like
         if [np.shape(leaf) for leaf in leaves] != [array.shape for array in arrays]:
             self._refuse()
         for index, (leaf, saved) in enumerate(zip(leaves, arrays, strict=True)):
-            if saved.ndim == 0:
-                leaves[index] = np.array(saved)
-            elif isinstance(leaf, jax.Array):
+            if saved.ndim and isinstance(leaf, jax.Array):
                 leaves[index] = jax.device_put(np.array(saved), leaf.sharding)
-            else:
+            elif saved.ndim and in_place:
                 mapped.copy_into(leaf, saved)
+            else:
+                leaves[index] = np.array(saved)
         return jax.tree.unflatten(structure, leaves)
 
     def _verify(self) -> None:

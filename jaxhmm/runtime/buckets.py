@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.core.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 
 # XLA on the CPU reads a host buffer in place only if it starts at a multiple of this.
 _ALIGNMENT = 64

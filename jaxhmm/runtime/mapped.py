@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxhmm.core.buckets import pad_rows
+from jaxhmm.runtime.buckets import pad_rows
 
 _BLOCK_ENTRIES = 2**18
 _RELEASE_EVERY = 64

@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import Literal, subjaxprs
 from jaxtyping import PyTree
 
-from jaxhmm.core import mapped
-from jaxhmm.core.version import __version__
+from jaxhmm.runtime import mapped
+from jaxhmm.version import __version__
 
 
 def fingerprint(run: PyTree) -> bytes:

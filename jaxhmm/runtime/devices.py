@@ -4,9 +4,7 @@ Work is split along one axis, `AXIS`, which runs over every device of the user's
 """
 
 import functools
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,13 +13,12 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core.arrays import AnyArray, is_traced
-from jaxhmm.core.buckets import pad_rows, stays_on_device, trim_rows
-from jaxhmm.core.threads import count_cores
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.runtime.buckets import pad_rows, stays_on_device, trim_rows
+from jaxhmm.runtime.tuning import tuning
 
 AXIS = "shards"
 _MOST_THREADS = 4
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -44,11 +41,13 @@ def workers(mesh: Mesh | None) -> list[Any]:
     """Where independent pieces of work may run at once. `None` is the default device."""
     if mesh is not None:
         return list(mesh.devices.flat)
-    return [None] * (min(count_cores(), _MOST_THREADS) if on_cpu() else 1)
+    return [None] * (min(tuning().cores, _MOST_THREADS) if on_cpu() else 1)
 
 
 def on_cpu(mesh: Mesh | None = None) -> bool:
-    return (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
+    if mesh is None or mesh.devices.flat[0].platform == jax.default_backend():
+        return tuning().cpu
+    return mesh.devices.flat[0].platform == "cpu"
 
 
 def shard(function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh) -> Callable:
@@ -153,24 +152,9 @@ def sample_rows(values: AnyArray, most: int, lag: int = 0) -> np.ndarray:
     return take_rows(values, np.minimum(rows + lag, len(values) - 1))
 
 
-def host_memory() -> int:
-    """The bytes of main memory that this process may use."""
-    if not hasattr(os, "sysconf"):
-        return 2**62
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical
-
-
-@functools.cache
-def device_memory() -> int:
-    """The bytes of one device."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
-
-
 def require_memory(size: float, what: str, remedy: str, limit: int | None = None) -> None:
     """Refuses `size` bytes if they exceed `limit`, which is by default one device's memory."""
-    limit = device_memory() if limit is None else limit
+    limit = tuning().memory if limit is None else limit
     if size > limit:
         raise ValueError(
             f"{what} would take {size / 1e9:,.3g} GB of memory, but there is "

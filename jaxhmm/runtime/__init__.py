@@ -1,0 +1,1 @@
+"""How work is executed: tracing, programs, threads, devices, loops and checkpoints."""
