@@ -10,12 +10,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.linalg import einsum
-from jaxhmm.core.logspace import logsumexp, safe_log
-from jaxhmm.runtime.arrays import is_traced, namespace, to_device
+from jaxhmm.core.logspace import safe_log
+from jaxhmm.runtime.arrays import is_traced, namespace, to_device, to_jax
+from jaxhmm.runtime.buckets import stays_on_device
 from jaxhmm.runtime.precision import condition_number, exact_namespace, stored
 
 # Stands for log 0, which weight decay would turn into NaN. Its exponential is 0 in float64 too.
@@ -51,7 +52,10 @@ class Positive(AbstractParameter):
 
     @property
     def value(self) -> Float[Array, "*shape"]:
-        return exact_namespace(self).exp(self.raw)
+        if stays_on_device(self.raw):
+            return jnp.exp(self.raw)
+        with np.errstate(over="ignore"):
+            return to_jax(np.asarray(np.exp(np.asarray(self.raw))))
 
 
 class Probabilities(AbstractParameter):
@@ -82,16 +86,17 @@ class Probabilities(AbstractParameter):
 
     @property
     def log_value(self) -> Float[Array, "*rows V"]:
+        logits = self.raw if self.zeros is None else jnp.where(self.support, self.raw, -jnp.inf)
+        logits = logits - jnp.max(jax.lax.stop_gradient(logits), -1, keepdims=True)
         # Written so that a NaN logit counts as possible, and so makes its whole row NaN.
-        possible = ~(self.raw <= jnp.max(self.raw, -1, keepdims=True) + _LOG_ZERO / 2)
-        if self.zeros is not None:
-            possible &= self.support
-        logits = jnp.where(possible, self.raw, -jnp.inf)
-        return logits - logsumexp(logits, -1, keepdims=True)
+        logits = jnp.where(logits <= _LOG_ZERO / 2, -jnp.inf, logits)
+        return logits - jnp.log(jnp.sum(jnp.exp(logits), -1, keepdims=True))
 
     @property
     def value(self) -> Float[Array, "*rows V"]:
-        return _probabilities(self)
+        if stays_on_device(self.raw):
+            return jnp.exp(self.log_value)
+        return to_jax(self.exact.astype(jax.dtypes.canonicalize_dtype(self.raw.dtype)))
 
     @property
     def exact(self) -> Float[np.ndarray, "*rows V"]:
@@ -99,7 +104,8 @@ class Probabilities(AbstractParameter):
         weights = np.asarray(self.raw).astype(np.float64)
         if self.zeros is not None:
             weights[~self.support] = -np.inf
-        weights -= weights.max(-1, keepdims=True)
+        with np.errstate(invalid="ignore"):
+            weights -= weights.max(-1, keepdims=True)
         np.exp(weights, out=weights)
         weights /= weights.sum(-1, keepdims=True)
         return weights
@@ -161,6 +167,12 @@ class Anchor(AbstractParameter):
         return self.raw
 
 
+def has_zeros(model: PyTree) -> bool:
+    """Whether any laws in `model` have structural zeros."""
+    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Probabilities))
+    return any(isinstance(part, Probabilities) and part.zeros is not None for part in parts)
+
+
 def check_probabilities(value: Any, name: str) -> Any:
     """`value` as laws along the last axis. Known values are checked and renormalised."""
     value = finite_array(value, name)
@@ -173,11 +185,6 @@ def check_probabilities(value: Any, name: str) -> Any:
     close = abs(total - 1) <= _ROW_SUM_TOLERANCE
     require(close, total, f"The sum of {name}", "it must be 1; divide the row by its sum")
     return value / total[..., None]
-
-
-@jax.jit
-def _probabilities(laws: Probabilities) -> Float[Array, "*rows V"]:
-    return jnp.exp(laws.log_value)
 
 
 def _packed(factor: Any) -> Any:

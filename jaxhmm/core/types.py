@@ -13,8 +13,8 @@ class SupportsArray(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
-Numbers: TypeAlias = "ArrayLike | SupportsArray | Sequence[Numbers]"
+Numbers: TypeAlias = ArrayLike | SupportsArray | Sequence["Numbers"]
 """A number, an array, or nested lists of them."""
 
-Series: TypeAlias = "Numbers | Iterable[object]"
+Series: TypeAlias = Numbers | Iterable[object]
 """One sequence with time first, or many: a list, `Sequences`, or a pandas `groupby`."""

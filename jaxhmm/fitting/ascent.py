@@ -9,13 +9,14 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.fitting import freedom
+from jaxhmm.fitting import parameterisation
+from jaxhmm.fitting.history import History
 from jaxhmm.fitting.newton import Outlook, look_ahead
 from jaxhmm.fitting.optimiser import Limits, Loss, Objective, State, advance, initial_memory
-from jaxhmm.fitting.runs import History, Run, block_size
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.identity import program
+from jaxhmm.runtime.loop import Loop, steps_per_visit
 
 # The default optimiser. It is one object, so that calls share their compiled loop.
 LBFGS = optax.lbfgs()
@@ -49,9 +50,9 @@ class Goal(NamedTuple):
     alone: bool = False
 
     def begin(self, model: Any, carry: PyTree) -> tuple[Loss, State]:
-        free, fixed = freedom.split(jax.device_get(model), self.frozen)
+        free, fixed = parameterisation.split(jax.device_get(model), self.frozen)
         # Powers of two, so that a parameter that does not move comes back exactly.
-        units = freedom.split(self.units(model), self.frozen)[0]
+        units = parameterisation.split(self.units(model), self.frozen)[0]
         units = jax.tree.map(lambda unit: 2 ** np.round(np.log2(unit)), units)
         size: Any = float_dtype().type(max(self.size, 1))
         point = jax.tree.map(np.divide, free, units)
@@ -66,7 +67,7 @@ class Goal(NamedTuple):
             extra = {"value": jnp.zeros(()), "grad": point, "value_fn": optax.tree.sum}
             return optimizer.update(point, optimizer.init(point), point, **extra)
 
-        return program(step, freedom.split(model, self.frozen)[0])
+        return program(step, parameterisation.split(model, self.frozen)[0])
 
 
 class Ascent(NamedTuple):
@@ -97,7 +98,7 @@ def ascend(
     model: Any,
     max_steps: int,
     tol: float,
-    run: Run,
+    loop: Loop,
     carry: PyTree = None,
     rough: bool = False,
 ) -> Ascent:
@@ -112,14 +113,23 @@ def ascend(
     loss, state = goal.begin(model, carry)
 
     def until_rest(loss: Loss, state: State, history: History, data: PyTree) -> tuple:
-        state, history = run.resume("Fitting", max_steps + 1, (state, history))
         band = float_dtype().type(tol * slack**0.5)
-        while history.room and state.idle < patience and not state.broken:
-            count, before = min(block_size(4 * goal.size), history.room), int(state.steps)
+
+        def step(pair: tuple[State, History]) -> tuple[State, History]:
+            state, history = pair
+            count, before = min(steps_per_visit(4 * goal.size), history.room), int(state.steps)
             limits = Limits(np.int32(count), band, np.int32(patience))
             state, values = advance(state, loss, data, goal.optimizer, goal.shuffle, limits)
-            history = history.extended(np.asarray(values)[: int(state.steps) - before])
-            run.reach(history.size, (state, history))
+            return state, history.extended(np.asarray(values)[: int(state.steps) - before])
+
+        state, history = loop.run(
+            step,
+            (state, history),
+            lambda pair: pair[1].room and pair[0].idle < patience and not pair[0].broken,
+            title="Fitting",
+            total=max_steps + 1,
+            done=lambda pair: pair[1].size,
+        )
         return jax.device_get(state), history
 
     def result(converged: bool = False, **details: Any) -> Ascent:
@@ -172,10 +182,10 @@ def _outlook(
 ) -> Outlook:
     """What is left at the best point: by its curvature, or for a large model by rougher signs."""
     model = loss.model(state.best[2])
-    coordinates = freedom.Coordinates.of(model, goal.frozen, goal.units(model))
+    coordinates = parameterisation.Coordinates.of(model, goal.frozen, goal.units(model))
 
     def evaluate(model: Any) -> tuple[float, PyTree]:
-        point = jax.tree.map(np.divide, freedom.split(model, goal.frozen)[0], loss.units)
+        point = jax.tree.map(np.divide, parameterisation.split(model, goal.frozen)[0], loss.units)
         fresh = State.at(point, state.memory, state.carry)
         limits = Limits(np.int32(1), float_dtype().type(0), _NEVER, np.False_)
         found = jax.device_get(advance(fresh, loss, data, goal.optimizer, goal.shuffle, limits)[0])

@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
+from jaxhmm.core.types import Series
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.search import fit
+from jaxhmm.fitting.search import Family, fit
 from jaxhmm.runtime.settings import entry_point
 
 
@@ -39,7 +40,7 @@ class Comparison:
 
 @entry_point
 def compare_states(
-    y: Any, family: Any, num_states: Iterable[int], key: PRNGKeyArray, **options: Any
+    y: Series, family: Family, num_states: Iterable[int], key: PRNGKeyArray, **options: Any
 ) -> Comparison:
     """Runs `fit`, with its `options`, for each number of states, and sets AIC and BIC side by side.
 

@@ -1,7 +1,6 @@
 """Baum-Welch from a given start."""
 
 import os
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,13 +8,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhmm.core.names import within
-from jaxhmm.fitting.convergence import NEGLIGIBLE, conclude, converge
-from jaxhmm.fitting.discrete import Task
+from jaxhmm.core.types import Series
+from jaxhmm.fitting.em_run import NEGLIGIBLE, converge
+from jaxhmm.fitting.parameterisation import Names
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run, check_limits
+from jaxhmm.fitting.runs import check_limits
+from jaxhmm.fitting.task import Options, Task
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
+from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.schedules import Schedule
 
@@ -23,13 +25,13 @@ from jaxhmm.trellis.schedules import Schedule
 @entry_point
 def fit_em(
     hmm: HMM,
-    y: Any,
+    y: Series,
     max_steps: int = 1000,
     tol: float = 1e-4,
     *,
-    inputs: Any = None,
-    labels: Any = None,
-    frozen: Any = None,
+    inputs: Series | None = None,
+    labels: Series | None = None,
+    frozen: Names = None,
     prior: Prior | float | None = None,
     stationary: bool = False,
     schedule: Schedule = None,
@@ -61,21 +63,22 @@ def fit_em(
     [1, 30]
     """
     check_limits(max_steps, tol)
-    with Task.read(hmm, y, inputs, labels, frozen, prior, stationary, schedule, mesh) as task:
-        with Run(progress, checkpoint, lambda: (task.identity(em=True), max_steps, tol)) as run:
-            runner = converge(task, task.start, max_steps, tol, run)
-            far = not runner.climb.failed and began_far_away(task, runner.history.values)
-            if tol > 0 and far and can_restart(task):
-                other = best_of_restarts(task, np.random.default_rng(0), max_steps, tol, run)
-                if other.standing() > runner.standing(NEGLIGIBLE):
-                    runner = renumbered(task, other, like=task.start)
-        twins = _twins(task, task.start) & _twins(task, runner.model(task)) if tol > 0 else set()
+    options = Options(inputs, labels, frozen, prior, stationary, schedule, mesh)
+    with Task.read(hmm, y, options) as task:
+        loop = Loop(progress, checkpoint, lambda: (task.identity(em=True), max_steps, tol))
+        run = converge(task, task.start, max_steps, tol, loop)
+        far = not run.state.failed and began_far_away(task, run.history.values)
+        if tol > 0 and far and can_restart(task):
+            other = best_of_restarts(task, np.random.default_rng(0), max_steps, tol, loop)
+            if other.standing() > run.standing(NEGLIGIBLE):
+                run = renumbered(task, other, like=task.start)
+        twins = _twins(task, task.start) & _twins(task, run.model(task)) if tol > 0 else set()
         notes = [
             f"The states {list(pair)} start with the same emission, and nothing tells them apart. "
             "Start them at different values, or use jaxhmm.fit."
             for pair in sorted(twins)[:1]
         ]
-        return conclude(task, runner, notes).report(limit=tol > 0)
+        return run.to_fit(task, notes).report(limit=tol > 0)
 
 
 def _twins(task: Task, hmm: HMM) -> set[tuple[int, int]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from jaxhmm.fitting.freedom import Coordinates
+from jaxhmm.fitting.parameterisation import Coordinates
 from jaxhmm.fitting.uncertainty import differenced
 
 # Of the information with a unit diagonal: the least eigenvalue that differences can measure, and

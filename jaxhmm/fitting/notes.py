@@ -8,17 +8,17 @@ import numpy as np
 from jaxhmm.core.names import leaf_names
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.emissions.parameters import FAR, Chance, NonNegative
-from jaxhmm.hmm.baum_welch import Climb
+from jaxhmm.hmm.baum_welch import EMState
 from jaxhmm.hmm.model import HMM
 
 # A state with fewer expected visits or departures than this has none.
 NEVER = 1e-3
 
 
-def troubled_states(climb: Climb, frozen: frozenset[str]) -> list[str]:
+def troubled_states(state: EMState, frozen: frozenset[str]) -> list[str]:
     """Notes on the states that are empty, never left, or collapsed."""
-    empty = climb.visits < NEVER
-    unknown = (climb.departures < NEVER) & ~empty & ("transition" not in frozen)
+    empty = state.visits < NEVER
+    unknown = (state.departures < NEVER) & ~empty & ("transition" not in frozen)
     troubles = {
         "explain none of the data, so their parameters are not estimates. Try fewer states, or "
         "another start": empty,
@@ -26,7 +26,7 @@ def troubled_states(climb: Climb, frozen: frozenset[str]) -> list[str]:
         & (len(empty) > 1),
         "have collapsed onto repeated values or a degenerate direction, where the likelihood is "
         "unbounded, and their spread is held at a floor. Mark stuck readings as NaN, drop "
-        "duplicated columns, use fewer states, or pass prior=": climb.collapsed & ~empty,
+        "duplicated columns, use fewer states, or pass prior=": state.collapsed & ~empty,
     }
     return [
         f"The states {np.flatnonzero(states).tolist()} {trouble}."

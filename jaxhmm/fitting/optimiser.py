@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.fitting.runs import BLOCK
 from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.loop import MOST_STEPS_PER_VISIT
 from jaxhmm.runtime.programs import compiled
 
 Objective = Callable[[Any, PyTree, PyTree], tuple[Float[Array, ""], PyTree]]
@@ -83,7 +83,7 @@ def advance(
     optimizer: optax.GradientTransformation,
     shuffle: Array | None,
     limits: Limits,
-) -> tuple[State, Float[Array, " BLOCK"]]:
+) -> tuple[State, Float[Array, " most"]]:
     """The state after some steps, and the value before each.
 
     With a key to `shuffle` by, the leaves of `data` are stacks of minibatches, and a step is one
@@ -143,4 +143,6 @@ def advance(
         now = carry[0]
         return (now.steps < state.steps + limits.count) & (now.idle < limits.patience) & ~now.broken
 
-    return jax.lax.while_loop(going, turn, (state, jnp.zeros(BLOCK, state.mark.dtype)))
+    return jax.lax.while_loop(
+        going, turn, (state, jnp.zeros(MOST_STEPS_PER_VISIT, state.mark.dtype))
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.fitting.fisher import LEG, Point, Walk, Walker, scores
-from jaxhmm.fitting.freedom import Coordinates, flatten
+from jaxhmm.fitting.parameterisation import Coordinates, flatten
 from jaxhmm.fitting.uncertainty import Information
 from jaxhmm.runtime.executor import parallel_map
 from jaxhmm.runtime.programs import compiled

@@ -9,26 +9,23 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhmm.core.names import holding
-from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.parameters import has_zeros
 from jaxhmm.core.records import replace
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.emissions import AbstractEmission, numerical
 from jaxhmm.emissions.parameters import off_boundary
-from jaxhmm.fitting.convergence import NEGLIGIBLE, Runner, converge
-from jaxhmm.fitting.discrete import Task
-from jaxhmm.fitting.race import race
-from jaxhmm.fitting.runs import Run
+from jaxhmm.fitting.em_run import NEGLIGIBLE, EMRun, converge
+from jaxhmm.fitting.halving import successive_halving
+from jaxhmm.fitting.task import Task
 from jaxhmm.hmm import rare
-from jaxhmm.hmm.baum_welch import begin, raised
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.scores import check_data
-from jaxhmm.hmm.starts import SAMPLE, Estimator, in_order, starts
-from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.hmm.starts import SAMPLE, Estimator, in_order, off_zero, starts
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.devices import take_rows
 from jaxhmm.runtime.executor import in_background
+from jaxhmm.runtime.loop import Loop
 
-# On longer data the starts race over this many pieces of it, each of this many steps.
+# On longer data the starts compete on this many pieces of it, each of this many steps.
 _PIECES, _PIECE = 64, 2048
 # A start is in the wrong units if fitting gains more nats than this for each entry of the data.
 _FAR_AWAY = 1
@@ -39,40 +36,40 @@ def best_of_restarts(
     rng: np.random.Generator,
     max_steps: int,
     tol: float,
-    run: Run,
+    loop: Loop,
     num_starts: int | None = None,
     with_start: bool = False,
-) -> Runner:
-    """Races starts on a sample, runs the winner on all the data, and looks for a state it missed.
+) -> EMRun:
+    """Compares starts on a sample, runs the winner on all the data, and looks for a missed state.
 
     The task's own start joins them on request.
     """
 
-    def best(sample: Task, field: list[HMM]) -> Runner:
-        winner = race(sample, field, max_steps, tol, run)
-        if winner.climb.failed:
+    def best(sample: Task, field: list[HMM]) -> EMRun:
+        winner = successive_halving(sample, field, max_steps, tol, loop)
+        if winner.state.failed:
             return winner
         revived = _revived(task, winner.model(task))
-        revival = converge(task, revived, max_steps, tol, run, boost=True)
+        revival = converge(task, revived, max_steps, tol, loop, accelerated=True)
         # A revival that gains nothing worth having leaves the winner its history.
-        exact = sample is task and winner.climb.value.dtype == float_dtype()
+        exact = sample is task and winner.state.value.dtype == float_dtype()
         return winner if exact and winner.standing(NEGLIGIBLE) > revival.standing() else revival
 
     sample, _ = _sample(task, [])
     estimate = _estimator(task, sample, rng)
-    # A climb of no steps compiles EM while the starts compile their own program.
+    # A run of no steps compiles EM while the starts compile their own program.
     with jax.enable_x64(jax.enable_x64.value and not sample.suits_float32(task.start)):
-        climber, blank = sample.climber(), begin(task.start, 0)
-        ready = in_background(lambda: sample.mesh is None and climber.advance(blank, 0))
-    found = starts(task.start, np.asarray(sample.data["y"].lengths), estimate)
+        em, idle = sample.em(), EMRun.start(task.start, 0, 0).state
+        ready = in_background(lambda: sample.mesh is None and em.advance(idle, 0))
+    candidates = starts(task.start, np.asarray(sample.data["y"].lengths), estimate)
     count = num_starts or _default_starts(sample.steps, task.start.num_states)
-    field = [task.start] * with_start + list(itertools.islice(found, count - with_start))
+    field = [task.start] * with_start + list(itertools.islice(candidates, count - with_start))
     ready()
     leader = best(sample, field)
 
     # The starts saw only some of the rows, and a rare state may lie in the others.
     for _ in range(task.start.num_states - 1 if task.steps > SAMPLE else 0):
-        if leader.climb.failed:
+        if leader.state.failed:
             break
         hmm = leader.model(task)
         stretches = rare.unusual_stretches(hmm.emission, task.data, estimate.data)
@@ -98,28 +95,26 @@ def can_restart(task: Task) -> bool:
     size = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(hmm.emission, eqx.is_array)))
     numerically = type(hmm.emission).m_step is AbstractEmission.m_step
     too_large = numerically and size > numerical.MOST_PARAMETERS
-    known = isinstance(hmm.scores.transition, Probabilities | Logistic)
+    known = hmm._transition._laws() is not None
     return 1 < hmm.num_states <= task.steps and known and not too_large
 
 
-def renumbered(task: Task, runner: Runner, like: HMM | None = None) -> Runner:
+def renumbered(task: Task, run: EMRun, like: HMM | None = None) -> EMRun:
     """With the states in order, as for `in_order`, unless something else numbers them."""
-    hmm, old = runner.model(task), runner.climb
-    laws = jax.tree.leaves(hmm, is_leaf=lambda part: isinstance(part, Probabilities))
-    zeros = any(getattr(part, "zeros", None) is not None for part in laws)
+    hmm, old = run.model(task), run.state
     frozen = task.frozen - {"initial"} if task.stationary else task.frozen
-    if old.failed or zeros or frozen or "labels" in task.data:
-        return runner
-    new = task.climber().advance(begin(in_order(hmm, like), 0), 1)[0]
+    if old.failed or has_zeros(hmm) or frozen or "labels" in task.data:
+        return run
+    new = task.em().advance(EMRun.start(in_order(hmm, like), 0, 0).state, 1)[0]
     # A user's family may not reorder as the default assumes, and then keeps its order.
-    if not abs(new.value - old.value) <= 1e-5 * max(abs(old.value), old.observed):
-        return runner
-    return runner._replace(climb=new._replace(converged=old.converged))
+    if not abs(new.value - old.value) <= 1e-5 * max(abs(old.value), task.observed):
+        return run
+    return run._replace(state=new._replace(converged=old.converged))
 
 
 def _revived(task: Task, hmm: HMM) -> HMM:
     """EM is slow to bring back what it gave up too early, or what a sample never showed."""
-    hmm = replace(raised(hmm, 0.1, 1e-5), emission=off_boundary(hmm.emission, 20))
+    hmm = replace(off_zero(hmm, 0.1, 1e-5), emission=off_boundary(hmm.emission, 20))
     return holding(task.frozen, task.start, hmm)
 
 
@@ -133,12 +128,12 @@ def _estimator(task: Task, sample: Task, rng: np.random.Generator) -> Estimator:
     """For the rows of `sample`, once they have been checked."""
     rows = {n: take_rows(part.values, np.arange(sample.steps)) for n, part in sample.data.items()}
     try:
-        check_data(task.start, {n: sample.data[n].with_values(x) for n, x in rows.items()})
+        task.start._potentials.check({n: sample.data[n].with_values(x) for n, x in rows.items()})
     except ValueError:
         # Only the whole data can say where the fault lies.
-        check_data(task.start, task.data)
+        task.start._potentials.check(task.data)
         raise
-    return Estimator(rows, task.frozen, np.asarray(task.rules.floor), rng)
+    return Estimator(rows, task.frozen, np.asarray(task.problem.floor), rng)
 
 
 def _sample(task: Task, stretches: list[range]) -> tuple[Task, list[Int[np.ndarray, " rows"]]]:

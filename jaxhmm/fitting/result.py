@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jaxhmm.core.notices import warn
 from jaxhmm.core.summary import describe
-from jaxhmm.fitting import freedom
+from jaxhmm.fitting import parameterisation
 from jaxhmm.runtime.settings import entry_point
 
 # Printing a fit works out its standard errors only below this many parameters times steps.
@@ -54,7 +54,9 @@ class Fit:
     @property
     def num_parameters(self) -> int:
         """The degrees of freedom: frozen parameters and structural zeros do not count."""
-        return sum(int(mask.sum()) for mask in freedom.free_entries(self.model, self.frozen))
+        return sum(
+            int(mask.sum()) for mask in parameterisation.free_entries(self.model, self.frozen)
+        )
 
     @property
     def aic(self) -> float:

@@ -1,25 +1,21 @@
-"""What every long fit shares: its limits, its progress bar and its checkpoint."""
+"""The checks that every fit makes of its arguments."""
 
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import PyTree
 
 from jaxhmm.core.checks import check_whole
 from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.runtime.checkpoint import Checkpoint
-from jaxhmm.runtime.devices import on_cpu
 from jaxhmm.runtime.identity import fingerprint
 from jaxhmm.runtime.progress import progress_bar
 
 State = TypeVar("State")
-# The most steps that run between two visits of the host.
-BLOCK = 256
-_MOST_STEPS = 10**7
 # The most bytes of data that a fit copies, for its standard errors.
 _MOST_COPIED = 2**28
 
@@ -37,14 +33,6 @@ def require_known(*trees: PyTree) -> None:
             "A fit compiles itself, and cannot run under jit, vmap or grad. Call it in a Python "
             "loop, or write your own over jax.grad of the model's log-likelihood."
         )
-
-
-def block_size(work: int) -> int:
-    """The steps that take about a second, if each handles `work` numbers.
-
-    It depends on no clock, so that the processes of one fit keep in step.
-    """
-    return min(max((2**26 if on_cpu() else 2**30) // max(work, 1), 1), BLOCK)
 
 
 def retained(data: PyTree) -> Callable[[], PyTree]:
@@ -67,29 +55,6 @@ def retained(data: PyTree) -> Callable[[], PyTree]:
         return data
 
     return checked
-
-
-class History(NamedTuple):
-    """The values of a fit so far, in an array of fixed size so that a checkpoint can hold them."""
-
-    store: Float[np.ndarray, " most"]
-    size: int
-
-    @classmethod
-    def empty(cls, max_steps: int) -> Self:
-        return cls(np.zeros(min(max_steps, _MOST_STEPS) + 1), 0)
-
-    @property
-    def values(self) -> Float[np.ndarray, " size"]:
-        return self.store[: self.size].copy()
-
-    @property
-    def room(self) -> int:
-        return len(self.store) - int(self.size)
-
-    def extended(self, values: Float[np.ndarray, " new"]) -> Self:
-        self.store[self.size : self.size + len(values)] = values
-        return self._replace(size=self.size + len(values))
 
 
 class Run:

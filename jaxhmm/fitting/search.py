@@ -1,8 +1,7 @@
 """Fitting from the data alone."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -11,37 +10,43 @@ from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core.checks import check_whole
 from jaxhmm.core.names import within
-from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
+from jaxhmm.core.reader import read_aligned
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.types import Series
 from jaxhmm.emissions import AbstractEmission, Product
 from jaxhmm.emissions.base import make_template
-from jaxhmm.fitting.convergence import conclude
-from jaxhmm.fitting.discrete import Task
+from jaxhmm.fitting.parameterisation import Names
 from jaxhmm.fitting.restarts import best_of_restarts, renumbered
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run, check_limits, require_known
+from jaxhmm.fitting.runs import check_limits, require_known
+from jaxhmm.fitting.task import Options, Task
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.hmm.transitions import Logistic
 from jaxhmm.runtime.devices import sample_rows, spans_processes
+from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.precision import float64
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.schedules import Schedule
 
+Family = (
+    type[AbstractEmission] | Callable[..., AbstractEmission] | AbstractEmission | HMM | Sequence
+)
+Driving = bool | Sequence[int] | None
 _MOST_STATES = 4096
 
 
 @entry_point
 def fit(
-    y: Any,
-    family: Any,
+    y: Series,
+    family: Family,
     num_states: int,
     key: PRNGKeyArray,
     *,
-    inputs: Any = None,
-    transition_inputs: bool | Sequence[int] | None = None,
-    labels: Any = None,
-    frozen: Any = None,
+    inputs: Series | None = None,
+    transition_inputs: Driving = None,
+    labels: Series | None = None,
+    frozen: Names = None,
     stationary: bool = False,
     prior: Prior | float | None = None,
     num_starts: int | None = None,
@@ -83,27 +88,25 @@ def fit(
         check_whole(num_starts, "num_starts", 1)
     if not isinstance(key, jax.Array):
         raise ValueError(f"key is {key!r}, but it must be a key such as jax.random.key(0).")
-    observed = read_sequences(y)[0]
-    covariates = None if inputs is None else read_sequences(inputs, "inputs")[0]
-    require_known(observed, covariates, key, family)
-    require_same_order(y, inputs, "inputs")
-    require_same_order(y, labels, "labels")
+    data = read_aligned(y, inputs=inputs, labels=labels)[0]
+    observed, covariates = data["y"], data.get("inputs")
+    require_known(data, key, family)
     with float64():
         template = _template(observed, covariates, family, num_states, transition_inputs)
-    terms = labels, frozen, prior, stationary, schedule, mesh
-    with Task.read(template, observed, covariates, *terms) as task:
+    options = Options(covariates, data.get("labels"), frozen, prior, stationary, schedule, mesh)
+    with Task.read(template, observed, options) as task:
         _check_frozen(task.frozen, family)
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         pattern = isinstance(family, HMM)
         settings = key, num_starts, pattern, max_steps, tol
-        with Run(progress, checkpoint, lambda: (task.identity(em=True), settings)) as run:
-            runner = best_of_restarts(task, rng, max_steps, tol, run, num_starts, pattern)
+        loop = Loop(progress, checkpoint, lambda: (task.identity(em=True), settings))
+        run = best_of_restarts(task, rng, max_steps, tol, loop, num_starts, pattern)
         if not pattern and not frozen:
-            runner = renumbered(task, runner)
-        return conclude(task, runner).report(limit=tol > 0)
+            run = renumbered(task, run)
+        return run.to_fit(task).report(limit=tol > 0)
 
 
-def _check_frozen(frozen: frozenset[str], family: Any) -> None:
+def _check_frozen(frozen: frozenset[str], family: Family) -> None:
     """Refuses to hold an emission's parameter at a value that nobody chose."""
     listed = isinstance(family, list | tuple)
     for index, part in enumerate(family if listed else [family]):
@@ -116,7 +119,9 @@ def _check_frozen(frozen: frozenset[str], family: Any) -> None:
             )
 
 
-def _template(y: Sequences, inputs: Sequences | None, family: Any, size: int, driving: Any) -> HMM:
+def _template(
+    y: Sequences, inputs: Sequences | None, family: Family, size: int, driving: Driving
+) -> HMM:
     steps = len(y.values)
     if size > min(steps, _MOST_STATES):
         raise ValueError(
@@ -129,10 +134,7 @@ def _template(y: Sequences, inputs: Sequences | None, family: Any, size: int, dr
             "An array is one sequence, with time first; pass many as a list, or as Sequences."
         )
     if isinstance(family, HMM):
-        if (
-            not isinstance(family.scores.transition, Probabilities | Logistic)
-            or driving is not None
-        ):
+        if family._transition._laws() is None or driving is not None:
             raise ValueError(
                 "An HMM as family brings its own transition, which must be one matrix or Logistic. "
                 "Leave out transition_inputs, or use fit_em."
@@ -148,8 +150,8 @@ def _template(y: Sequences, inputs: Sequences | None, family: Any, size: int, dr
 
 
 def _transition(
-    baseline: np.ndarray, emission: AbstractEmission, inputs: np.ndarray | None, driving: Any
-) -> Any:
+    baseline: np.ndarray, emission: AbstractEmission, inputs: np.ndarray | None, driving: Driving
+) -> np.ndarray | Logistic:
     if driving is None:
         driving = inputs is not None and not emission.reads_inputs
     if driving is False:

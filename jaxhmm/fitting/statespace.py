@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core.names import holding, leaf_names
-from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
+from jaxhmm.fitting import fisher, marginal, parameterisation, response, uncertainty
 from jaxhmm.fitting.ascent import LBFGS, Ascent, Goal, ascend
 from jaxhmm.fitting.rescaling import Covariates, in_units_of_data
 from jaxhmm.fitting.result import Fit
@@ -22,6 +22,7 @@ from jaxhmm.fitting.standardisation import composed
 from jaxhmm.runtime import devices, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, to_device
 from jaxhmm.runtime.buckets import pad_rows
+from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.settings import with_settings
 from jaxhmm.statespace.energy.conditioning import condition
 from jaxhmm.statespace.energy.problem import Problem
@@ -86,7 +87,7 @@ def _fit(
 ) -> tuple[Fit, float]:
     """The fit in float64, and its condition number. If the user is in `single`, samples may be."""
     model = given
-    problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
+    problem, frozen = model.problem(y, inputs), parameterisation.read_frozen(model, frozen)
     free_level = _has_free_level(model, problem, frozen)
     # With a value for every step, a parameter would explain the data by itself.
     undetermined = [*problem.rows.data.tables, *["offset"] * free_level]
@@ -116,7 +117,8 @@ def _fit(
         settings = sorted(frozen), method, max_steps, tol, single
         return given, problem.shared, problem.rows, prior, settings, code
 
-    with Run(progress, checkpoint, identity) as run:
+    run = Loop(progress, checkpoint, identity)
+    if True:
         # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
         if method == "laplace" or (method == "auto" and tractable and gaussian):
             found = ascend(goal, model, max_steps, tol, run, np.zeros((data.size, problem.dim)))
@@ -134,7 +136,7 @@ def _fit(
     score = functools.partial(marginal.laplace_score, data, mode, log_prior)
     measure, steps = functools.partial(uncertainty.differenced, score, alone=mesh is not None), None
     doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
-    if found is None or (doubtful and jax.tree.leaves(freedom.split(model, frozen)[0])):
+    if found is None or (doubtful and jax.tree.leaves(parameterisation.split(model, frozen)[0])):
         rough = (
             single and condition(model.problem(data.y, data.inputs)) <= precision.WELL_CONDITIONED
         )
@@ -170,8 +172,8 @@ def _by_samples(
     progress: bool | None,
 ) -> tuple[fisher.Walk, fisher.Climb]:
     """Stochastic ascent from `model`, in the precision that is set."""
-    scales = freedom.split(goal.units(model), goal.frozen)[0]
-    free, fixed = freedom.split(model, goal.frozen)
+    scales = parameterisation.split(goal.units(model), goal.frozen)[0]
+    free, fixed = parameterisation.split(model, goal.frozen)
     searches = optax.tree.get(jax.eval_shape(goal.optimizer.init, free), "value") is not None
     optimizer = _ADAM if searches else goal.optimizer
     walk = precision.narrowed(

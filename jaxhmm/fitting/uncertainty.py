@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, PyTree
 from jaxhmm.core.notices import warn
 from jaxhmm.core.summary import arguments
 from jaxhmm.emissions.parameters import off_boundary
-from jaxhmm.fitting.freedom import Coordinates
+from jaxhmm.fitting.parameterisation import Coordinates
 from jaxhmm.runtime.executor import in_background, parallel_map
 from jaxhmm.runtime.programs import compiled
 

@@ -1,20 +1,23 @@
 """The hidden Markov model."""
 
-from typing import Any
-
+import equinox as eqx
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxhmm.chain import MarkovChain
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
+from jaxhmm.hmm.data import infer
+from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.hmm.prediction import Forecast, forecast, residuals
-from jaxhmm.hmm.scores import Scores, infer
 from jaxhmm.hmm.simulation import simulate
 from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.hmm.transitions.constant import Constant
+from jaxhmm.hmm.transitions.stepwise import Stepwise
 from jaxhmm.runtime.settings import entry_point
-from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
+from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 
 
@@ -44,10 +47,12 @@ class HMM(AbstractModel):
     """
 
     _initial: Probabilities
-    _transition: Probabilities | AbstractTransition
+    _transition: AbstractTransition
     emission: AbstractEmission
 
-    def __init__(self, initial: Any, transition: Any, emission: AbstractEmission) -> None:
+    def __init__(
+        self, initial: Numbers, transition: Numbers | AbstractTransition, emission: AbstractEmission
+    ) -> None:
         if not isinstance(emission, AbstractEmission):
             raise ValueError(
                 f"emission is {emission!r}, but it must be an instance of a family, such as "
@@ -57,8 +62,9 @@ class HMM(AbstractModel):
         if isinstance(transition, AbstractTransition):
             self._transition, shape = transition, (transition.num_states,) * 2
         else:
-            self._transition = Probabilities(transition, "transition")
-            shape = self._transition.shape
+            laws = Probabilities(transition, "transition")
+            shape = laws.shape
+            self._transition = Stepwise(laws, shape[-1]) if len(shape) == 3 else Constant(laws)
         size = emission.num_states
         if self._initial.shape != (size,) or len(shape) > 3 or shape[-2:] != (size, size):
             raise ValueError(
@@ -71,9 +77,8 @@ class HMM(AbstractModel):
         return self._initial.value
 
     @property
-    def transition(self) -> Any:
-        moves = self._transition
-        return moves.value if isinstance(moves, Probabilities) else moves
+    def transition(self) -> Float[Array, "*T K K"] | AbstractTransition:
+        return self._transition._argument
 
     @property
     def num_states(self) -> int:
@@ -82,27 +87,20 @@ class HMM(AbstractModel):
     @property
     def chain(self) -> MarkovChain:
         """The hidden chain alone, for its stationary law, dwell times and the like."""
-        if self.scores.varies:
+        if self._transition._varies:
             raise ValueError(
                 "The transition changes from step to step, so there is no one chain. Build a "
                 "MarkovChain from one of its matrices."
             )
         return MarkovChain(self.initial, self.transition)
 
-    @property
-    def scores(self) -> Scores:
-        """The model as the trellis reads it."""
-        moves = self._transition
-        by_step = isinstance(moves, Probabilities) and moves.raw.ndim == 3
-        return Scores(self._initial, None if by_step else moves, self.emission)
-
     @entry_point
     def log_likelihood(
         self,
-        y: Any,
+        y: Series,
         *,
-        inputs: Any = None,
-        labels: Any = None,
+        inputs: Series | None = None,
+        labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Float[Array, "*B"]:
@@ -112,11 +110,11 @@ class HMM(AbstractModel):
     @entry_point
     def filter(
         self,
-        y: Any,
+        y: Series,
         *,
         previous: Filtered | None = None,
-        inputs: Any = None,
-        labels: Any = None,
+        inputs: Series | None = None,
+        labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Filtered:
@@ -129,12 +127,12 @@ class HMM(AbstractModel):
     @entry_point
     def smooth(
         self,
-        y: Any,
+        y: Series,
         *,
         backward: bool = False,
         pairs: bool = False,
-        inputs: Any = None,
-        labels: Any = None,
+        inputs: Series | None = None,
+        labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Smoothed:
@@ -144,10 +142,10 @@ class HMM(AbstractModel):
     @entry_point
     def viterbi(
         self,
-        y: Any,
+        y: Series,
         *,
-        inputs: Any = None,
-        labels: Any = None,
+        inputs: Series | None = None,
+        labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Decoded:
@@ -156,7 +154,7 @@ class HMM(AbstractModel):
 
     @entry_point
     def sample(
-        self, key: PRNGKeyArray, num_steps: int, *, inputs: Any = None
+        self, key: PRNGKeyArray, num_steps: int, *, inputs: Series | None = None
     ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
         """A path of states and its observations, drawn from the model."""
         return simulate(self, key, num_steps, inputs)
@@ -165,19 +163,24 @@ class HMM(AbstractModel):
     def sample_posterior(
         self,
         key: PRNGKeyArray,
-        y: Any,
+        y: Series,
         *,
-        inputs: Any = None,
-        labels: Any = None,
+        inputs: Series | None = None,
+        labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
-    ) -> Any:
+    ) -> PerStep:
         """A path drawn exactly from p(x | y), shaped like `viterbi`'s. For many, `vmap` it."""
         return infer(self, y, inputs, labels, schedule, mesh).path(key).states
 
     @entry_point
     def forecast(
-        self, y: Any, num_steps: int, *, inputs: Any = None, future_inputs: Any = None
+        self,
+        y: Series,
+        num_steps: int,
+        *,
+        inputs: Series | None = None,
+        future_inputs: Series | None = None,
     ) -> Forecast:
         """The laws of the states and observations of the `num_steps` steps after one sequence.
 
@@ -186,10 +189,24 @@ class HMM(AbstractModel):
         return forecast(self, y, num_steps, inputs, future_inputs)
 
     @entry_point
-    def residuals(self, y: Any, *, inputs: Any = None, key: PRNGKeyArray | None = None) -> Any:
+    def residuals(
+        self, y: Series, *, inputs: Series | None = None, key: PRNGKeyArray | None = None
+    ) -> PerStep:
         """Forecast pseudo-residuals, Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})), shaped like y.
 
         Under the model, each column's are independent and standard normal. A discrete value spans
         an interval of probability: its middle is taken, or with `key` a uniform draw from it.
         """
         return residuals(self, y, inputs, key)
+
+    @property
+    def _potentials(self) -> Potentials:
+        return Potentials(self._initial, self._transition._without_step_data(), self.emission)
+
+    @property
+    def _logits(self) -> tuple[Float[Array, " K"], Float[Array, "K K"]]:
+        """Those of the initial law and of the transition's laws, if a start can set them."""
+        return self._initial.raw, self._transition._laws().raw  # pyright: ignore
+
+    def _with_logits(self, initial: ArrayLike, transition: ArrayLike) -> "HMM":
+        return eqx.tree_at(lambda hmm: hmm._logits, self, (initial, transition))

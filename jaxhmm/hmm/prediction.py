@@ -1,33 +1,38 @@
 """What a hidden Markov model predicts: forecasts, and the residuals of one-step forecasts."""
 
+from __future__ import annotations
+
 import numbers
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.linalg import einsum
+from jaxhmm.core.reader import as_matrix
 from jaxhmm.core.records import record, replace
 from jaxhmm.core.sequences import as_array
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import Block, Inputs
-from jaxhmm.hmm.scores import infer
-from jaxhmm.hmm.simulation import read_inputs
+from jaxhmm.hmm.data import infer, read_inputs
+from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.runtime import precision
-from jaxhmm.runtime.arrays import AnyArray, is_traced
-from jaxhmm.runtime.buckets import trim_rows
+from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
-from jaxhmm.trellis.block import Filter
-from jaxhmm.trellis.passes import filter_pass
-from jaxhmm.trellis.problem import as_matrix
+from jaxhmm.trellis.kernels import blocks
+from jaxhmm.trellis.kernels.forward import Filter, Forward
+from jaxhmm.trellis.kernels.seams import Outputs
+from jaxhmm.trellis.kernels.semirings import AbstractSemiring
+from jaxhmm.trellis.results import PerStep
+
+if TYPE_CHECKING:
+    from jaxhmm.hmm.model import HMM
 
 
 @record
@@ -39,7 +44,7 @@ class Forecast:
 
     probs: Float[Array, "H K"]
     emission: AbstractEmission
-    inputs: Any  # shape (F, H), or None
+    inputs: Float[AnyArray, "F H"] | None
 
     @property
     def mean(self) -> Float[Array, "H *event"]:
@@ -49,28 +54,24 @@ class Forecast:
     def std(self) -> Float[Array, "H *event"]:
         return self._mean_and_std()[1]
 
-    def log_prob(self, y: Any) -> Float[Array, " H"]:
+    @entry_point
+    def log_prob(self, y: Numbers) -> Float[Array, " H"]:
         """The log-density of y[h] at each step h, given the data but not the other rows of y."""
         values = as_array(y, "y")
         shape = (len(self.probs), *self.emission.event_shape)
         if values.shape != shape:
             raise ValueError(f"y has shape {values.shape}, but the forecast's has shape {shape}.")
         # Copied, since JAX may read its arguments after the call has returned.
-        return self._evaluate(Forecast._log_prob, as_matrix(values).copy())
-
-    def _mean_and_std(self) -> tuple[Array, Array]:
-        return self._evaluate(Forecast._moments, noise=lambda moments: moments[1])
+        return precision.in_float64(Forecast._log_prob, self, as_matrix(values).copy())
 
     @entry_point
-    def _evaluate(self, method: Callable, *arguments: AnyArray, noise: Any = None) -> Any:
-        """A forecast is small, so it uses float64. It keeps that if rounding rivals the `noise`."""
-        if is_traced(self, arguments):
-            return method(self, *arguments)
-        with jax.core.eval_context():
-            with precision.float64():
-                found = method(*precision.cast((self, *arguments)))
-            tolerance = noise and precision.TOLERANCE * np.asarray(noise(found)).min()
-            return precision.narrowed(found, tolerance)
+    def _mean_and_std(self) -> tuple[Array, Array]:
+        """A forecast is small, so it uses float64. It keeps that if rounding rivals the noise."""
+
+        def tolerance(moments: tuple[Array, Array]) -> float:
+            return precision.TOLERANCE * np.asarray(moments[1]).min()
+
+        return precision.in_float64(Forecast._moments, self, tolerance=tolerance)
 
     @compiled
     def _log_prob(self, y: Float[AnyArray, "H D"]) -> Float[Array, " H"]:
@@ -89,7 +90,9 @@ class Forecast:
         return mean.T.reshape(shape), jnp.sqrt(variance).T.reshape(shape)
 
 
-def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) -> Forecast:
+def forecast(
+    hmm: HMM, y: Series, num_steps: int, inputs: Series | None, future_inputs: Numbers | None
+) -> Forecast:
     """A forecast is the filter of steps that are missing."""
     if not isinstance(num_steps, numbers.Integral) or num_steps < 1:
         raise ValueError(f"num_steps is {num_steps!r}, but it must be a positive whole number.")
@@ -99,7 +102,7 @@ def forecast(hmm: Any, y: Any, num_steps: int, inputs: Any, future_inputs: Any) 
             "autoregression the last values of y are the inputs of one step, and later steps "
             "need emission.simulate."
         )
-    if hmm.scores.transition is None:
+    if hmm._transition._input_name == "matrices":
         raise ValueError("The transition ends with the data: to forecast, filter y with NaN added.")
     past = infer(hmm, y, inputs)
     if past.many:
@@ -134,31 +137,42 @@ class _Unseen(AbstractEmission):
         return jnp.zeros((self.size, y.shape[1]), y.dtype)
 
 
-def residuals(hmm: Any, y: Any, inputs: Any, key: PRNGKeyArray | None) -> Any:
+def residuals(hmm: HMM, y: Series, inputs: Series | None, key: PRNGKeyArray | None) -> PerStep:
     inference = infer(hmm, y, inputs)
-    plain = not (inference.stream.traced or is_traced(key))
-    with jax.core.eval_context() if plain else nullcontext():
-        # In float32, a probability near 1 has no digits left for the upper tail.
-        with precision.float64(plain):
-            inference = infer(hmm, y, inputs) if plain else inference
-            found = inference.run(Partial(filter_pass, report=_predictive_cdf))
-            inference.per_sequence(found)
-            below, upto = found.per_step
-            scores = _normal_scores(below, upto, key, hmm.emission.event_shape)
-        scores = trim_rows(precision.narrowed(scores), len(inference.y.values))
-    return inference.y.with_values(scores) if inference.many else scores
+
+    def normal_scores(model: Potentials, key: PRNGKeyArray | None) -> Float[Array, "T *event"]:
+        solution = (exact := replace(inference, model=model)).run(_PredictiveCDF())
+        exact.per_sequence(solution)
+        return _normal_scores(*solution.per_step, key, hmm.emission.event_shape)
+
+    # In float32, a probability near 1 has no digits left for the upper tail.
+    if inference.traced:
+        return inference.per_step(normal_scores(inference.model, key))
+    return inference.per_step(precision.in_float64(normal_scores, inference.model, key))
 
 
-def _predictive_cdf(filter: Filter) -> list[Float[Array, "D T"]]:
-    y, inputs = filter.block.columns["y"], filter.block.columns.get("inputs")
-    bounds = filter.block.model.emission.cdf(y, inputs)  # pyright: ignore[reportAttributeAccessIssue]
-    mixed = [einsum("kt,kdt->dt", filter.predicted, bound) for bound in bounds]
-    return [jnp.where(jnp.isnan(y), jnp.nan, bound) for bound in mixed]
+@record
+class _PredictiveCDF(Forward):
+    """P(Y_t < y_t) and P(Y_t ≤ y_t) in each column, given the steps before."""
+
+    records: ClassVar[tuple[str, ...]] = ("predicted",)
+
+    def read(self, block: blocks.Block, semiring: AbstractSemiring, recorded: dict) -> Array:
+        return semiring.to_probability(recorded["predicted"])
+
+    def report(self, block: blocks.Block, filter: Filter) -> Outputs:
+        y, model = block.columns["y"], cast(Potentials, block.lanes.potentials)
+        bounds = model.emission.cdf(y, block.columns.get("inputs"))
+        mixed = [einsum("kt,kdt->dt", filter.laws, bound) for bound in bounds]
+        return Outputs(per_step=[jnp.where(jnp.isnan(y), jnp.nan, bound) for bound in mixed])
 
 
 @compiled
 def _normal_scores(
-    below: Float[Array, "T D"], upto: Float[Array, "T D"], key: Any, event_shape: tuple[int, ...]
+    below: Float[Array, "T D"],
+    upto: Float[Array, "T D"],
+    key: PRNGKeyArray | None,
+    event_shape: tuple[int, ...],
 ) -> Float[Array, "T *event"]:
     place = 0.5 if key is None else jax.random.uniform(key, below.shape, below.dtype)
     # Near 1 the probability has no digits left, so both tails stop at the same finite score.

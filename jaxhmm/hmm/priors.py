@@ -3,23 +3,19 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.parameters import Probabilities
-from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.reader import Data
 from jaxhmm.emissions.base import Imaginary
-from jaxhmm.hmm.covariates import move_statistics
+from jaxhmm.hmm.e_step import Counts
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.scores import drivers
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.devices import take_rows
-from jaxhmm.trellis.expectations import Counts
 
 _SAMPLE = 128
 
@@ -30,7 +26,7 @@ class Prior:
 
     Args:
         initial: added to each state's count of starts (a Dirichlet prior).
-        transition: added to the count of each move that is not a structural zero.
+        transition: added to the count of each transition that is not a structural zero.
         emission: the imaginary observations that each state sees. A categorical or Bernoulli
             family sees this many of every outcome; the others see this many in all, spread like
             the data, with something in each column of counts.
@@ -54,33 +50,37 @@ class ImaginaryData(eqx.Module):
 
     initial: Float[Array, ""]
     transition: Float[Array, ""]
-    emission: Any  # an `Imaginary`
-    inputs: Any  # the transition's, of shape (F, M), if the data has them
+    emission: Imaginary
+    inputs: Float[Array, "F M"] | None  # the transition's
 
     def __call__(self, hmm: HMM) -> Float[Array, ""]:
-        return sum(jnp.sum(w * jnp.where(w > 0, x, 0)) for w, x in self._terms(hmm))  # pyright: ignore
+        weights, logs = map(jax.tree.leaves, self._terms(hmm))
+        pairs = zip(weights, logs, strict=True)
+        return jnp.sum(jnp.array([jnp.sum(w * jnp.where(w > 0, x, 0)) for w, x in pairs]))
 
     def counts(self, hmm: HMM) -> Counts:
-        """What the imaginary data adds to an E-step's sums."""
-        first, pairs, weights = (weights for weights, _ in self._terms(hmm))
+        """What the imaginary data adds to an E-step's sums. It visits no state."""
+        first, pairs, weights = self._terms(hmm)[0]
         emission = hmm.emission.statistics(self.emission.y, weights, self.emission.inputs)
-        if not hmm.scores.varies:
-            return Counts(first, pairs, (emission, None))
-        return Counts(first, None, (emission, move_statistics(hmm.scores, self.inputs, pairs)))
+        transition = hmm._transition.statistics(pairs, self.inputs)
+        return Counts(first, 0 * first, 0 * first, transition, emission)
 
-    def _terms(self, hmm: HMM) -> list[tuple[Array, Array]]:
-        """The weights and log-probabilities of the starts, the moves and the observations."""
-        if isinstance(hmm._transition, Probabilities):
-            moves = self.transition, hmm._transition.log_value
-        else:
-            moves = self.transition / _SAMPLE, hmm._transition.log_matrices(self.inputs)
+    def _terms(self, hmm: HMM) -> tuple[PyTree, PyTree]:
+        """The weights and the log-probabilities of the starts, transitions and observations."""
         seen = hmm.emission.log_density(self.emission.y, self.emission.inputs)
-        terms = (self.initial, hmm._initial.log_value), moves, (self.emission.weights[None], seen)
-        # What the model forbids, the prior leaves forbidden.
-        return [(jnp.where(logs > -jnp.inf, weight, 0), logs) for weight, logs in terms]
+        logs = hmm._initial.log_value, hmm._transition._structure(self.inputs), seen
+        transition = self.transition / (_SAMPLE if hmm._transition._varies else 1)
+
+        def weigh(weight: Array, logs: PyTree) -> PyTree:
+            # What the model forbids, the prior leaves forbidden.
+            return jax.tree.map(lambda x: jnp.where(x > -jnp.inf, weight, 0), logs)
+
+        return tuple(
+            map(weigh, (self.initial, transition, self.emission.weights[None]), logs)
+        ), logs
 
 
-def read_prior(prior: Any, hmm: HMM, data: dict[str, Sequences]) -> ImaginaryData | None:
+def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryData | None:
     """The user's `prior`, which is `None`, a number or a `Prior`."""
     if prior is None:
         return None
@@ -92,5 +92,5 @@ def read_prior(prior: Any, hmm: HMM, data: dict[str, Sequences]) -> ImaginaryDat
     y, inputs = sample["y"], sample.get("inputs")
     seen = hmm.emission.imaginary(Imaginary(y, np.full(_SAMPLE, 1 / _SAMPLE), inputs))  # pyright: ignore
     seen = seen._replace(weights=prior.emission * seen.weights)
-    concrete = ImaginaryData(prior.initial, prior.transition, seen, drivers(sample))  # pyright: ignore
+    concrete = ImaginaryData(prior.initial, prior.transition, seen, hmm._potentials.drivers(sample))  # pyright: ignore
     return jax.tree.map(lambda x: np.asarray(x, float_dtype()), concrete)

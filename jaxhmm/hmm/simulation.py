@@ -1,68 +1,53 @@
 """Simulation from a hidden Markov model."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxhmm.chain import sample_states
-from jaxhmm.core.checks import finite_array
-from jaxhmm.core.sequences import Sequences, as_array
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.hmm.transitions import AbstractTransition
+from jaxhmm.hmm.data import read_inputs, require_inputs
 from jaxhmm.runtime import precision
-from jaxhmm.runtime.arrays import float_dtype, is_traced
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
 from jaxhmm.runtime.buckets import bucket, pad_rows, repeat_rows, trim_rows
 from jaxhmm.runtime.programs import compiled
-from jaxhmm.trellis.problem import as_matrix, moves_by_step
+
+if TYPE_CHECKING:
+    from jaxhmm.hmm.model import HMM
 
 
 def simulate(
-    hmm: Any, key: PRNGKeyArray, num_steps: int, inputs: Any
+    hmm: HMM, key: PRNGKeyArray, num_steps: int, inputs: Numbers | None
 ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
-    hmm = precision.cast(hmm)
-    moves = hmm.transition
-    if inputs is not None:
-        inputs = read_inputs(inputs, num_steps, "inputs")
-    if isinstance(moves, AbstractTransition):
-        if inputs is None:
-            raise ValueError("The transition depends on covariates, so inputs= is needed.")
-        moves = moves.matrices(inputs)
-    elif moves.ndim == 3:
-        steps = Sequences.packed(np.empty(num_steps), np.array([num_steps]))
-        moves = moves_by_step(moves, steps).values
+    hmm, emission = precision.cast((hmm, hmm.emission))
+    require_inputs(hmm, inputs)
+    rows = None if inputs is None else read_inputs(inputs, num_steps, "inputs")
     chain_key, emission_key = jax.random.split(key)
-    states = sample_states(chain_key, hmm.initial, moves, num_steps)
-    size = num_steps if is_traced(states) else bucket(num_steps)
-    wide = not is_traced(states, hmm, inputs) and _needs_float64(hmm.emission, inputs)
-    with precision.float64(wide):
-        if inputs is not None:
-            inputs = (
-                repeat_rows(inputs, size) if num_steps else pad_rows(inputs, size, float_dtype())
-            )
-        states_and_inputs = pad_rows(states, size, states.dtype), inputs
-        y = trim_rows(
-            _emit(precision.cast(hmm.emission), emission_key, *states_and_inputs), num_steps
-        )
-    return states, precision.narrowed(y, tolerance=0) if wide else y
+    matrices = hmm._transition._matrices_for(num_steps, rows)
+    states = sample_states(chain_key, hmm.initial, matrices, num_steps)
 
+    def emit(emission: AbstractEmission, rows: AnyArray | None) -> Array:
+        size = num_steps if is_traced(states) else bucket(num_steps)
+        if rows is not None:
+            rows = repeat_rows(rows, size) if num_steps else pad_rows(rows, size, float_dtype())
+        padded = pad_rows(states, size, states.dtype)
+        return trim_rows(_sample(emission, emission_key, padded, rows), num_steps)
 
-def _needs_float64(emission: AbstractEmission, inputs: Any) -> bool:
     no_data = np.zeros((0, math.prod(emission.event_shape)))
-    coarse = emission.condition(no_data, inputs) > precision.WELL_CONDITIONED
-    return precision.in_float32() and (coarse or precision.has_float64(emission))
-
-
-def read_inputs(inputs: Any, num_steps: int, name: str) -> Float[Array, "T F"]:
-    """Covariates for `num_steps` steps of one sequence."""
-    values = finite_array(as_array(inputs, name), name)
-    if values.shape[:1] != (num_steps,):
-        raise ValueError(f"{name} has shape {values.shape}, but {num_steps} rows are needed.")
-    return as_matrix(values)  # pyright: ignore[reportReturnType]
+    plain = not is_traced(states, hmm, rows)
+    if plain and precision.needs_float64(emission, emission.condition(no_data, rows)):
+        return states, precision.in_float64(emit, emission, rows, tolerance=lambda y: 0)
+    return states, emit(emission, rows)
 
 
 @compiled
-def _emit(emission: AbstractEmission, key: PRNGKeyArray, states: Any, inputs: Any) -> Array:
+def _sample(
+    emission: AbstractEmission, key: PRNGKeyArray, states: Array, inputs: Array | None
+) -> Float[Array, "T *event"]:
     return emission.sample(key, states, inputs)

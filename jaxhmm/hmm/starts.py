@@ -7,20 +7,20 @@ sticky states whose emissions differ little, such as the regions of a genome.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxhmm.core.names import holding, within
+from jaxhmm.core.parameters import has_zeros
 from jaxhmm.core.records import replace
 from jaxhmm.emissions import AbstractEmission
+from jaxhmm.emissions.base import Block, Inputs, Weights
 from jaxhmm.emissions.parameters import off_boundary
-from jaxhmm.hmm.baum_welch import baseline
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.transitions import Logistic
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.buckets import bucket, pad_rows, repeat_rows
 from jaxhmm.runtime.precision import column_medians
@@ -76,7 +76,7 @@ def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Ite
     ends = np.cumsum(lengths)
     sequence = np.searchsorted(ends, rows, side="right")
     lateness = (rows - ends[sequence]) / lengths[sequence]
-    ordered = not baseline(hmm).support.all() and "labels" not in data
+    ordered = has_zeros(hmm._transition) and "labels" not in data
     for index, span in enumerate(_spans(min(int(lengths.max()), steps // (2 * size)))):
         low = np.clip(rows - span // 2, 0, steps - span)
         points = (sums[low + span] - sums[low]) / span
@@ -99,20 +99,27 @@ def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Ite
 def start_from(hmm: HMM, emission: AbstractEmission, stay: float, frozen: frozenset[str]) -> HMM:
     """`hmm` with this emission, and a chain that stays by the chance `stay` or moves anywhere."""
     logits = np.log(stay * np.eye(hmm.num_states) + (1 - stay) / hmm.num_states)
-    start = eqx.tree_at(lambda m: (m.emission, baseline(m).raw), hmm, (emission, logits))
+    start = replace(hmm._with_logits(hmm._logits[0], logits), emission=emission)
     return holding(frozen, hmm, start)
 
 
 def in_order(hmm: HMM, like: HMM | None = None) -> HMM:
     """The same model, with its states in the canonical order, or ranked as those of `like` are."""
     order = _order(hmm) if like is None else _order(hmm)[np.argsort(_order(like))]
-    both, moves = np.ix_(order, order), hmm._transition
-    if isinstance(moves, Logistic):
-        slopes = moves.with_diagonal(np)[both][~np.eye(len(order), dtype=bool)]
-        moves = replace(moves, _coefficients=slopes.reshape(moves._coefficients.shape))
-    new = replace(hmm, _transition=moves, emission=hmm.emission.reorder(order))
-    logits = np.asarray(hmm._initial.raw)[order], np.asarray(baseline(hmm).raw)[both]
-    return eqx.tree_at(lambda m: (m._initial.raw, baseline(m).raw), new, logits)
+    initial, transition = map(np.asarray, hmm._logits)
+    parts = {
+        "_transition": hmm._transition._reordered(order),
+        "emission": hmm.emission.reorder(order),
+    }
+    return replace(hmm, **parts)._with_logits(initial[order], transition[np.ix_(order, order)])
+
+
+def off_zero(hmm: HMM, initial: float, transition: float) -> HMM:
+    """`hmm` with no probability of its chain below the given share of the largest in its row."""
+    pairs = zip(map(np.asarray, hmm._logits), (initial, transition), strict=True)
+    return hmm._with_logits(
+        *(np.maximum(x, x.max(-1, keepdims=True) + np.log(least)) for x, least in pairs)
+    )
 
 
 def _order(hmm: HMM) -> Int[np.ndarray, " K"]:
@@ -204,18 +211,18 @@ def _distances(centres: np.ndarray, points: np.ndarray) -> Float[np.ndarray, "K 
 @compiled
 def _estimate(
     emission: AbstractEmission,
-    key: Any,
-    y: Any,
-    weights: Any,
-    inputs: Any,
+    key: UInt32[Array, "2"],
+    y: Block,
+    weights: Weights,
+    inputs: Inputs,
     frozen: frozenset[str],
-    floor: Any,
+    floor: Float[Array, " D"],
 ) -> AbstractEmission:
     """The emission that fits weighted data. M-steps are repeated, since some only refine."""
     arrays, rest = eqx.partition(emission, eqx.is_array)
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
 
-    def refine(_: Any, arrays: AbstractEmission) -> AbstractEmission:
+    def refine(_: Array, arrays: AbstractEmission) -> AbstractEmission:
         emission = eqx.combine(arrays, rest)
         statistics = emission.with_floor(emission.seeded(key, y, weights, inputs), floor)
         new = emission.m_step(statistics, frozen)

@@ -36,6 +36,14 @@ def known(values: Tree) -> Tree:
     return values if is_traced(values) else jax.device_get(values)
 
 
+def to_jax(values: AnyArray) -> Array:
+    """A result as a JAX array, unless it is in float64 to keep digits that JAX would drop."""
+    if isinstance(values, jax.Array) or values.dtype.itemsize > float_dtype().itemsize:
+        return values  # pyright: ignore[reportReturnType]
+    with jax.core.eval_context():
+        return jax.device_put(values)
+
+
 def to_device(values: AnyArray) -> Array:
     """`values` in the working float type, as a JAX array. Known values compile nothing."""
     if is_traced(values):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace, to_jax
 
 # XLA on the CPU reads a host buffer in place only if it starts at a multiple of this.
 _ALIGNMENT = 64
@@ -20,8 +20,8 @@ def bucket(size: int, smallest: int = 128, cheap: int = 4096) -> int:
     return -(-max(size, 1) // grain) * grain
 
 
-def pad_rows(values: AnyArray, rows: int, dtype: np.dtype) -> AnyArray:
-    """`values` as `dtype`, followed by zeros up to `rows` rows."""
+def pad_rows(values: AnyArray, rows: int, dtype: np.dtype, zeros: bool = True) -> AnyArray:
+    """`values` as `dtype`, followed up to `rows` rows by `zeros`, or else by anything."""
     if len(values) == rows and isinstance(values, jax.Array):
         return values.astype(dtype)
     if stays_on_device(values):
@@ -29,7 +29,8 @@ def pad_rows(values: AnyArray, rows: int, dtype: np.dtype) -> AnyArray:
         return jnp.pad(values.astype(dtype), widths)
     padded = aligned_empty((rows, *values.shape[1:]), dtype)
     padded[: len(values)] = values
-    padded[len(values) :] = 0
+    if zeros:
+        padded[len(values) :] = 0
     return padded
 
 
@@ -52,11 +53,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def trim_rows(values: Array, rows: int, start: int = 0) -> Array:
     """`values[start:rows]`. On the CPU this compiles nothing, and from row 0 it copies nothing."""
-    if len(values) == rows and start == 0:
+    if isinstance(values, jax.Array) and len(values) == rows and start == 0:
         return values
-    if stays_on_device(values) or isinstance(values, np.ndarray):
+    if stays_on_device(values):
         return values[start:rows]
-    return jax.device_put(np.asarray(values)[start:rows])
+    return to_jax(np.asarray(values)[start:rows])
 
 
 def stays_on_device(values: AnyArray) -> bool:

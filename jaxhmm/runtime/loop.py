@@ -10,8 +10,18 @@ from jaxtyping import PyTree
 
 from jaxhmm.runtime.checkpoint import Checkpoint
 from jaxhmm.runtime.progress import progress_bar
+from jaxhmm.runtime.tuning import tuning
 
 State = TypeVar("State")
+MOST_STEPS_PER_VISIT = 256
+
+
+def steps_per_visit(work: int) -> int:
+    """The steps that take about a second, if each handles `work` numbers.
+
+    It depends on no clock, so that the processes of one run keep in step.
+    """
+    return min(max(tuning().work_per_visit // max(work, 1), 1), MOST_STEPS_PER_VISIT)
 
 
 class Loop:

@@ -7,8 +7,9 @@ A parameter or a result that float32 would spoil is a NumPy float64 array. Any o
 """
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -31,6 +32,7 @@ _SAFE_SCALE = 1e14
 _MOST_ROUNDING = 0.02
 
 cache_by_precision()
+Result = TypeVar("Result")
 
 
 def in_float32() -> bool:
@@ -73,6 +75,25 @@ def narrowed(tree: PyTree, tolerance: float | None = None) -> PyTree:
         return exact if spoilt else jax.device_put(rounded)
 
     return jax.tree.map(narrow, tree) if float_dtype() == np.float32 else tree
+
+
+def in_float64(
+    function: Callable[..., Result],
+    *arguments: PyTree,
+    tolerance: Callable[[Result], float] | None = None,
+) -> Result:
+    """`function(*arguments)`, in float64 unless they are traced. The result is `narrowed`."""
+    if is_traced(arguments):
+        return function(*arguments)
+    with jax.core.eval_context():
+        with float64():
+            result = function(*cast(arguments))
+        return narrowed(result, tolerance and tolerance(result))
+
+
+def needs_float64(model: PyTree, condition: float) -> bool:
+    """Whether a plain call would be spoilt by float32, given its `condition` number."""
+    return condition > WELL_CONDITIONED or has_float64(model)
 
 
 def on_host(tree: PyTree) -> PyTree:

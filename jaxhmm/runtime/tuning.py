@@ -27,6 +27,14 @@ class Tuning:
     work_per_visit: int
 
     # Discrete states.
+    block_numbers: int  # in one array of a block
+    shortest_lane: int  # in steps
+    repair_rounds: int  # before a chain counts as one that does not forget
+    kept_bytes: int  # of a filter that waits for the backward pass
+    chunk_numbers: int  # in one array of a device's chunk
+    chunk_overlap: int  # the steps in which most chains forget
+    thread_steps: int  # the fewest steps that repay a thread
+    thread_work: int  # and the fewest steps times states
 
     # Continuous states.
 
@@ -37,6 +45,14 @@ CPU = Tuning(
     memory=2**34,
     work_per_visit=2**26,
     # Discrete states.
+    block_numbers=2**16,  # a quarter of a core's cache
+    shortest_lane=128,
+    repair_rounds=8,
+    kept_bytes=30_000_000,  # Beyond that, memory comes fresh from the system, which is slow.
+    chunk_numbers=2**21,
+    chunk_overlap=512,
+    thread_steps=2**14,
+    thread_work=2**18,
     # Continuous states.
 )
 ACCELERATOR = Tuning(
@@ -45,6 +61,14 @@ ACCELERATOR = Tuning(
     memory=2**34,
     work_per_visit=2**30,
     # Discrete states.
+    block_numbers=2**25,
+    shortest_lane=32,  # A turn of a loop takes microseconds however little it does.
+    repair_rounds=64,
+    kept_bytes=2**29,
+    chunk_numbers=2**28,
+    chunk_overlap=512,
+    thread_steps=2**14,
+    thread_work=2**18,
     # Continuous states.
 )
 

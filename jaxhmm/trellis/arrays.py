@@ -1,8 +1,8 @@
 """Inference from plain arrays, for log-likelihoods that come from anywhere."""
 
 import dataclasses
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -10,25 +10,28 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import check_probabilities
+from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import read_sequences, require_entries
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.devices import sample_rows
 from jaxhmm.runtime.precision import WELL_CONDITIONED
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.drift import too_sticky
 from jaxhmm.trellis.inference import Inference
-from jaxhmm.trellis.problem import AbstractScores, Columns, moves_by_step
+from jaxhmm.trellis.kernels.potentials import Columns
+from jaxhmm.trellis.kernels.structures import AbstractStructure, Dense, Pattern, Varying
+from jaxhmm.trellis.model import AbstractTrellis, doeblin, matrices_by_step
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
-from jaxhmm.trellis.streaming import Stream
 
 
 @entry_point
 def log_likelihood(
-    initial: Any,
-    transition: Any,
-    log_likelihoods: Any,
+    initial: Numbers,
+    transition: Numbers,
+    log_likelihoods: Series,
     *,
     schedule: Schedule = None,
     mesh: Mesh | None = None,
@@ -52,9 +55,9 @@ def log_likelihood(
 
 @entry_point
 def filter(
-    initial: Any,
-    transition: Any,
-    log_likelihoods: Any,
+    initial: Numbers,
+    transition: Numbers,
+    log_likelihoods: Series,
     *,
     previous: Filtered | None = None,
     schedule: Schedule = None,
@@ -72,9 +75,9 @@ def filter(
 
 @entry_point
 def smooth(
-    initial: Any,
-    transition: Any,
-    log_likelihoods: Any,
+    initial: Numbers,
+    transition: Numbers,
+    log_likelihoods: Series,
     *,
     backward: bool = False,
     pairs: bool = False,
@@ -93,9 +96,9 @@ def smooth(
 
 @entry_point
 def viterbi(
-    initial: Any,
-    transition: Any,
-    log_likelihoods: Any,
+    initial: Numbers,
+    transition: Numbers,
+    log_likelihoods: Series,
     *,
     schedule: Schedule = None,
     mesh: Mesh | None = None,
@@ -109,16 +112,12 @@ def viterbi(
 
 
 @record
-class _Given(AbstractScores):
-    """Scores that are read from the data. Without `transition`, so are the moves."""
+class _Arrays(AbstractTrellis):
+    """A chain whose scores are its data. Without `transition`, so are its matrices."""
 
     initial: Float[AnyArray, " K"]
     transition: Float[AnyArray, "K K"] | None
-    zeros: bytes | None = dataclasses.field(metadata={"static": True})
-
-    @property
-    def log_initial(self) -> Float[Array, " K"]:
-        return safe_log(jnp.asarray(self.initial))
+    zeros: Pattern | None = dataclasses.field(metadata={"static": True})
 
     @property
     def num_states(self) -> int:
@@ -129,31 +128,63 @@ class _Given(AbstractScores):
         return self.transition is None
 
     @property
-    def support(self) -> np.ndarray | None:
-        if self.zeros is None:
-            return None
-        return ~np.frombuffer(self.zeros, bool).reshape(self.num_states, -1)
+    def pattern(self) -> Pattern | None:
+        return self.zeros
 
-    def log_transition(self, columns: Columns) -> Float[Array, "K K *T"]:
-        if self.transition is None:
-            return safe_log(columns["moves"].reshape(self.num_states, self.num_states, -1))
-        return safe_log(jnp.asarray(self.transition))
+    def log_initial(self) -> Float[Array, " K"]:
+        return safe_log(jnp.asarray(self.initial))
+
+    def log_transition(self, columns: Columns) -> AbstractStructure:
+        return jax.tree.map(safe_log, self._probabilities(columns))
+
+    def differentiated(self, columns: Columns) -> tuple[AbstractStructure, AbstractStructure]:
+        # By way of its logarithm, the gradient of a tiny probability would underflow.
+        probs = self._probabilities(columns)
+        return probs, jax.tree.map(lambda p: jnp.where(p > 0, 0 * p, -jnp.inf), probs)
 
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
         scores = columns["y"]
         return jnp.where(jnp.all(jnp.isnan(scores), 0, keepdims=True), 0, scores)
 
+    def mixing_rate(self) -> float:
+        return 0.0 if self.transition is None else doeblin(np.asarray(self.transition))
+
+    def needs_float64(self, data: Data) -> bool:
+        scores, size = data["y"], self.num_states
+        matrices = data["matrices"].values if self.transition is None else self.transition
+        matrices = np.reshape(matrices, (-1, size, size))
+        best = np.fmax.reduce(sample_rows(scores.values, 64), 1)
+        coarse = scores.values.itemsize > 4 and np.any(abs(best[best > -np.inf]) > WELL_CONDITIONED)
+        underflows = any(np.any((laws > 0) & (laws < 1e-37)) for laws in (self.initial, matrices))
+        return bool(coarse or underflows or too_sticky(matrices, scores.max_length))
+
+    def check(self, data: Data) -> None:
+        values = np.asarray(data["y"].values)
+        valid = (values < np.inf) | np.isnan(values).all(1, keepdims=True)
+        rule = "it must be finite or -inf; only a whole row of NaN marks a missing step"
+        require_entries(valid, data["y"], "log_likelihoods", rule)
+
+    def _probabilities(self, columns: Columns) -> AbstractStructure:
+        if self.transition is None:
+            return Varying(columns["matrices"].reshape(self.num_states, self.num_states, -1))
+        matrix = jnp.asarray(self.transition)
+        return Dense(matrix) if self.zeros is None else self.zeros.structure(matrix)
+
 
 def _inference(
-    initial: Any, transition: Any, log_likelihoods: Any, schedule: Schedule, mesh: Mesh | None
+    initial: Numbers,
+    transition: Numbers,
+    log_likelihoods: Series,
+    schedule: Schedule,
+    mesh: Mesh | None,
 ) -> Inference:
-    initial = check_probabilities(initial, "initial")
-    transition = check_probabilities(transition, "transition")
+    start = check_probabilities(initial, "initial")
+    matrix = check_probabilities(transition, "transition")
     scores, many = read_sequences(log_likelihoods, "log_likelihoods")
-    size = initial.shape[-1]
-    if initial.ndim != 1 or transition.ndim > 3 or transition.shape[-2:] != (size, size):
+    size = start.shape[-1]
+    if start.ndim != 1 or matrix.ndim > 3 or matrix.shape[-2:] != (size, size):
         raise ValueError(
-            f"initial has shape {initial.shape} and transition {transition.shape}, but they must "
+            f"initial has shape {start.shape} and transition {matrix.shape}, but they must "
             "be (K,) and either (K, K) or (T, K, K)."
         )
     if scores.values.shape[1:] != (size,):
@@ -161,24 +192,10 @@ def _inference(
             f"log_likelihoods has steps of shape {scores.values.shape[1:]}, but there are {size} "
             f"states: pass one array of shape (T, {size}), or a list of them."
         )
-
-    def diagnose() -> None:
-        values = np.asarray(scores.values)
-        valid = (values < np.inf) | np.isnan(values).all(1, keepdims=True)
-        rule = "it must be finite or -inf; only a whole row of NaN marks a missing step"
-        require_entries(valid, scores, "log_likelihoods", rule)
-
-    def needs_float64() -> bool:
-        best = np.fmax.reduce(sample_rows(scores.values, 64), 1)
-        coarse = scores.values.itemsize > 4 and np.any(abs(best[best > -np.inf]) > WELL_CONDITIONED)
-        underflows = any(np.any((laws > 0) & (laws < 1e-37)) for laws in (initial, transition))
-        return bool(coarse or underflows or too_sticky(transition, scores.max_length))
-
     data = {"y": scores}
-    if transition.ndim == 3:
-        data["moves"] = moves_by_step(transition, scores)
-        model = _Given(initial, None, None)
-    else:
-        sparse = not is_traced(transition) and 4 * np.count_nonzero(transition) <= size**2
-        model = _Given(initial, transition, (transition == 0).tobytes() if sparse else None)
-    return Inference(Stream(model, data, schedule, mesh), many, diagnose, needs_float64)
+    if matrix.ndim == 3:
+        data["matrices"] = matrices_by_step(matrix, scores)
+        return Inference(_Arrays(start, None, None), data, many, schedule, mesh)
+    sparse = not is_traced(matrix) and 4 * np.count_nonzero(matrix) <= size**2
+    pattern = Pattern.of(np.asarray(matrix) > 0) if sparse else None
+    return Inference(_Arrays(start, matrix, pattern), data, many, schedule, mesh)

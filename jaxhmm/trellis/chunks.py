@@ -1,177 +1,211 @@
-"""Runs an algorithm over chunks of the data, and joins their results.
+"""Known data in chunks, which bound the memory and occupy every core.
 
-A chunk that starts inside a sequence begins with the step before it, left blank. The filter at that
-step is handed on to it, and what it learns of that step is handed back. Chunks run in turn, or side
-by side from messages that an overlap suggests, which are then checked against the true ones.
+A chunk is a group of lanes. Chunks run side by side by sharing a few lanes with each neighbour,
+and their messages are compared where they meet, as those of lanes are. If the chain does not
+forget, or the caller has chosen the schedule, they run in turn.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import math
+import threading
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.tree_util import Partial
+from jaxtyping import Float, PyTree
 
-from jaxhmm.core.sequences import Sequences
-from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.core.reader import Data
+from jaxhmm.core.records import replace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import aligned_empty
-from jaxhmm.runtime.devices import on_cpu
+from jaxhmm.runtime.devices import count_devices
 from jaxhmm.runtime.executor import available_cores, parallel_map
 from jaxhmm.runtime.progress import progress_bar
-from jaxhmm.trellis.driver import Found, first_sound
-from jaxhmm.trellis.passes import FORWARD, filter_pass
-from jaxhmm.trellis.problem import AbstractScores, Steps, pad_steps
-from jaxhmm.trellis.schedules import Schedule, Sequential
-from jaxhmm.trellis.seams import distance
+from jaxhmm.runtime.tuning import tuning
+from jaxhmm.trellis import batches
+from jaxhmm.trellis.batches import Batch
+from jaxhmm.trellis.kernels.forward import Forward
+from jaxhmm.trellis.kernels.seams import distance
+from jaxhmm.trellis.kernels.solve import Solution
+from jaxhmm.trellis.model import AbstractTrellis
+from jaxhmm.trellis.planning import choose_plan
+from jaxhmm.trellis.schedules import Associative, Schedule
+
+# The rounds in which chunks with an open seam run again, before all of them run in turn.
+_ROUNDS = 3
 
 
-class _Part(NamedTuple):
-    """A chunk's result, less its rows; the sequences that it has part of; and the rows' tree."""
+def count_threads(model: AbstractTrellis, data: Data, schedule: Schedule, mesh: Mesh | None) -> int:
+    """XLA runs a loop on one core, so the default schedule gives each core its own chunks."""
+    size, constants = len(data["y"].values), tuning()
+    if size < 2 * constants.thread_steps or not constants.cpu or schedule or mesh:
+        return 1
+    worth = min(size // constants.thread_steps, size * model.num_states // constants.thread_work)
+    return max(1, min(worth, available_cores()))
 
-    found: Found
-    owners: np.ndarray
-    structure: Any
+
+def longest_chunk(model: AbstractTrellis, data: Data, schedule: Schedule, mesh: Mesh | None) -> int:
+    """The most steps that one program takes at once."""
+    if isinstance(schedule, Associative):
+        return len(data["y"].values)
+    width = max(sum(part.values.shape[1] for part in data.values()), model.num_states, 4)
+    steps = max(tuning().chunk_numbers // width, tuning().thread_steps)
+    return count_devices(mesh) << (steps.bit_length() - 1)
 
 
 class Chunks:
-    """One algorithm's way through `count` chunks. Chunk i has the rows from cut i to cut i + 1."""
+    """One algorithm's way through the data, from an `entry` if it resumes a sequence."""
 
     def __init__(
         self,
-        algorithm: Any,
-        model: AbstractScores,
-        data: dict[str, Sequences],
+        algorithm: Forward,
+        model: AbstractTrellis,
+        data: Data,
+        schedule: Schedule,
         mesh: Mesh | None,
-        maximise: bool,
-        entry: Any,
-        count: int,
+        entry: Float[AnyArray, " K"] | None,
     ) -> None:
-        self.algorithm, self.model, self.data = algorithm, model, data
-        self.mesh, self.maximise, self.entry = mesh, maximise, entry
-        self.size, self.chunks = len(data["y"].values), range(count)
-        self.ends = np.cumsum(np.asarray(data["y"].lengths), dtype=np.int64)
-        self.neutral = np.zeros(model.num_states, float_dtype())
-        self.first_entry = self.neutral if entry is None else entry
-        self.two_way = algorithm.func is not filter_pass
-        self.rows: dict[int, np.ndarray] = {}
-        # A cut at the end of a sequence needs no message, so one that is near is preferred.
-        even = np.arange(1, count + 1) * self.size // count
-        near = self.ends[np.searchsorted(self.ends, even)]
-        cuts = np.where(near - even <= even[0] // 16, near, even)
-        self.cuts, self.inside = [0, *cuts.tolist()], [False, *(cuts != near)]
-
-    def side_by_side(self, schedule: Schedule, threads: int, overlap: int) -> Found | None:
-        """The result, or None if a guess at a cut proves wrong."""
-        seams = np.flatnonzero(self.inside)
-        # A schedule asked for by name is run as it stands.
-        if len(seams) and schedule is not None:
-            return None
-        entries: list[Any] = [self.first_entry] + [self.neutral] * len(self.chunks)
-        exits: list[Any] = [self.neutral] * len(self.cuts)
-        for cut in seams:
-            row = self.cuts[cut]
-            entries[cut] = self._glance(row - overlap + 1, row, self.neutral).handed_on
-            if self.two_way:
-                exits[cut] = self._glance(row, row + overlap - 1, entries[cut]).handed_back
-
-        def chunk(index: int) -> _Part:
-            return self._chunk(self.algorithm, schedule, index, entries[index], exits[index + 1])
-
-        parts = list(_watched(parallel_map(chunk, self.chunks, threads), self.chunks))
-        for cut in seams:
-            if not _agree(parts[cut - 1].found.handed_on, entries[cut]):
-                return None
-            if self.two_way and not _agree(parts[cut].found.handed_back, exits[cut]):
-                return None
-        return self._join(parts)
-
-    def in_turn(self, schedule: Schedule) -> Found:
-        entries, parts = [self.first_entry], []
-        chunks = self.chunks[:-1] if self.two_way else self.chunks
-        forward = FORWARD if self.two_way else self.algorithm
-        for index in _watched(chunks, chunks):
-            parts.append(self._chunk(forward, schedule, index, entries[-1], self.neutral))
-            entries.append(parts[-1].found.handed_on)
-        if not self.two_way:
-            return self._join(parts)
-        exit, parts = self.neutral, []
-        for index in _watched(self.chunks[::-1], self.chunks):
-            parts.append(self._chunk(self.algorithm, schedule, index, entries[index], exit))
-            exit = parts[-1].found.handed_back if self.inside[index] else self.neutral
-        return self._join(parts[::-1])
-
-    def forgets(self, row: int, span: int) -> bool:
-        """Whether the filter at `row` is the same from `span` steps back as from half as many."""
-        starts = row - span + 1, row - span // 2
-        return _agree(*(self._glance(x, row, self.neutral, FORWARD).handed_on for x in starts))
-
-    def _glance(self, start: int, stop: int, entry: Any, algorithm: Any = None) -> Found:
-        """A few steps, run only for the messages that leave them."""
-        rows = max(start, 0), min(stop, self.size)
-        schedule = Sequential() if on_cpu() and self.mesh is None else None
-        return self._run(algorithm or self.algorithm, schedule, *rows, entry, self.neutral)[0]
-
-    def _chunk(
-        self, algorithm: Partial, schedule: Schedule, index: int, entry: Any, exit: Any
-    ) -> _Part:
-        """Runs a chunk, and stores its rows."""
-        start, stop = self.cuts[index : index + 2]
-        found, owners = self._run(algorithm, schedule, start, stop, entry, exit)
-        parts, structure = jax.tree.flatten(found.per_step)
-        for place, part in enumerate(parts):
-            if place not in self.rows:
-                # `setdefault` is atomic, so the threads end up with one array.
-                self.rows.setdefault(place, aligned_empty((self.size, *part.shape[1:]), part.dtype))
-            self.rows[place][start:stop] = np.asarray(part)[int(start > 0) :][: stop - start]
-        return _Part(jax.tree.map(np.asarray, found._replace(per_step=None)), owners, structure)
-
-    def _run(
-        self, algorithm: Partial, schedule: Schedule, start: int, stop: int, entry: Any, exit: Any
-    ) -> tuple[Found, np.ndarray]:
-        first = max(start - 1, 0)
-        if algorithm.keywords.get("key") is not None:
-            algorithm = Partial(algorithm.func, **algorithm.keywords, offset=np.uint32(first))
-        lengths = np.diff(np.clip(self.ends, first, stop), prepend=first)
-        owners = np.flatnonzero(lengths)
-        parts = {
-            name: Sequences.packed(_sliceable(part.values)[first:stop], lengths[owners])
-            for name, part in self.data.items()
-        }
-        padded = pad_steps(parts, self.mesh)
-        resumed = np.bool_(start > 0 or self.entry is not None)
-        steps = Steps(padded.rows, padded.lengths, entry, exit, resumed)
-        found = first_sound(algorithm, self.model, steps, schedule, self.mesh, self.maximise)
-        return found, owners
-
-    def _join(self, parts: list[_Part]) -> Found:
-        totals = np.zeros(len(self.ends))
-        for found, owners, _ in parts:
-            totals[owners] += found.log_likelihood[: len(owners)]
-        founds, dtype = [part.found for part in parts], float_dtype()
-        sums = jax.tree.map(lambda *x: np.sum(x, 0, dtype=x[0].dtype), *(f.sums for f in founds))
-        rows = jax.tree.unflatten(
-            parts[0].structure, [self.rows[place] for place in sorted(self.rows)]
+        self.algorithm, self.model, self.data, self.mesh = algorithm, model, data, mesh
+        self.size, self.threads = len(data["y"].values), count_threads(model, data, schedule, mesh)
+        most = longest_chunk(model, data, schedule, mesh)
+        self.count = self.threads * max(math.ceil(self.size / (self.threads * most)), 1)
+        shared = 4 * tuning().chunk_overlap * (self.threads > 1)
+        steps = min(math.ceil(self.size / self.count) + shared, most)
+        self.plan = choose_plan(
+            schedule, batches.describe(model, data, mesh, "once", steps), tuning()
         )
-        error = max(found.seam_error for found in founds)
-        edges = founds[-1].handed_on, None, np.all([found.windowed for found in founds])
-        fields = totals.astype(dtype), totals.sum().astype(dtype), sums, rows, error, *edges
-        return Found(*jax.device_put(fields))
+        self.starts = batches.find_starts(data, resumed=entry is not None)
+        self.unknown = np.full(model.num_states, -math.log(model.num_states), float_dtype())
+        self.entry = self.unknown if entry is None else np.asarray(entry, float_dtype())
+        self.rows: dict[int, np.ndarray] = {}
+        self.lock = threading.Lock()
 
+    def run(self) -> Solution:
+        """The solution on the host. For many sequences, its terms are the sum of each."""
+        solutions = self._side_by_side() if self.threads > 1 and self.plan.layout.windowed else None
+        return self._join(solutions or self._in_turn())
 
-def _watched(items: Iterable[Any], chunks: range) -> Iterator[Any]:
-    if len(chunks) <= available_cores():
-        yield from items
-        return
-    with progress_bar(len(chunks), "Chunks", None) as bar:
-        for item in items:
-            yield item
+    def _side_by_side(self) -> list[Solution] | None:
+        """The chunks' solutions, or `None` if their seams do not close."""
+        layout = self.plan.layout
+        for blocks in range(1, layout.blocks + 1):
+            length = blocks * layout.steps
+            halo = min(math.ceil(tuning().chunk_overlap / length), layout.lanes // 4)
+            own = layout.lanes - 2 * halo
+            if (self.count * own + 2 * halo) * length > self.size:
+                break
+        if halo == 0:
+            return None
+        starts = range(0, max(self.size + 1 - 2 * halo * length, 1), own * length)
+        edges = [[self.unknown, self.unknown] for _ in starts]
+        edges[0][0], solutions, due = self.entry, {}, set(range(len(starts)))
+
+        def run(index: int) -> None:
+            last = index == len(starts) - 1
+            counted = halo * length * (index > 0), (layout.lanes - halo * (not last)) * length
+            solutions[index] = self._chunk(
+                self.algorithm, starts[index], blocks, counted, *edges[index]
+            )
             bar.update()
 
+        for _ in range(_ROUNDS):
+            with progress_bar(len(due), "Chunks") as bar:
+                parallel_map(run, sorted(due), self.threads)
+            if len(starts) > 1 and any(one.in_turn for one in solutions.values()):
+                return None
+            due = set()
+            for index in range(1, len(starts)):
+                left, right = solutions[index - 1].messages, solutions[index].messages
+                if _differ(left[0][:, own + halo - 1], right[0][:, halo - 1]):
+                    edges[index][0] = left[0][:, own - 1]
+                    due.add(index)
+                if len(left) > 1 and _differ(left[1][:, own + halo], right[1][:, halo]):
+                    edges[index - 1][1] = right[1][:, 2 * halo]
+                    due.add(index - 1)
+            if not due:
+                return [solutions[index] for index in range(len(starts))]
+        return None
 
-def _agree(a: Any, b: Any) -> bool:
-    return not distance(np.asarray(a)[:, None], np.asarray(b)[:, None]).any()
+    def _in_turn(self) -> list[Solution]:
+        layout, two_way = self.plan.layout, self.algorithm.two_way
+        span = layout.size * count_devices(self.mesh)
+        starts, entries, solutions = range(0, self.size + 1, span), [self.entry], []
+
+        def run(algorithm: Forward, index: int, exit: np.ndarray) -> Solution:
+            whole = layout.elastic and layout.blocks > 1 and index + 1 < len(starts)
+            blocks = layout.blocks if whole else None
+            bar.update()
+            return self._chunk(algorithm, starts[index], blocks, (0, span), entries[index], exit)
+
+        with progress_bar(len(starts) * (1 + two_way) - two_way, "Chunks") as bar:
+            for index in range(len(starts) - two_way):
+                solutions.append(run(self.algorithm.one_way(), index, self.unknown))
+                entries.append(solutions[-1].messages[0][:, -1])
+            exit, solutions = self.unknown, [] if two_way else solutions
+            for index in reversed(range(len(starts) * two_way)):
+                solutions.insert(0, run(self.algorithm, index, exit))
+                exit = solutions[0].messages[1][:, 0]
+        return solutions
+
+    def _chunk(
+        self,
+        algorithm: Forward,
+        start: int,
+        blocks: int | None,
+        counted: tuple[int, int],
+        entry: np.ndarray,
+        exit: np.ndarray,
+    ) -> Solution:
+        """Runs a chunk and stores its rows. What is left is small, whatever the chunk's length."""
+        steps = batches.cut(self.data, self.starts, start, self.plan, self.mesh, blocks)
+        low, high = counted[0], min(counted[1], self.size - start)
+        bounds, offset = np.array([low, high], np.int32), np.uint32(start % 2**32)
+        steps = replace(steps, entry=entry, exit=exit, counted=bounds, offset=offset)
+        batch = Batch(steps, None, self.plan, self.mesh, len(self.data["y"]) != 1)
+        solution = jax.tree.map(np.asarray, batches.run(algorithm, self.model, batch))
+        parts, structure = jax.tree.flatten(solution.per_step)
+        for place, part in enumerate(parts):
+            with self.lock:
+                if place not in self.rows:
+                    self.rows[place] = aligned_empty((self.size, *part.shape[1:]), part.dtype)
+            self.rows[place][start + low : start + high] = part[low:high]
+        terms = solution.terms
+        if terms is not None:
+            terms = sum_by_sequence(terms[low:high], self.starts, start + low)
+        return solution._replace(terms=terms, per_step=structure)
+
+    def _join(self, solutions: list[Solution]) -> Solution:
+        def add(*parts: np.ndarray) -> np.ndarray:
+            return np.sum(parts, 0, np.float64).astype(parts[0].dtype)
+
+        total, sums = jax.tree.map(add, *((one.total, one.sums) for one in solutions))
+        terms = solutions[0].terms and join_sums([one.terms for one in solutions], self.data)
+        rows = jax.tree.unflatten(solutions[0].per_step, [x for _, x in sorted(self.rows.items())])
+        error = in_turn = None
+        if self.plan.layout.windowed:
+            error = max(one.seam_error for one in solutions)
+            in_turn = np.any([one.in_turn for one in solutions])
+        return Solution(total, terms, sums, rows, error, in_turn, ())
 
 
-def _sliceable(values: Any) -> Any:
-    return np.asarray(values) if on_cpu() else values
+def sum_by_sequence(
+    terms: Float[np.ndarray, " N"], starts: np.ndarray, row: int = 0
+) -> tuple[int, Float[np.ndarray, " B"]]:
+    """For terms that begin at `row`: the first sequence that they touch, and each one's sum."""
+    if len(terms) == 0:
+        return 0, np.zeros(0)
+    low, high = starts.searchsorted((row, row + len(terms) - 1), side="right")
+    cuts = np.maximum(starts[low - 1 : high] - row, 0)
+    return low - 1, np.add.reduceat(terms, cuts, dtype=np.float64)
+
+
+def join_sums(parts: list[PyTree], data: Data) -> Float[np.ndarray, " B"]:
+    """Each sequence's log-likelihood, from the results of `sum_by_sequence`."""
+    nonempty = np.flatnonzero(np.asarray(data["y"].lengths))
+    totals = np.zeros(len(data["y"]))
+    for first, sums in parts:
+        totals[nonempty[first : first + len(sums)]] += sums
+    return totals.astype(float_dtype())
+
+
+def _differ(a: Float[np.ndarray, " K"], b: Float[np.ndarray, " K"]) -> bool:
+    return bool(distance(a[:, None], b[:, None], np).any())

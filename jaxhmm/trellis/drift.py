@@ -4,28 +4,27 @@ Each step rounds the odds between states by about ε. A chain that forgets loses
 as it makes them, but one with a long memory keeps them.
 """
 
-import jax.core
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.runtime.devices import local_parts
-from jaxhmm.trellis.driver import Found
-from jaxhmm.trellis.problem import AbstractScores
-from jaxhmm.trellis.streaming import Stream, mixing_rate
+from jaxhmm.trellis.kernels.solve import Solution
+from jaxhmm.trellis.model import AbstractTrellis
 
 # Over so many steps, the errors add up to about 1e-4 at worst.
 SHORT = 2048
 _CERTAIN = 1 - 1e-4
 
 
-def remembers(model: AbstractScores) -> bool:
+def remembers(model: AbstractTrellis) -> bool:
     """Whether the chain may remember for long, as far as its transition alone can tell."""
-    with jax.core.eval_context():
-        return model.varies or float(mixing_rate(model)) < 1 / SHORT
+    return model.mixing_rate() < 1 / SHORT
 
 
-def is_possible(stream: Stream, found: Found) -> bool:
-    return stream.data["y"].max_length > SHORT and not found.windowed and remembers(stream.model)
+def is_possible(model: AbstractTrellis, steps: int, solution: Solution) -> bool:
+    """Windows whose seams have closed show that the chain forgets."""
+    windowed = solution.in_turn is not None
+    return steps > SHORT and remembers(model) and (not windowed or bool(solution.in_turn))
 
 
 def undecided(probs: Float[Array, "T K"], steps: int) -> bool:

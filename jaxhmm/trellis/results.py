@@ -1,14 +1,12 @@
 """What inference returns. For many sequences, each per-step field is a `Sequences`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences
 
-PerStep = Any
+PerStep = Array | Sequences
 """An array with time first, or `Sequences` of such arrays."""
 
 

@@ -104,7 +104,6 @@ class Search(NamedTuple):
 
             def turn(loop: Iterate) -> Iterate:
                 loop = self._turn(loop, wide=loop.steps >= self.strategy.widen_after)
-                bar.set_postfix(error=float(loop.error), refresh=False)
                 if driver.layout.resident:
                     bar.update(int(loop.steps) - bar.n)
                 if file and not np.isnan(loop.error):

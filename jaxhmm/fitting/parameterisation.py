@@ -1,7 +1,7 @@
 """Which of a model's numbers a fit may move, and how far a natural step in each goes."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,6 +11,9 @@ from jaxtyping import Bool, Float, PyTree
 from jaxhmm.core.names import covers, leaf_names
 from jaxhmm.core.parameters import AbstractParameter, Anchor, Covariance, Probabilities
 
+Names = str | Iterable[str] | None
+Model = PyTree
+
 
 class Coordinates(NamedTuple):
     """A model's P degrees of freedom, in natural steps from where it stands, on the host.
@@ -18,7 +21,7 @@ class Coordinates(NamedTuple):
     They are the `free` ones among the N entries of the leaves that a fit moves, end to end.
     """
 
-    model: Any
+    model: Model
     names: list[str]
     free: Bool[np.ndarray, " N"]
     units: Float[np.ndarray, " N"]
@@ -59,7 +62,7 @@ class Coordinates(NamedTuple):
             for name, leaf in zip(leaf_names(arrays), leaves, strict=True)
         )
 
-    def moved(self, steps: Float[np.ndarray, " P"]) -> Any:
+    def moved(self, steps: Float[np.ndarray, " P"]) -> Model:
         """The model after `steps`, in float64."""
         return eqx.apply_updates(self.model, self.changes(steps))
 
@@ -79,7 +82,7 @@ def not_finite(tree: PyTree) -> str:
     return ", ".join(name for name, x in pairs if eqx.is_array(x) and not np.isfinite(x).all())
 
 
-def read_frozen(model: PyTree, frozen: str | Iterable[str] | None) -> frozenset[str]:
+def read_frozen(model: PyTree, frozen: Names) -> frozenset[str]:
     """The names of the parameters to hold, such as "transition" or "emission.scale", checked."""
     given = (
         [frozen] if isinstance(frozen, str) or not isinstance(frozen, Iterable | None) else frozen
@@ -116,10 +119,10 @@ def units(model: PyTree, inputs: np.ndarray | None = None) -> PyTree:
         spread = np.asarray(inputs[:: len(inputs) // 10_000 + 1], float).std(0)
         spread = np.where(spread > 0, spread, 1)
 
-    def has_units(part: Any) -> bool:
+    def has_units(part: PyTree) -> bool:
         return callable(getattr(part, "units", None))
 
-    def measure(part: Any) -> Any:
+    def measure(part: PyTree) -> PyTree:
         named = part.units(spread) if has_units(part) else {}
         leaves, structure = jax.tree.flatten(part)
         sizes = [
@@ -138,17 +141,17 @@ def _named(tree: PyTree, names: list[str]) -> Float[np.ndarray, " N"]:
     return flatten([leaves[name] for name in names])
 
 
-def _parameters(model: PyTree) -> list[tuple[str, Any]]:
+def _parameters(model: PyTree) -> list[tuple[str, PyTree]]:
     """Each leaf's name, and the leaf or the constrained parameter that holds it."""
     parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, AbstractParameter))
     return list(zip(leaf_names(model), filter(jax.tree.leaves, parts), strict=True))
 
 
-def _is_fitted(part: Any) -> bool:
+def _is_fitted(part: PyTree) -> bool:
     return not isinstance(part, Anchor) and eqx.is_inexact_array(getattr(part, "raw", part))
 
 
-def _coordinates(part: Any) -> Bool[np.ndarray, "..."]:
+def _coordinates(part: PyTree) -> Bool[np.ndarray, "..."]:
     if isinstance(part, Probabilities):
         # The likeliest entry of each row is the reference for the others.
         largest = np.argmax(np.where(part.support, part.raw, -np.inf), -1)[..., None]

@@ -11,18 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.core.linalg import einsum
-from jaxhmm.runtime.devices import on_cpu
+from jaxhmm.runtime.fusion import stored
+from jaxhmm.runtime.tuning import tuning
 
 # A longer chain gains nothing, and takes longer to compile.
 _LONGEST_CHAIN, _LONGEST_PRODUCT = 16, 8
-
-
-def stored(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """x, computed once. XLA repeats a cheap expression in each consumer, but not a division."""
-    if x.shape[-1] == 1 or not on_cpu():
-        return x
-    return x / jax.lax.stop_gradient(jnp.where(jnp.isnan(x), x, 1))
 
 
 def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
@@ -47,7 +40,7 @@ def best(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
 
 def rows(matrix: Float[Array, "K J"], index: Float[Array, " T"]) -> Float[Array, "J T"]:
     """The row of `matrix` for each index, as a column. Few are faster to select than to gather."""
-    if len(matrix) > _LONGEST_CHAIN or len(index) == 1 or not on_cpu():
+    if len(matrix) > _LONGEST_CHAIN or len(index) == 1 or not tuning().cpu:
         return matrix.at[index.astype(int)].get(mode="promise_in_bounds").T
     picked = jnp.broadcast_to(matrix[0, :, None], (matrix.shape[1], len(index)))
     for state in range(1, len(matrix)):
@@ -55,19 +48,17 @@ def rows(matrix: Float[Array, "K J"], index: Float[Array, " T"]) -> Float[Array,
     return picked
 
 
-def sum_product(matrix: Float[Array, "J K"], x: Float[Array, "K T"]) -> Float[Array, "J T"]:
-    """matrix @ x. For few states, calling a library takes longer than the sum."""
-    if len(x) > _LONGEST_PRODUCT or x.shape[1] == 1 or not on_cpu():
-        return einsum("ji,it->jt", matrix, x)
-    x = stored(x)
-    terms = [matrix[:, i, None] * x[i, None] for i in range(len(x))]
-    return stored(functools.reduce(jnp.add, terms))
+def sum_product(matrix: Float[Array, "K J"], x: Float[Array, "K T"]) -> Float[Array, "J T"]:
+    """matrix.T @ x. For few states, calling a library takes longer than the sum."""
+    if len(x) > _LONGEST_PRODUCT or x.shape[1] == 1 or not tuning().cpu:
+        return jnp.matmul(matrix.T, x, precision=jax.lax.Precision.HIGHEST)
+    return functools.reduce(jnp.add, [matrix[i, :, None] * x[i, None] for i in range(len(x))])
 
 
 def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array, "K T"]:
     """max_i (matrix[i, j] + x[i, t]), for arguments without NaN."""
     size = len(matrix)
-    if not on_cpu():
+    if not tuning().cpu:
         return jnp.max(matrix[:, :, None] + x[:, None], 0)
     # The chain runs over slabs of sources, which may overlap. The longer axis goes innermost.
     thickness = -(-size // _LONGEST_CHAIN)
@@ -81,7 +72,7 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
 
 
 def _short(x: Array) -> bool:
-    return len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and on_cpu()
+    return len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and tuning().cpu
 
 
 def _reduce(x: Array, pair: Callable, whole: Callable) -> Array:

@@ -1,0 +1,85 @@
+"""Runs Baum-Welch on one data set: in a compiled loop, or chunk by chunk if it is too long."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxhmm.core.flat import ravel, unravel
+from jaxhmm.core.reader import Data
+from jaxhmm.hmm import baum_welch
+from jaxhmm.hmm.baum_welch import EMProblem, EMState
+from jaxhmm.hmm.e_step import EStep
+from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.devices import flatten_mesh
+from jaxhmm.runtime.loop import MOST_STEPS_PER_VISIT
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.trellis import batches, chunks
+from jaxhmm.trellis.batches import Batch
+from jaxhmm.trellis.execution import execute
+from jaxhmm.trellis.schedules import Schedule
+
+# The steps times states from which threads gain more than a visit to the host at each step costs.
+_THREADED_WORK = 2**20
+
+
+class EMLoop:
+    """A problem and its data, which is read once for all the runs of EM on it."""
+
+    def __init__(
+        self, problem: EMProblem, data: Data, schedule: Schedule, mesh: Mesh | None
+    ) -> None:
+        self.problem, self.mesh, self.dtype = problem, flatten_mesh(mesh), float_dtype()
+        model, steps = problem.template._potentials, len(data["y"].values)
+        # Roughly, the numbers that one step handles.
+        self.work = steps * model.num_states * (1 + model.num_states // 16)
+        self._terms, self._batch = (data, schedule, self.mesh), None
+        threaded = chunks.count_threads(model, *self._terms) > 1
+        threaded = threaded and steps * model.num_states >= _THREADED_WORK
+        if not threaded and steps <= chunks.longest_chunk(model, *self._terms):
+            batch = batches.prepare(model, *self._terms, "repeated")
+            self._batch = jax.device_put(batch) if mesh is None else batch
+            self._advance = _ADVANCE[batches.one_core(model)]
+
+    def advance(self, state: EMState, count: int) -> tuple[EMState, Float[np.ndarray, " steps"]]:
+        """From one to `count` more steps, and the best value after each."""
+        if self._batch is None:
+            hmm = _trial_model(state, self.problem)
+            solution = execute(EStep(), hmm._potentials, *self._terms)
+            state = jax.device_get(_step(state, self.problem, hmm, solution.total, solution.sums))
+            return state, np.reshape(state.value, 1)
+        count = np.int32(min(count, MOST_STEPS_PER_VISIT))
+        results = self._advance(ravel(state, self.dtype, np), self.problem, self._batch, count)
+        flat, values, done = map(np.asarray, results)
+        return unravel(flat, state), values[:done]
+
+
+def _advance(
+    flat: Float[Array, " N"], problem: EMProblem, batch: Batch, count: Int[Array, ""]
+) -> tuple[Float[Array, " N"], Float[Array, " most"], Int[Array, ""]]:
+    """The state travels as one vector, since each array of its own would cost a kernel."""
+    like = baum_welch.init(jax.tree.map(_zeros_like, problem.template), 0, flat.dtype)
+
+    def going(carry: tuple) -> Bool[Array, ""]:
+        state = unravel(carry[0], like)
+        return (carry[2] < count) & ~(state.converged | state.failed)
+
+    def turn(carry: tuple) -> tuple:
+        state, values, done = unravel(carry[0], like), *carry[1:]
+        hmm = baum_welch.trial_model(state, problem)
+        solution = batches.trellis(EStep(), hmm._potentials, batch)
+        state = baum_welch.step(state, problem, hmm, solution.total, solution.sums)
+        values = jax.lax.dynamic_update_index_in_dim(values, state.value, done, 0)
+        return ravel(state, flat.dtype), values, done + 1
+
+    values = jnp.zeros(MOST_STEPS_PER_VISIT, flat.dtype)
+    return jax.lax.while_loop(going, turn, (flat, values, np.int32(0)))
+
+
+def _zeros_like(leaf: object) -> object:
+    return np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
+
+
+_ADVANCE = {one_core: compiled(_advance, one_core) for one_core in (False, True)}
+_trial_model, _step = compiled(baum_welch.trial_model), compiled(baum_welch.step)

@@ -1,0 +1,6 @@
+"""Transitions that depend on covariates, and the base class for your own."""
+
+from jaxhmm.hmm.transitions.base import AbstractTransition
+from jaxhmm.hmm.transitions.logistic import Logistic
+
+__all__ = ["AbstractTransition", "Logistic"]

@@ -1,0 +1,185 @@
+"""What a transition provides, with working defaults for all but its matrices."""
+
+import abc
+from collections.abc import Callable
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxhmm.core.checks import finite_array
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.reader import Data
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.summary import describe
+from jaxhmm.core.types import Numbers
+from jaxhmm.emissions import numerical
+from jaxhmm.runtime import precision
+from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.settings import entry_point
+from jaxhmm.trellis.kernels.structures import AbstractStructure, Pattern, Varying
+
+Inputs = Float[Array, "F T"] | None
+Rows = Float[AnyArray, "N F"]
+
+
+class AbstractTransition(eqx.Module):
+    """The law of each step's state given the one before. The inputs of step t drive it.
+
+    A transition needs `num_states` and `log_matrices`. With those alone it can be decoded,
+    simulated, and fitted by gradients or by EM with a numerical M-step.
+
+    >>> class Switch(AbstractTransition):
+    ...     slope: jax.Array
+    ...     num_states = 2
+    ...     def log_matrices(self, inputs):
+    ...         logits = self.slope * (1 - jnp.eye(2))[:, :, None] * inputs[None]
+    ...         return jax.nn.log_softmax(logits, 1)
+    >>> Switch(np.array(1.0)).matrices([0.0])[0].tolist()
+    [[0.5, 0.5], [0.5, 0.5]]
+    """
+
+    @property
+    @abc.abstractmethod
+    def num_states(self) -> int:
+        """K."""
+
+    @abc.abstractmethod
+    def log_matrices(self, inputs: Float[Array, "F T"]) -> Float[Array, "K K T"]:
+        """log P(x_t = j | x_{t-1} = i, inputs_t).
+
+        Args:
+            inputs: shape (F, T). Time comes last.
+
+        Returns:
+            Shape (K, K, T), indexed [i, j, t].
+        """
+
+    @entry_point
+    def matrices(self, inputs: Numbers) -> Float[Array, "T K K"]:
+        """The transition matrix at each row of `inputs`.
+
+        Args:
+            inputs: shape (T, F) or (T,).
+
+        Returns:
+            Shape (T, K, K).
+
+        Raises:
+            ValueError: if an input is not finite.
+        """
+        rows = finite_array(inputs, "inputs")
+        return precision.in_float64(_matrices, self, rows.reshape(len(rows), -1))
+
+    def statistics(self, counts: AbstractStructure, inputs: Inputs) -> PyTree:
+        """What `m_step` needs of a block. The statistics of several blocks add.
+
+        Args:
+            counts: the expected transitions. `counts.dense(0)` has shape (K, K, T).
+            inputs: shape (F, T).
+
+        Returns:
+            Any pytree of float arrays.
+        """
+        return numerical.derivatives(self, lambda own: own.log_matrices(inputs), counts.dense(0))
+
+    def m_step(self, statistics: PyTree, frozen: frozenset[str] = frozenset()) -> Self:
+        """Parameters that raise Σ counts · log_matrices: by default, by one Newton step.
+
+        Args:
+            statistics: their sum over the data.
+            frozen: the names of the parameters that stay. The caller puts them back.
+
+        Returns:
+            The new transition.
+        """
+        return numerical.newton_step(self, statistics, frozen)
+
+    def condition(self, inputs: Rows) -> float:
+        """The size of the terms in the logits. Above 1,000, a plain call works in float64.
+
+        Args:
+            inputs: all the covariates, of shape (N, F).
+
+        Returns:
+            By default, the inputs' size in units of their typical step.
+        """
+        return precision.data_condition(inputs)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    # The rest is for the transitions that are built in, which have a form or a start of their own.
+
+    @property
+    def _varies(self) -> bool:
+        return True
+
+    @property
+    def _input_name(self) -> str | None:
+        """The rows of the data that it reads, if any. A fit may give it "drivers" of its own."""
+        return "inputs"
+
+    @property
+    def _pattern(self) -> Pattern | None:
+        """Which transitions are allowed, if it is constant and has structural zeros."""
+        return None
+
+    @property
+    def _argument(self) -> "AbstractTransition | Array":
+        """What `HMM` was given."""
+        return self
+
+    def _structure(self, inputs: Inputs) -> AbstractStructure:
+        """The logarithms that the kernels multiply by."""
+        return Varying(self.log_matrices(inputs))  # pyright: ignore[reportArgumentType]
+
+    def _step_data(self, y: Sequences) -> Data:
+        """Rows that it adds to the data."""
+        return {}
+
+    def _without_step_data(self) -> Self:
+        """All of it that the kernels need, once they have its `_step_data`."""
+        return self
+
+    def _matrices_for(self, num_steps: int, inputs: Rows | None) -> Float[AnyArray, "*T K K"]:
+        """The matrix of each step of a simulation, or the one of them all."""
+        assert inputs is not None
+        return self.matrices(inputs)
+
+    def _mixing_rate(self) -> float:
+        """A lower bound on the share of its past that a known chain forgets at each step."""
+        return 0.0
+
+    def _too_sticky(self, steps: int) -> bool:
+        """Whether float32 would round away its rare transitions over so many steps."""
+        return False
+
+    def _laws(self) -> Probabilities | None:
+        """The K×K laws that a starting value sets. Without them, only the user's start serves."""
+        return None
+
+    def _reordered(self, order: Int[np.ndarray, " K"]) -> Self:
+        """With the old state `order[k]` as state k, in all but its `_laws`."""
+        return self
+
+    def _standardised(
+        self, inputs: Rows, frozen: frozenset[str]
+    ) -> tuple[Self, Rows, Callable[[Self], "Restore"]] | None:
+        """The same law of better covariates, those covariates, and given its fit the way back."""
+        return None
+
+    def _tied_to_start(self, statistics: PyTree, first: Float[Array, " K"]) -> PyTree:
+        """`statistics` for when the `first` states are drawn from the stationary law."""
+        raise NotImplementedError
+
+
+Restore = Callable[[AbstractTransition], AbstractTransition]
+
+
+@compiled
+def _matrices(transition: AbstractTransition, inputs: Rows) -> Float[Array, "T K K"]:
+    return jnp.moveaxis(jnp.exp(transition.log_matrices(jnp.asarray(inputs, float).T)), -1, 0)

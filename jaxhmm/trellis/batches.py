@@ -1,0 +1,181 @@
+"""Data made ready for a plan, and the one program that runs an algorithm on it."""
+
+import dataclasses
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jaxhmm.core.reader import Data
+from jaxhmm.core.records import record, replace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
+from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.runtime.devices import count_devices, shard, spread_rows
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.tuning import tuning
+from jaxhmm.trellis.kernels.blocks import Lanes
+from jaxhmm.trellis.kernels.forward import Forward
+from jaxhmm.trellis.kernels.plan import Plan
+from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Steps
+from jaxhmm.trellis.kernels.segments import first_steps, sequence_sums
+from jaxhmm.trellis.kernels.solve import Solution, solve
+from jaxhmm.trellis.model import AbstractTrellis
+from jaxhmm.trellis.planning import Problem, Use, choose_plan
+from jaxhmm.trellis.schedules import Schedule
+
+_STATIC = {"static": True}
+# A sequence of up to so many steps spans few lanes.
+_SHORT = 4096
+# Blocks of up to so many numbers a step are too small for XLA's threads to share.
+_NARROW = 256
+
+
+@record
+class Batch:
+    """Steps, and the plan to run them by.
+
+    Attributes:
+        lengths: if given, the program finds the first steps from them, and sums each sequence.
+        each_step: whether the solution is to have each step's term of the log-likelihood.
+    """
+
+    steps: Steps
+    lengths: Int[AnyArray, " B"] | None
+    plan: Plan = dataclasses.field(metadata=_STATIC)
+    mesh: Mesh | None = dataclasses.field(metadata=_STATIC)
+    each_step: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+
+def describe(
+    model: AbstractTrellis, data: Data, mesh: Mesh | None, use: Use, steps: int | None = None
+) -> Problem:
+    """The sizes of the work on `data`, or on a chunk of so many `steps` of it."""
+    y, states, pattern = data["y"], model.num_states, model.pattern
+    widths = (part.values.shape[1] for part in data.values())
+    return Problem(
+        math.ceil((len(y.values) if steps is None else steps) / count_devices(mesh)),
+        states,
+        max(states**2 if model.varies else states, *widths),
+        float_dtype().itemsize,
+        None if mesh is None else mesh.size,
+        pattern is None or not pattern.underflows(),
+        y.max_length > _SHORT,
+        use,
+    )
+
+
+def prepare(
+    model: AbstractTrellis,
+    data: Data,
+    schedule: Schedule,
+    mesh: Mesh | None,
+    use: Use,
+    by_sequence: bool = False,
+    entry: Float[AnyArray, " K"] | None = None,
+) -> Batch:
+    """All the data as one batch. With an `entry`, it goes on from that log filter."""
+    y, plan = data["y"], choose_plan(schedule, describe(model, data, mesh, use), tuning())
+    if use == "traced":
+        rows = {n: pad_rows(x.values, len(x.values) or 1, float_dtype()) for n, x in data.items()}
+        steps = Steps(rows, np.int32(len(y.values)), np.bool_(entry is None), entry=entry)
+        return Batch(steps, y.lengths if by_sequence else None, plan, mesh, by_sequence)
+    starts = None if by_sequence else find_starts(data, resumed=entry is not None)
+    steps = replace(cut(data, starts, 0, plan, mesh), entry=entry)
+    lengths = pad_rows(y.lengths, bucket(len(y), 64), np.dtype(np.int32)) if by_sequence else None
+    return Batch(steps, lengths, plan, mesh, by_sequence)
+
+
+def find_starts(data: Data, resumed: bool = False) -> Int[np.ndarray, " B"]:
+    """The rows at which known sequences begin. One that is `resumed` began earlier."""
+    lengths = np.asarray(data["y"].lengths)
+    if len(lengths) == 1:
+        return np.zeros(1 - resumed, np.int64)
+    return (np.cumsum(lengths, dtype=np.int64) - lengths)[lengths > 0]
+
+
+def cut(
+    data: Data,
+    starts: Int[np.ndarray, " B"] | None,
+    start: int,
+    plan: Plan,
+    mesh: Mesh | None,
+    blocks: int | None = None,
+) -> Steps:
+    """The known rows from `start` on that fill so many blocks, or else all the rest."""
+    layout, devices, left = plan.layout, count_devices(mesh), len(data["y"].values) - start
+    room = layout.size * devices
+    if layout.elastic and layout.blocks > 1:
+        blocks = blocks or left // layout.columns + 1
+    span = room if blocks is None else blocks * layout.columns
+
+    def rows(values: AnyArray) -> AnyArray:
+        values = values if span > left and start == 0 else _sliceable(values)[start : start + span]
+        if mesh is not None:
+            return spread_rows(values, room, float_dtype(), mesh)
+        return pad_rows(values, room, float_dtype(), zeros=False)
+
+    first = np.True_
+    if starts is not None and len(data["y"]) == 1 and layout.size > layout.steps:
+        first = np.bool_(start == 0 and len(starts) > 0)
+    elif starts is not None:
+        first = np.zeros(room, bool)
+        low, high = starts.searchsorted((start, start + span))
+        first[starts[low:high] - start] = True
+        first = first if mesh is None else spread_rows(first, room, first.dtype, mesh)
+    parts = {name: rows(part.values) for name, part in data.items()}
+    return Steps(parts, np.int32(min(left, span)), first, blocks and np.int32(blocks))
+
+
+def run(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
+    """The algorithm's solution. Given the lengths, its terms are each sequence's sum."""
+    return (_run_on_one_core if one_core(potentials) else _run)(algorithm, potentials, batch)
+
+
+def one_core(potentials: AbstractPotentials) -> bool:
+    """Whether XLA should keep a program of this chain's on one thread."""
+    return tuning().cpu and potentials.num_states ** (1 + potentials.varies) <= _NARROW
+
+
+def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
+    steps, lengths, plan, mesh = batch.steps, batch.lengths, batch.plan, batch.mesh
+    given, room = len(steps.rows["y"]), plan.layout.size * count_devices(mesh)
+    if lengths is not None:
+        steps = replace(steps, size=jnp.sum(lengths), first=first_steps(lengths, room))
+    plan = dataclasses.replace(plan, scaled=plan.scaled and algorithm.may_scale)
+    # These are cut along time, and the rest is the same on every device.
+    along = steps.rows, steps.first if np.ndim(steps.first) else None
+    along = jax.tree.map(lambda x: _padded(x, room), along)
+    stand_in = {name: rows[:1].T for name, rows in steps.rows.items()}
+    rest = replace(steps, rows={}, first=None if np.ndim(steps.first) else steps.first)
+    shared, static = eqx.partition((algorithm, potentials, rest, stand_in), eqx.is_array)
+
+    def on_device(shared: PyTree, along: tuple) -> tuple[Solution, PyTree]:
+        algorithm, potentials, rest, stand_in = eqx.combine(shared, static)
+        steps = replace(rest, rows=along[0], first=rest.first if along[1] is None else along[1])
+        solution = solve(algorithm, Lanes(potentials, steps, stand_in, plan), batch.each_step)
+        return solution._replace(terms=None, per_step=None), (solution.terms, solution.per_step)
+
+    solution, (terms, per_step) = (on_device if mesh is None else shard(on_device, mesh))(
+        shared, along
+    )
+    terms = terms if lengths is None else sequence_sums(terms, lengths)
+    return solution._replace(terms=terms, per_step=jax.tree.map(lambda x: x[:given], per_step))
+
+
+_run, _run_on_one_core = compiled(trellis), compiled(trellis, one_core=True)
+
+
+def _padded(rows: Float[Array, "N _"] | Bool[Array, " N"], size: int) -> Array:
+    if len(rows) == size:
+        return rows
+    widths = [(0, size - len(rows), 0)] + [(0, 0, 0)] * (rows.ndim - 1)
+    return jax.lax.pad(rows, rows.dtype.type(0), widths)
+
+
+def _sliceable(values: AnyArray) -> AnyArray:
+    """On the CPU, JAX would compile a slice for each chunk."""
+    return np.asarray(values) if jax.default_backend() == "cpu" else values

@@ -1,0 +1,58 @@
+"""What the algorithms that go forward and then back have in common."""
+
+import abc
+from typing import ClassVar
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
+from jaxhmm.trellis.kernels.forward import BestScore, Filter, Forward, filter_block
+from jaxhmm.trellis.kernels.seams import Outputs, Pass, run_lanes
+from jaxhmm.trellis.kernels.semirings import MAX_PLUS, AbstractSemiring
+from jaxhmm.trellis.kernels.structures import Message
+
+
+class AbstractTwoWay(Forward, abc.ABC):
+    """An algorithm that visits each block again, last to first, with that block's filter."""
+
+    two_way: ClassVar[bool] = True
+    # Whether open seams would make the result meaningless, and not merely approximate.
+    needs_exchange: ClassVar[bool] = False
+
+    def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
+        return {name: recorded[name] for name in self.records}
+
+    def report(self, block: Block, filter: Filter) -> Outputs:
+        return Outputs(kept=(filter.laws, filter.scaled) if self.keeps(block.lanes) else ())
+
+    def keeps(self, lanes: Lanes) -> bool:
+        return len(self.records) <= lanes.plan.kept_arrays
+
+    def one_way(self) -> Forward:
+        return BestScore() if self.semiring == MAX_PLUS else Forward()
+
+    @abc.abstractmethod
+    def revisit(
+        self, block: Block, laws: PyTree, scaled: Flag, message: Message
+    ) -> tuple[Message, Outputs]:
+        """Takes the log message of each lane's last step to that of the step before its first."""
+
+
+def backward_pass(algorithm: AbstractTwoWay, lanes: Lanes, forward: Pass) -> Pass:
+    def visit(block: Block, message: Message) -> tuple[Message, Outputs]:
+        def own(x: Array) -> Array:
+            return jax.lax.dynamic_index_in_dim(x, block.index, 0, False)
+
+        if algorithm.keeps(lanes):
+            laws, scaled = jax.tree.map(own, forward.outputs.kept)
+        else:
+            _, _, laws, scaled = filter_block(algorithm, block, own(forward.entered))
+        block.prepare()
+        return algorithm.revisit(block, laws, scaled, message)
+
+    size, dtype = len(lanes.log_initial), lanes.log_initial.dtype
+    exit = np.full(size, -np.log(size), dtype) if lanes.steps.exit is None else lanes.steps.exit
+    # The first guess is that later data says nothing, so that the filter stands.
+    return run_lanes(visit, lanes, forward.entered[0], exit, forward, algorithm.needs_exchange)

@@ -1,0 +1,137 @@
+"""Reading a block of steps from the lanes, and writing one back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
+
+from jaxhmm.runtime.fusion import stored, unfused
+from jaxhmm.trellis.kernels.plan import Plan
+from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Columns, Steps
+from jaxhmm.trellis.kernels.semirings import largest_or_zero
+from jaxhmm.trellis.kernels.structures import AbstractStructure
+
+Flag = Bool[Array, ""] | bool
+"""A flag that is a Python bool where the plan decides it."""
+
+
+class Lanes:
+    """A chain and its data, as the plan lays them out on one device."""
+
+    def __init__(
+        self, potentials: AbstractPotentials, steps: Steps, stand_in: Columns, plan: Plan
+    ) -> None:
+        self.potentials, self.steps, self.plan = potentials, steps, plan
+        self.layout = layout = plan.layout
+        # A real row takes the place of blank ones, so that the model sees nothing but data.
+        self.stand_in = stand_in
+        self.blocks = layout.blocks if steps.blocks is None else steps.blocks
+        self.start = 0 if layout.axis is None else jax.lax.axis_index(layout.axis) * layout.size
+        # These are computed here, so that no loop repeats them.
+        self.log_initial = potentials.log_initial()
+        self.constant = None if potentials.varies else potentials.log_transition({})
+
+
+@dataclass(frozen=True)
+class Block:
+    """One run of steps from each lane, or if `in_turn`, as many consecutive runs.
+
+    Its parts are computed when first asked for, which must not be inside a branch or a loop.
+    """
+
+    lanes: Lanes
+    index: Int[ArrayLike, ""]
+    in_turn: Flag
+
+    @cached_property
+    def runs(self) -> Int[Array, " L"]:
+        """Which runs of the data it holds."""
+        count = self.lanes.layout.lanes
+        lane = np.arange(count, dtype=np.int32)
+        across, along = lane * self.lanes.blocks + self.index, self.index * count + lane
+        if isinstance(self.in_turn, bool):
+            return along if self.in_turn else across
+        return jnp.where(self.in_turn, along, across)
+
+    @cached_property
+    def times(self) -> Int[Array, " T"]:
+        """The row of each column."""
+        steps = self.lanes.layout.steps
+        first = self.lanes.start + self.runs * steps
+        return (np.arange(steps, dtype=np.int32)[:, None] + first[None]).ravel()
+
+    @cached_property
+    def blank(self) -> Bool[Array, " T"]:
+        return self.times >= self.lanes.steps.size
+
+    @cached_property
+    def first(self) -> Bool[Array, " T"]:
+        """Whether the message restarts. A blank step is a sequence of its own."""
+        first = self.lanes.steps.first
+        if np.ndim(first) == 0:
+            return self.blank | ((self.times == 0) & first)
+        return self.blank | self._rows["first"][0]
+
+    @cached_property
+    def counted(self) -> Bool[Array, " T"]:
+        """Whether the step adds to the sums."""
+        bounds = self.lanes.steps.counted
+        if bounds is None:
+            return ~self.blank
+        return (self.times >= bounds[0]) & (self.times < bounds[1])
+
+    @cached_property
+    def columns(self) -> Columns:
+        blank, stand_in = self.blank[None], self.lanes.stand_in
+        return {name: jnp.where(blank, x, self._rows[name]) for name, x in stand_in.items()}
+
+    @cached_property
+    def transitions(self) -> AbstractStructure:
+        return self.lanes.constant or self.lanes.potentials.log_transition(self.columns)
+
+    @cached_property
+    def log_likelihoods(self) -> tuple[Float[Array, "K T"], Float[Array, " T"]]:
+        """Those of each step less their largest, and that largest."""
+        potentials = self.lanes.potentials
+        scores = potentials.log_likelihoods(self.columns)
+        if scores.shape != (shape := (potentials.num_states, self.lanes.layout.columns)):
+            raise ValueError(f"log_density gave shape {scores.shape}, but it must be {shape}.")
+        scores = stored(jnp.where(self.blank[None], 0, scores))
+        top = largest_or_zero(scores)
+        return scores - top[None], top
+
+    def prepare(self) -> None:
+        """Computes the parts that every sweep reads, before any branch does."""
+        _ = self.first, self.counted, self.transitions
+
+    def write(self, whole: Shaped[Array, "runs _"], columns: Shaped[Array, "... T"]) -> Array:
+        """`whole`, which has a row for each run, with this block's runs replaced."""
+        layout = self.lanes.layout
+
+        def transpose(x: Array) -> Array:
+            return x.reshape(-1, layout.steps, layout.lanes).T.reshape(layout.lanes, -1)
+
+        if layout.blocks == 1:
+            return transpose(columns)
+        runs = unfused(transpose, columns, self.index)
+        return whole.at[self.runs].set(runs, unique_indices=True, mode="promise_in_bounds")
+
+    @cached_property
+    def _rows(self) -> PyTree:
+        layout, steps = self.lanes.layout, self.lanes.steps
+        rows = steps.rows | ({"first": steps.first[:, None]} if np.ndim(steps.first) else {})
+        if layout.size == layout.steps:
+            return {name: x.T for name, x in rows.items()}
+
+        def gather(x: Array) -> Array:
+            runs = jnp.reshape(x, (layout.lanes * layout.blocks, -1))
+            return runs.at[self.runs].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        def transpose(x: Array) -> Array:
+            return x.reshape(layout.lanes, layout.steps, -1).T.reshape(-1, layout.columns)
+
+        runs = jax.tree.map(gather, rows)
+        return unfused(lambda runs: jax.tree.map(transpose, runs), runs, self.index)

@@ -1,0 +1,116 @@
+"""Smoothing, by the backward recursion of Rauch, Tung and Striebel.
+
+    P(x_{t-1} = i | y) = filter_{t-1}(i) · Σ_j P(i, j) · P(x_t = j | y) / predicted_t(j)
+
+Its messages are probabilities, so it is exact in plain numbers wherever the forward pass was.
+"""
+
+import abc
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from jaxhmm.core.records import record
+from jaxhmm.trellis.kernels import recursion
+from jaxhmm.trellis.kernels.backward import AbstractTwoWay
+from jaxhmm.trellis.kernels.blocks import Block, Flag
+from jaxhmm.trellis.kernels.recursion import Recursion
+from jaxhmm.trellis.kernels.seams import Outputs
+from jaxhmm.trellis.kernels.semirings import LOG, SCALED, AbstractSemiring
+from jaxhmm.trellis.kernels.structures import AbstractStructure, Message, Pairs, Varying
+from jaxhmm.trellis.kernels.sweep import in_order
+
+
+class AbstractPosterior(AbstractTwoWay):
+    """An algorithm that reads the smoothed laws of the states, and perhaps of their pairs."""
+
+    records: ClassVar[tuple[str, ...]] = ("entering", "predicted")
+
+    def counted(self, block: Block) -> AbstractStructure | None:
+        """The transitions whose expected counts are wanted, if any."""
+        return block.transitions
+
+    @abc.abstractmethod
+    def summarise(
+        self, block: Block, probs: Float[Array, "K T"], counts: AbstractStructure | None
+    ) -> Outputs:
+        """What a block leaves behind. Both are weighted, and zero at steps that do not count."""
+
+    def revisit(
+        self, block: Block, laws: PyTree, scaled: Flag, message: Message
+    ) -> tuple[Message, Outputs]:
+        plan, before, predicted = block.lanes.plan, laws["entering"], laws["predicted"]
+        weight = block.counted.astype(before.dtype)
+        if "weight" in block.lanes.stand_in:
+            weight = jnp.where(block.counted, block.columns["weight"][0], 0)
+        counted = self.counted(block)
+
+        def sweep(semiring: AbstractSemiring, in_turn: bool) -> tuple:
+            ones = jnp.full(len(before), semiring.one, before.dtype)
+            terms = Recursion(semiring, before, predicted, ones, reverse=True)
+            last, recorded = recursion.run(terms, block, in_turn, message, ("entering",))
+            smoothed, counts = recorded["entering"], None
+            if counted is not None:
+                ratio = semiring.divide(smoothed, predicted)
+                ratio = jnp.where(block.first[None], semiring.zero, ratio)
+                counts = counted.counts(Pairs(semiring, before, ratio, weight))
+            leaving = semiring.to_log(semiring.divide(last.message, last.total[None]))
+            probs = semiring.to_probability(smoothed)
+            return jnp.broadcast_to(leaving, message.shape), probs, counts
+
+        def exactly() -> tuple:
+            return in_order(block, lambda in_turn: sweep(LOG, in_turn))
+
+        def fast() -> tuple:
+            if not plan.scaled_in_turn:
+                return sweep(SCALED, False)
+            return in_order(block, lambda in_turn: sweep(SCALED, in_turn))
+
+        leaving, probs, counts = jax.lax.cond(scaled, fast, exactly) if plan.scaled else exactly()
+        return leaving, self.summarise(block, probs * weight[None], counts)
+
+
+@record
+class Smoothing(AbstractPosterior):
+    """P(x_t = k | y) at each step, and with `pairs` P(x_{t-1} = i, x_t = j | y) too."""
+
+    pairs: bool = dataclasses.field(metadata={"static": True})
+
+    def counted(self, block: Block) -> AbstractStructure | None:
+        return Varying(block.transitions.dense()) if self.pairs else None
+
+    def summarise(
+        self, block: Block, probs: Float[Array, "K T"], counts: AbstractStructure | None
+    ) -> Outputs:
+        return Outputs(per_step=(probs, counts and counts.dense()))
+
+
+@record
+class BackwardMessages(AbstractTwoWay):
+    """log p(y_{t+1}, ... | x_t = k) − log p(y_{t+1}, ... | y_0, ..., y_t), by Rabiner's recursion.
+
+    Smoothing cannot give these for a state that the filter rules out.
+    """
+
+    records: ClassVar[tuple[str, ...]] = ("predicted",)
+    may_scale: ClassVar[bool] = False
+
+    def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
+        return LOG.divide(recorded["predicted"] + block.log_likelihoods[0], recorded["total"][None])
+
+    def revisit(
+        self, block: Block, laws: PyTree, scaled: Flag, message: Message
+    ) -> tuple[Message, Outputs]:
+        zeros, divisors = jnp.zeros_like(laws), -block.log_likelihoods[0]
+        terms = Recursion(LOG, zeros, divisors, zeros[:, 0], reverse=True)
+
+        def sweep(in_turn: bool) -> tuple[Message, Float[Array, "K T"]]:
+            last, recorded = recursion.run(terms, block, in_turn, message, ("entering",))
+            leaving = LOG.divide(last.message, last.total[None])
+            return jnp.broadcast_to(leaving, message.shape), recorded["entering"]
+
+        leaving, backward = in_order(block, sweep)
+        return leaving, Outputs(per_step=LOG.divide(backward, LOG.add(laws + backward)[None]))

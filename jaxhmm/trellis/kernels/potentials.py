@@ -1,0 +1,69 @@
+"""What the kernels read: a chain's potentials, and sequences laid end to end."""
+
+import abc
+
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxhmm.core.records import record
+from jaxhmm.trellis.kernels.structures import AbstractStructure
+
+Columns = dict[str, Float[Array, "_ T"]]
+"""A block of the data, with time last. The observations are named "y"."""
+
+
+class AbstractPotentials(abc.ABC):
+    """A hidden chain's log-probabilities, computed from the data a block at a time."""
+
+    @property
+    @abc.abstractmethod
+    def num_states(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def varies(self) -> bool:
+        """Whether the transitions depend on the step."""
+
+    @abc.abstractmethod
+    def log_initial(self) -> Float[Array, " K"]: ...
+
+    @abc.abstractmethod
+    def log_transition(self, columns: Columns) -> AbstractStructure:
+        """The transitions into each step. Constant ones are given no columns."""
+
+    @abc.abstractmethod
+    def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
+        """NaN for an invalid observation."""
+
+    def differentiated(self, columns: Columns) -> tuple[AbstractStructure, AbstractStructure]:
+        """Weights that decide the transitions P, and the logarithm of dP / d weights.
+
+        The gradient by the weights is the expected counts with that derivative in place of P.
+        """
+        logs = self.log_transition(columns)
+        return logs, logs
+
+
+@record
+class Steps:
+    """Sequences end to end, followed by blank rows. The message restarts at each first step.
+
+    The last sequence ends only where a blank row follows it.
+
+    Attributes:
+        rows: the data, a row for each step.
+        size: the rows before the blank ones.
+        first: whether each row begins a sequence. For one sequence it may be only row 0's flag.
+        blocks: the blocks to visit, if not all. It is data, so one program serves many lengths.
+        entry, exit: for a chunk, the log messages that reach it from either side.
+        counted: for a chunk, the start and stop of the rows that add to the sums.
+        offset: for a chunk, the place of row 0 in the whole data.
+    """
+
+    rows: dict[str, Float[ArrayLike, "N _"]]
+    size: Int[ArrayLike, ""]
+    first: Bool[ArrayLike, "*N"]
+    blocks: Int[ArrayLike, ""] | None = None
+    entry: Float[ArrayLike, " K"] | None = None
+    exit: Float[ArrayLike, " K"] | None = None
+    counted: Int[ArrayLike, " 2"] | None = None
+    offset: Int[ArrayLike, ""] | None = None

@@ -1,0 +1,53 @@
+"""An algorithm's passes over one device's steps, as one program."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxhmm.trellis.kernels.backward import AbstractTwoWay, backward_pass
+from jaxhmm.trellis.kernels.blocks import Lanes
+from jaxhmm.trellis.kernels.forward import Forward, forward_pass
+from jaxhmm.trellis.kernels.seams import Pass
+
+
+class Solution(NamedTuple):
+    """What an algorithm finds.
+
+    Attributes:
+        total: the log-likelihood of all the steps that count.
+        terms: each step's part of that, on request. A driver sums them for each sequence.
+        sums, per_step: the algorithm's own results.
+        seam_error: the largest mismatch of log messages between lanes, if there are several.
+        in_turn: whether several lanes gave way to one, as they do if the chain does not forget.
+        messages: for a chunk, the log messages that leave each lane, in each direction.
+    """
+
+    total: Float[Array, ""]
+    terms: Float[Array, " N"] | None
+    sums: PyTree
+    per_step: PyTree
+    seam_error: Float[Array, ""] | None
+    in_turn: Bool[Array, ""] | None
+    messages: tuple[Float[Array, "K L"], ...]
+
+
+def solve(algorithm: Forward, lanes: Lanes, each_step: bool) -> Solution:
+    """With `each_step`, the solution has the log-likelihood's terms."""
+    passes = [forward_pass(algorithm, lanes, each_step)]
+    (total, sums), (terms, per_step), _ = passes[0].outputs
+    if isinstance(algorithm, AbstractTwoWay):
+        passes.append(backward_pass(algorithm, lanes, passes[0]))
+        sums, per_step, _ = passes[1].outputs
+    messages = () if lanes.steps.counted is None else tuple(one.leaving for one in passes)
+    if (axis := lanes.layout.axis) is not None:
+        total, sums = jax.lax.psum((total, sums), axis)
+        messages = jax.lax.all_gather(messages, axis, axis=1, tiled=True)
+    return Solution(total, terms, sums, per_step, *_seams(lanes, passes), messages)
+
+
+def _seams(lanes: Lanes, passes: list[Pass]) -> tuple[Array | None, Array | None]:
+    if not lanes.layout.windowed:
+        return None, None
+    return jnp.maximum(passes[0].seam_error, passes[-1].seam_error), jnp.asarray(passes[0].in_turn)

@@ -1,0 +1,103 @@
+"""Paths: Viterbi's best one, and draws from the posterior.
+
+Both go back from the last step, choosing each state given the one after it. So neither needs
+back-pointers.
+"""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxhmm.core.records import record
+from jaxhmm.core.threefry import threefry
+from jaxhmm.runtime import reductions
+from jaxhmm.runtime.fusion import stored
+from jaxhmm.trellis.kernels.associative import compose_maps, time_order
+from jaxhmm.trellis.kernels.backward import AbstractTwoWay
+from jaxhmm.trellis.kernels.blocks import Block, Flag
+from jaxhmm.trellis.kernels.seams import Outputs
+from jaxhmm.trellis.kernels.semirings import MAX_PLUS, AbstractSemiring
+from jaxhmm.trellis.kernels.structures import Message
+from jaxhmm.trellis.kernels.sweep import in_order, sweep
+
+
+@record
+class Viterbi(AbstractTwoWay):
+    """The likeliest path. The "log-likelihood" of its forward pass is that path's."""
+
+    semiring: ClassVar[AbstractSemiring] = MAX_PLUS
+    records: ClassVar[tuple[str, ...]] = ("entering",)
+    may_scale: ClassVar[bool] = False
+    needs_exchange: ClassVar[bool] = True
+
+    def revisit(
+        self, block: Block, laws: PyTree, scaled: Flag, message: Message
+    ) -> tuple[Message, Outputs]:
+        return _trace_back(block, laws["entering"], message)
+
+
+@record
+class PosteriorDraw(AbstractTwoWay):
+    """A path drawn from the posterior: forward filtering, then backward sampling."""
+
+    key: PRNGKeyArray
+    records: ClassVar[tuple[str, ...]] = ("entering",)
+    needs_exchange: ClassVar[bool] = True
+
+    def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
+        return semiring.to_log(recorded["entering"])
+
+    def revisit(
+        self, block: Block, laws: PyTree, scaled: Flag, message: Message
+    ) -> tuple[Message, Outputs]:
+        # The noise is keyed by the step, so that a draw does not depend on the layout.
+        times, offset = (block.times - 1).astype(np.uint32), block.lanes.steps.offset
+        times = times if offset is None else times + offset
+        seed, states = jax.random.bits(self.key, (2,), np.uint32), np.arange(len(laws))
+        high, low = threefry((seed[0], seed[1]), (times[None], states.astype(np.uint32)[:, None]))
+        # A rare state wins only where the uniform is tiny, so its small values take all 64 bits.
+        uniform = (high.astype(laws.dtype) + (low.astype(laws.dtype) + 0.5) * 2.0**-32) * 2.0**-32
+        gumbel = -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - jnp.finfo(laws.dtype).epsneg)))
+        return _trace_back(block, laws + gumbel, message)
+
+
+def _trace_back(
+    block: Block, before: Float[Array, "K T"], message: Message
+) -> tuple[Message, Outputs]:
+    """The state of each step, from the scores of the step `before` it.
+
+    Between blocks, a state travels as a message that allows no other.
+    """
+    transitions = block.transitions
+    varying = transitions if block.lanes.potentials.varies else None
+
+    def step(state: Float[Array, " L"], inputs: tuple) -> tuple[Array, Array]:
+        scores, first, varying = inputs
+        arrival = jnp.where(first[None], 0, (varying or transitions).into(state))
+        return reductions.best(stored(scores + arrival)), state
+
+    def run(in_turn: bool) -> tuple[Array, Array]:
+        state = reductions.best(message[:, :1] if in_turn else message)
+        if in_turn and block.lanes.plan.associative:
+            last, states = _all_states(block, before, state)
+        else:
+            inputs, empty = (before, block.first, varying), jnp.zeros_like(before[0])
+            last, states = sweep(step, state, inputs, empty, block, in_turn, reverse=True)
+        return jnp.broadcast_to(last, message.shape[1:]), states
+
+    last, states = in_order(block, run)
+    chosen = np.arange(len(before))[:, None] == last[None]
+    leaving = jnp.where(chosen, 0, -jnp.inf).astype(before.dtype)
+    return leaving, Outputs(per_step=states.astype(np.int32))
+
+
+def _all_states(block: Block, before: Float[Array, "K T"], state: Array) -> tuple[Array, Array]:
+    """The same by an associative scan, over the maps from a step's state to the one before."""
+    order = time_order(block.lanes.layout, reverse=True)
+    arrival = jnp.where(block.first[None, None], 0, block.transitions.dense())
+    maps = jnp.argmax(before[:, None] + arrival, 0)[:, order]
+    path = jnp.append(state, compose_maps(maps)[state[0].astype(int)].astype(state.dtype))
+    return path[-1:], path[:-1][order.argsort()]

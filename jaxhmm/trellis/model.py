@@ -1,0 +1,57 @@
+"""What a driver asks of a chain, beyond the potentials that the kernels read."""
+
+import abc
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxhmm.core.reader import Data
+from jaxhmm.core.sequences import Sequences
+from jaxhmm.runtime.arrays import AnyArray, namespace
+from jaxhmm.trellis.kernels.potentials import AbstractPotentials
+from jaxhmm.trellis.kernels.structures import Pattern
+
+
+class AbstractTrellis(AbstractPotentials):
+    """A hidden chain. Only `pattern` is asked for under a transformation."""
+
+    @property
+    @abc.abstractmethod
+    def pattern(self) -> Pattern | None:
+        """Which transitions are allowed, if some are known to be forbidden at every step."""
+
+    @abc.abstractmethod
+    def mixing_rate(self) -> float:
+        """A lower bound on the share of its past that the chain forgets at each step."""
+
+    @abc.abstractmethod
+    def needs_float64(self, data: Data) -> bool:
+        """Whether float32 would spoil the result."""
+
+    @abc.abstractmethod
+    def check(self, data: Data) -> None:
+        """Raises `ValueError` for invalid data. That always gives NaN, and is sought only then."""
+
+    def why_impossible(self, data: Data) -> str:
+        """What makes a log-likelihood -inf, if that can be said."""
+        return ""
+
+
+def doeblin(matrix: Float[np.ndarray, "K K"]) -> float:
+    """Doeblin's coefficient: the share of a transition that does not depend on its source."""
+    return float(matrix.min(0).sum())
+
+
+def matrices_by_step(matrices: Float[AnyArray, "T K K"], y: Sequences) -> Sequences:
+    """A row for each step of `y`, with the matrix that leads into it. Sequences start at time 0."""
+    unused = y.max_length - len(matrices)
+    if unused not in (0, 1):
+        raise ValueError(
+            f"transition has {len(matrices)} matrices, but the longest sequence has "
+            f"{y.max_length} steps: give one for each step, or for each step but the first."
+        )
+    xp, width = namespace(matrices, y.lengths), matrices.shape[-1] ** 2
+    starts, steps = xp.cumsum(y.lengths) - y.lengths, xp.arange(len(y.values))
+    times = steps - starts[xp.searchsorted(starts, steps, side="right") - 1]
+    rows = xp.concatenate([xp.ones((unused, width)), xp.asarray(matrices).reshape(-1, width)])
+    return y.with_values(rows[xp.minimum(times, len(rows) - 1)])

@@ -1,0 +1,161 @@
+"""Chooses the plan for a problem, from its sizes and the hardware's constants."""
+
+import functools
+import math
+from typing import Literal, NamedTuple
+
+from jaxhmm.core.windows import Windows
+from jaxhmm.runtime.buckets import bucket
+from jaxhmm.runtime.devices import AXIS, require_memory
+from jaxhmm.runtime.tuning import Tuning
+from jaxhmm.trellis.kernels.plan import Layout, Plan, Repair
+from jaxhmm.trellis.schedules import Associative, Schedule, Sequential
+
+Use = Literal["once", "repeated", "traced"]
+"""A plain call, the loop of a fit, or a part of the caller's own program."""
+
+# Lanes come in multiples of this. With a power of two, the rows of a block fall in the same few
+# sets of the cache, and a transpose takes three times as long.
+_GRAIN = 15
+# With so few states, logarithms take only about twice as long as plain numbers.
+_FEW_STATES = 8
+# Below so many transitions in all, plain numbers would not repay the time to compile them.
+_FEW_TRANSITIONS = 2**16
+# Plain calls of up to so many numbers share one program, and those of up to so many steps a few.
+_SMALL, _MEDIUM = 2**14, 2**17
+
+
+class Problem(NamedTuple):
+    """What decides a plan.
+
+    Attributes:
+        steps: the rows that each device must hold.
+        width: the most numbers in one step of any array.
+        devices: those of the mesh, if there is one.
+        may_scale: whether plain numbers are worth trying.
+        long: whether a sequence may span many lanes.
+    """
+
+    steps: int
+    states: int
+    width: int
+    itemsize: int
+    devices: int | None
+    may_scale: bool
+    long: bool
+    use: Use
+
+
+def choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
+    """A plan with room for the steps and a blank one. Unless traced, it serves a range of sizes."""
+    if not isinstance(schedule, Schedule):
+        raise ValueError(
+            f"schedule is {schedule!r}, but it must be Sequential(), Associative(), Windows() "
+            "or None."
+        )
+    if isinstance(schedule, Sequential | Associative) and problem.devices is not None:
+        raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
+    if schedule is None and problem.devices is None and not _windows_pay(problem, tuning):
+        schedule = Sequential()
+    # Only our own layouts on one device can leave blocks out.
+    elastic = problem.use != "traced" and problem.devices is None
+    elastic = elastic and schedule in (None, Sequential(), Windows())
+    steps = problem.steps if problem.use == "traced" else _rounded(problem, elastic)
+    return _plan(schedule, problem._replace(steps=steps + 1), elastic, tuning)
+
+
+def differentiable_plan(problem: Problem, tuning: Tuning) -> Plan:
+    """One step after another in logarithms. Seams are checked for values, not for derivatives."""
+    layout = _one_lane(problem._replace(steps=problem.steps + 1), tuning, elastic=False)
+    return Plan(layout, kept_arrays=2, differentiable=True)
+
+
+@functools.lru_cache(1024)
+def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -> Plan:
+    if isinstance(schedule, Associative):
+        what = f"An associative scan over {problem.steps:,} steps of {problem.states} states"
+        require_memory(
+            _associative_bytes(problem.steps, problem), what, "Use the default schedule."
+        )
+        return Plan(Layout(1, 1, problem.steps), kept_arrays=2, associative=True)
+    if isinstance(schedule, Sequential):
+        layout = _one_lane(problem, tuning, elastic)
+        brief = problem.use != "repeated" and problem.steps * problem.states**2 < _FEW_TRANSITIONS
+        scaled = problem.may_scale and not brief
+        return Plan(layout, Repair(), scaled, scaled, _kept_arrays(layout, problem, tuning))
+    windows = schedule or Windows()
+    layout = _windowed(windows, problem, tuning, elastic)
+    overlap = windows.overlap
+    if overlap is None:
+        overlap = 0 if windows.exchange else layout.blocks * layout.steps
+    warm_up = math.ceil(min(overlap, problem.steps) / layout.steps)
+    repair = Repair(windows.exchange, warm_up, tuning.repair_rounds, not tuning.cpu, problem.long)
+    # Only a long series on an accelerator repays an associative scan's work and compilation.
+    associative = not tuning.cpu and problem.steps > 2048 and problem.states <= 32
+    associative = associative and _associative_bytes(layout.columns, problem) < tuning.memory / 8
+    scaled_in_turn = problem.may_scale and problem.states > _FEW_STATES and not associative
+    kept = _kept_arrays(layout, problem, tuning)
+    return Plan(layout, repair, problem.may_scale, scaled_in_turn, kept, associative)
+
+
+def _rounded(problem: Problem, elastic: bool) -> int:
+    """The size of the program that serves this one. Blocks that are left out cost little."""
+    if not elastic:
+        return bucket(problem.steps)
+    power = (max(problem.steps, 128) - 1).bit_length()
+    if problem.use == "once" and problem.width <= 32 and problem.steps <= _MEDIUM:
+        least = min((_SMALL // problem.width).bit_length() - 2, 11)
+        return 1 << (max(power, least) | 1)
+    return 1 << power
+
+
+def _windows_pay(problem: Problem, tuning: Tuning) -> bool:
+    if not tuning.cpu:
+        return problem.steps > 128
+    # With few states, XLA compiles the whole sequential loop into one kernel.
+    few = problem.states <= (_FEW_STATES if problem.itemsize == 4 else 5)
+    return problem.steps > (2048 if few else 512)
+
+
+def _one_lane(problem: Problem, tuning: Tuning, elastic: bool) -> Layout:
+    blocks = math.ceil(problem.steps / max(_block_columns(problem, tuning), 2049))
+    return Layout(1, blocks, math.ceil(problem.steps / blocks), elastic=elastic)
+
+
+def _windowed(windows: Windows, problem: Problem, tuning: Tuning, elastic: bool) -> Layout:
+    size, columns = problem.steps, _block_columns(problem, tuning)
+    if windows.length is not None:
+        length = min(int(windows.length), size)
+        lanes = math.ceil(size / length)
+        steps = max(divisor for divisor in range(1, 33) if length % divisor == 0)
+    else:
+        # More lanes share the fixed cost of a step, but each adds an overlap. The balance lies
+        # at the square root of the size, and lower as the steps themselves grow dearer.
+        balance = max(math.sqrt(size / (1 + problem.states / 8)), _GRAIN) if tuning.cpu else size
+        most = min(balance, size / tuning.shortest_lane, columns / 8)
+        lanes = _round_down(most, _GRAIN) if most >= _GRAIN else max(2, min(5, int(most)))
+        length = math.ceil(size / lanes)
+        steps = _round_down(min(columns // lanes, 32, length))
+    axis = None if problem.devices is None else AXIS
+    return Layout(lanes, math.ceil(length / steps), steps, axis, elastic)
+
+
+def _kept_arrays(layout: Layout, problem: Problem, tuning: Tuning) -> int:
+    """A program that is part of the caller's has less memory to spare."""
+    room = tuning.kept_bytes * (0.5 if problem.use == "traced" else 1)
+    count = room // (layout.size * problem.states * problem.itemsize)
+    return 2 if layout.blocks == 1 else min(int(count), 2)
+
+
+def _block_columns(problem: Problem, tuning: Tuning) -> int:
+    """The steps in a block. It keeps K² pair counts, so it must be large beside K."""
+    return _round_down(max(tuning.block_numbers / problem.width, 2 * problem.states, 64), _GRAIN)
+
+
+def _associative_bytes(steps: int, problem: Problem) -> int:
+    return steps * problem.states**2 * (problem.states + 8) * problem.itemsize
+
+
+def _round_down(limit: float, unit: int = 1) -> int:
+    """The largest power of two times `unit` that is at most `limit`."""
+    return unit << (int(limit / unit).bit_length() - 1)
