@@ -8,6 +8,7 @@ import pytest
 
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations
+from jaxhmm.runtime.tuning import ACCELERATOR, tuned
 
 HMM = jh.HMM(
     [0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.MultivariateNormal(np.eye(2), [np.eye(2)] * 2)
@@ -31,11 +32,11 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_lowering(name, monkeypatch):
+def test_lowering(name):
     # The kernels take other forms on an accelerator.
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     flat = jax.jit(lambda y: jax.tree.leaves(KERNELS[name](y)))
     shape = jax.ShapeDtypeStruct((61, 2), np.float32)
-    text = jax.export.export(flat, platforms=("cuda", "tpu"))(shape).mlir_module()
+    with tuned(ACCELERATOR):
+        text = jax.export.export(flat, platforms=("cuda", "tpu"))(shape).mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)

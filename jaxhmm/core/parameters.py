@@ -17,6 +17,7 @@ from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.runtime.arrays import is_traced, namespace, to_device, to_jax
 from jaxhmm.runtime.buckets import stays_on_device
+from jaxhmm.runtime.fusion import select
 from jaxhmm.runtime.precision import condition_number, exact_namespace, stored
 
 # Stands for log 0, which weight decay would turn into NaN. Its exponential is 0 in float64 too.
@@ -87,10 +88,10 @@ class Probabilities(AbstractParameter):
     @property
     def log_value(self) -> Float[Array, "*rows V"]:
         logits = self.raw if self.zeros is None else jnp.where(self.support, self.raw, -jnp.inf)
-        logits = logits - jnp.max(jax.lax.stop_gradient(logits), -1, keepdims=True)
-        # Written so that a NaN logit counts as possible, and so makes its whole row NaN.
-        logits = jnp.where(logits <= _LOG_ZERO / 2, -jnp.inf, logits)
-        return logits - jnp.log(jnp.sum(jnp.exp(logits), -1, keepdims=True))
+        top = jnp.max(jax.lax.stop_gradient(logits), -1, keepdims=True)
+        log_total = jnp.log(jnp.sum(jnp.exp(logits - top), -1, keepdims=True))
+        # A NaN logit makes its whole row NaN.
+        return select(logits <= top + _LOG_ZERO / 2, -np.inf, logits - top) - log_total
 
     @property
     def value(self) -> Float[Array, "*rows V"]:

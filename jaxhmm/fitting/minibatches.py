@@ -32,6 +32,11 @@ def minibatches(task: Task, size: int, key: PRNGKeyArray) -> Batch:
         # An empty sequence is added, so that every batch takes the form for many.
         rows, own = groups[index], np.append(lengths[owner == index], 0)
         data = {n: Sequences.packed(np.asarray(x.values)[rows], own) for n, x in task.data.items()}
-        return Batch(batches.cut(data, batches.find_starts(data), 0, plan, None), None, plan, None)
+        return Batch(
+            batches.cut(data, batches.find_starts(data), 0, plan, None, brief=False),
+            None,
+            plan,
+            None,
+        )
 
     return jax.tree.map(lambda *parts: np.stack(parts), *map(batch, range(count)))

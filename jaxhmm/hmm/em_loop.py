@@ -15,6 +15,7 @@ from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.devices import flatten_mesh
 from jaxhmm.runtime.loop import MOST_STEPS_PER_VISIT
 from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches, chunks
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.execution import execute
@@ -40,6 +41,7 @@ class EMLoop:
         if not threaded and steps <= chunks.longest_chunk(model, *self._terms):
             batch = batches.prepare(model, *self._terms, "repeated")
             self._batch = jax.device_put(batch) if mesh is None else batch
+            self._fallback = not tuning().cpu or mesh is not None
             self._advance = _ADVANCE[batches.one_core(model)]
 
     def advance(self, state: EMState, count: int) -> tuple[EMState, Float[np.ndarray, " steps"]]:
@@ -49,21 +51,29 @@ class EMLoop:
             solution = execute(EStep(), hmm._potentials, *self._terms)
             state = jax.device_get(_step(state, self.problem, hmm, solution.total, solution.sums))
             return state, np.reshape(state.value, 1)
-        count = np.int32(min(count, MOST_STEPS_PER_VISIT))
-        results = self._advance(ravel(state, self.dtype, np), self.problem, self._batch, count)
+        # The fallbacks are compiled only once a step needs them, and are kept from then on.
+        batch = self._batch if self._fallback else batches.without_fallback(self._batch)
+        most = np.int32(min(count, MOST_STEPS_PER_VISIT))
+        results = self._advance(ravel(state, self.dtype, np), self.problem, batch, most)
         flat, values, done = map(np.asarray, results)
+        if done < 0:
+            self._fallback = True
+            return self.advance(state, count)
         return unravel(flat, state), values[:done]
 
 
 def _advance(
     flat: Float[Array, " N"], problem: EMProblem, batch: Batch, count: Int[Array, ""]
 ) -> tuple[Float[Array, " N"], Float[Array, " most"], Int[Array, ""]]:
-    """The state travels as one vector, since each array of its own would cost a kernel."""
+    """The state travels as one vector, since each array of its own would cost a kernel.
+
+    The count of steps is -1 if one of them needed a fallback that the plan lacks.
+    """
     like = baum_welch.init(jax.tree.map(_zeros_like, problem.template), 0, flat.dtype)
 
     def going(carry: tuple) -> Bool[Array, ""]:
         state = unravel(carry[0], like)
-        return (carry[2] < count) & ~(state.converged | state.failed)
+        return (carry[2] >= 0) & (carry[2] < count) & ~(state.converged | state.failed)
 
     def turn(carry: tuple) -> tuple:
         state, values, done = unravel(carry[0], like), *carry[1:]
@@ -71,7 +81,10 @@ def _advance(
         solution = batches.trellis(EStep(), hmm._potentials, batch)
         state = baum_welch.step(state, problem, hmm, solution.total, solution.sums)
         values = jax.lax.dynamic_update_index_in_dim(values, state.value, done, 0)
-        return ravel(state, flat.dtype), values, done + 1
+        void = False if batch.plan.fallback else jnp.isnan(solution.total)
+        if solution.in_turn is not None and not batch.plan.fallback:
+            void |= solution.in_turn
+        return ravel(state, flat.dtype), values, jnp.where(void, -1, done + 1)
 
     values = jnp.zeros(MOST_STEPS_PER_VISIT, flat.dtype)
     return jax.lax.while_loop(going, turn, (flat, values, np.int32(0)))

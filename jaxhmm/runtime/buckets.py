@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace, to_jax
 
@@ -20,17 +20,18 @@ def bucket(size: int, smallest: int = 128, cheap: int = 4096) -> int:
     return -(-max(size, 1) // grain) * grain
 
 
-def pad_rows(values: AnyArray, rows: int, dtype: np.dtype, zeros: bool = True) -> AnyArray:
-    """`values` as `dtype`, followed up to `rows` rows by `zeros`, or else by anything."""
+def pad_rows(
+    values: AnyArray, rows: int, dtype: np.dtype, filler: ArrayLike = 0, stop: int | None = None
+) -> AnyArray:
+    """`values` as `dtype`, followed by `filler` up to `rows` rows. Any from `stop` on are unset."""
     if len(values) == rows and isinstance(values, jax.Array):
         return values.astype(dtype)
     if stays_on_device(values):
-        widths = [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1)
-        return jnp.pad(values.astype(dtype), widths)
+        tail = jnp.broadcast_to(jnp.asarray(filler, dtype), (rows - len(values), *values.shape[1:]))
+        return jnp.concatenate([values.astype(dtype), tail])
     padded = aligned_empty((rows, *values.shape[1:]), dtype)
     padded[: len(values)] = values
-    if zeros:
-        padded[len(values) :] = 0
+    padded[len(values) : stop] = filler
     return padded
 
 

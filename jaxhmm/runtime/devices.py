@@ -3,7 +3,6 @@
 Work is split along one axis, `AXIS`, which runs over every device of the user's mesh.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.buckets import pad_rows, stays_on_device, trim_rows
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
 
 AXIS = "shards"
@@ -82,20 +82,22 @@ def largest(values: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.max(jax.lax.all_gather(leaf, AXIS), 0), values)
 
 
-def spread_rows(values: AnyArray, rows: int, dtype: np.dtype, mesh: Mesh | None) -> Array:
-    """`values` as `dtype`, followed by zeros up to `rows` rows, split evenly over the mesh.
+def spread_rows(
+    values: AnyArray, rows: int, dtype: np.dtype, mesh: Mesh | None, filler: ArrayLike = 0
+) -> Array:
+    """`values` as `dtype`, followed by `filler` up to `rows` rows, split evenly over the mesh.
 
     A process reads only its own devices' rows of a NumPy array or memory map.
     """
     if mesh is None:
-        return jax.device_put(pad_rows(values, rows, dtype))
+        return jax.device_put(pad_rows(values, rows, dtype, filler))
     sharding = NamedSharding(mesh, PartitionSpec(AXIS))
     if is_traced(values) or spans_processes(values):
-        return _resize(values, rows, dtype, sharding)
+        return _resize(values, rows, dtype, sharding, filler)
     host = np.asarray(values)
 
-    def part(index: Any) -> AnyArray:
-        return pad_rows(host[index[0]], rows // mesh.size, dtype)
+    def part(index: tuple[slice, ...]) -> AnyArray:
+        return pad_rows(host[index[0]], rows // mesh.size, dtype, filler)
 
     return jax.make_array_from_callback((rows, *host.shape[1:]), sharding, part)
 
@@ -162,6 +164,8 @@ def require_memory(size: float, what: str, remedy: str, limit: int | None = None
         )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _resize(values: Array, rows: int, dtype: np.dtype, sharding: NamedSharding) -> Array:
-    return jax.lax.with_sharding_constraint(pad_rows(values[:rows], rows, dtype), sharding)
+@compiled
+def _resize(
+    values: Array, rows: int, dtype: np.dtype, sharding: NamedSharding, filler: ArrayLike = 0
+) -> Array:
+    return jax.lax.with_sharding_constraint(pad_rows(values[:rows], rows, dtype, filler), sharding)

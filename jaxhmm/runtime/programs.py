@@ -34,6 +34,9 @@ _ONE_CORE = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# JAX 0.10 still has XLA's older code generator, which takes 40% less time over the same kernels.
+if jax.__version_info__ < (0, 11):
+    _ONE_CORE["xla_cpu_use_fusion_emitters"] = False
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
 

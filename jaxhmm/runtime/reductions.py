@@ -5,13 +5,14 @@ elementwise operations, which also fuses with what comes before and after it.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from jaxhmm.runtime.fusion import stored
+from jaxhmm.runtime.fusion import select, stored
 from jaxhmm.runtime.tuning import tuning
 
 # A longer chain gains nothing, and takes longer to compile.
@@ -19,22 +20,27 @@ _LONGEST_CHAIN, _LONGEST_PRODUCT = 16, 8
 
 
 def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-    return _reduce(x, jnp.add, jnp.sum)
+    return functools.reduce(lax.add, _unstacked(x)) if _short(x) else lax.reduce_sum(x, (0,))
 
 
-def largest(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-    return _reduce(x, jnp.maximum, jnp.max)
+def largest(x: Float[Array, "K ..."], least: float = -np.inf) -> Float[Array, "..."]:
+    """The maximum, or `least` if that is larger. Only without `least` has it a derivative."""
+    least = x.dtype.type(least)
+    if not _short(x):
+        return lax.reduce(x, least, lax.max, (0,))
+    return stored(functools.reduce(lax.max, _unstacked(x) + [least] * bool(least > -np.inf)))
 
 
 def best(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     """The first index of the largest, as a float. XLA does not vectorise `argmax`."""
     if not _short(x):
         states = jax.lax.broadcasted_iota(x.dtype, x.shape, 0)
-        return jnp.min(jnp.where(x < jnp.max(x, 0)[None], len(x), states), 0)
-    top, index = x[0], jnp.zeros_like(x[0])
-    for state in range(1, len(x)):
-        higher = x[state] > top
-        top, index = jnp.where(higher, x[state], top), jnp.where(higher, state, index)
+        return jnp.min(select(x < jnp.max(x, 0)[None], len(x), states), 0)
+    top, *others = _unstacked(x)
+    index = jnp.zeros_like(top)
+    for state, scores in enumerate(others, 1):
+        higher = scores > top
+        top, index = select(higher, scores, top), select(higher, state, index)
     return stored(index)
 
 
@@ -44,7 +50,7 @@ def rows(matrix: Float[Array, "K J"], index: Float[Array, " T"]) -> Float[Array,
         return matrix.at[index.astype(int)].get(mode="promise_in_bounds").T
     picked = jnp.broadcast_to(matrix[0, :, None], (matrix.shape[1], len(index)))
     for state in range(1, len(matrix)):
-        picked = jnp.where(index[None] == state, matrix[state, :, None], picked)
+        picked = select(index[None] == state, matrix[state, :, None], picked)
     return picked
 
 
@@ -67,7 +73,7 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
     outer, inner = (matrix, x) if x.shape[1] >= size else (x, matrix)
     terms = [outer[slab, :, None] + inner[slab, None] for slab in slabs]
     # A select is one instruction; `maximum` takes four, to pass NaN on.
-    tops = largest(functools.reduce(lambda a, b: jnp.where(a > b, a, b), terms))
+    tops = largest(functools.reduce(lambda a, b: lax.select(a > b, a, b), terms))
     return tops if inner is x else tops.T
 
 
@@ -75,7 +81,5 @@ def _short(x: Array) -> bool:
     return len(x) <= _LONGEST_CHAIN and x.shape[-1] > 1 and tuning().cpu
 
 
-def _reduce(x: Array, pair: Callable, whole: Callable) -> Array:
-    if not _short(x):
-        return whole(x, 0)
-    return stored(functools.reduce(pair, [x[i] for i in range(len(x))]))
+def _unstacked(x: Array) -> list[Array]:
+    return [lax.index_in_dim(x, i, 0, keepdims=False) for i in range(len(x))]

@@ -1,6 +1,7 @@
 """Data made ready for a plan, and the one program that runs an algorithm on it."""
 
 import dataclasses
+import functools
 import math
 
 import equinox as eqx
@@ -13,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record, replace
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
-from jaxhmm.runtime.buckets import bucket, pad_rows
-from jaxhmm.runtime.devices import count_devices, shard, spread_rows
+from jaxhmm.runtime.buckets import bucket, pad_rows, stays_on_device
+from jaxhmm.runtime.devices import count_devices, shard, spread_rows, take_rows
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis.kernels.blocks import Lanes
@@ -62,6 +63,7 @@ def describe(
         max(states**2 if model.varies else states, *widths),
         float_dtype().itemsize,
         None if mesh is None else mesh.size,
+        pattern is not None,
         pattern is None or not pattern.underflows(),
         y.max_length > _SHORT,
         use,
@@ -84,7 +86,7 @@ def prepare(
         steps = Steps(rows, np.int32(len(y.values)), np.bool_(entry is None), entry=entry)
         return Batch(steps, y.lengths if by_sequence else None, plan, mesh, by_sequence)
     starts = None if by_sequence else find_starts(data, resumed=entry is not None)
-    steps = replace(cut(data, starts, 0, plan, mesh), entry=entry)
+    steps = replace(cut(data, starts, 0, plan, mesh, brief=use == "once"), entry=entry)
     lengths = pad_rows(y.lengths, bucket(len(y), 64), np.dtype(np.int32)) if by_sequence else None
     return Batch(steps, lengths, plan, mesh, by_sequence)
 
@@ -104,8 +106,12 @@ def cut(
     plan: Plan,
     mesh: Mesh | None,
     blocks: int | None = None,
+    brief: bool = True,
 ) -> Steps:
-    """The known rows from `start` on that fill so many blocks, or else all the rest."""
+    """The known rows from `start` on that fill so many blocks, or else all the rest.
+
+    Unless the use is `brief`, the blocks that are left out hold data too, as derivatives need.
+    """
     layout, devices, left = plan.layout, count_devices(mesh), len(data["y"].values) - start
     room = layout.size * devices
     if layout.elastic and layout.blocks > 1:
@@ -113,10 +119,11 @@ def cut(
     span = room if blocks is None else blocks * layout.columns
 
     def rows(values: AnyArray) -> AnyArray:
+        filler = _first_row(values)
         values = values if span > left and start == 0 else _sliceable(values)[start : start + span]
         if mesh is not None:
-            return spread_rows(values, room, float_dtype(), mesh)
-        return pad_rows(values, room, float_dtype(), zeros=False)
+            return spread_rows(values, room, float_dtype(), mesh, filler)
+        return pad_rows(values, room, float_dtype(), filler, span if brief else room)
 
     first = np.True_
     if starts is not None and len(data["y"]) == 1 and layout.size > layout.steps:
@@ -135,6 +142,25 @@ def run(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Sol
     return (_run_on_one_core if one_core(potentials) else _run)(algorithm, potentials, batch)
 
 
+def run_known(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
+    """The same. A CPU's result is cheap to look at, so fallbacks are compiled only if needed."""
+    if tuning().cpu and batch.mesh is None:
+        solution = run(algorithm, potentials, without_fallback(batch))
+        in_turn = solution.in_turn is not None and np.asarray(solution.in_turn)
+        if not (np.isnan(np.asarray(solution.total)) or in_turn):
+            return solution
+    return run(algorithm, potentials, batch)
+
+
+def without_fallback(batch: Batch) -> Batch:
+    return replace(batch, plan=_without_fallback(batch.plan))
+
+
+@functools.lru_cache(1024)
+def _without_fallback(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, fallback=False)
+
+
 def one_core(potentials: AbstractPotentials) -> bool:
     """Whether XLA should keep a program of this chain's on one thread."""
     return tuning().cpu and potentials.num_states ** (1 + potentials.varies) <= _NARROW
@@ -149,14 +175,13 @@ def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) ->
     # These are cut along time, and the rest is the same on every device.
     along = steps.rows, steps.first if np.ndim(steps.first) else None
     along = jax.tree.map(lambda x: _padded(x, room), along)
-    stand_in = {name: rows[:1].T for name, rows in steps.rows.items()}
     rest = replace(steps, rows={}, first=None if np.ndim(steps.first) else steps.first)
-    shared, static = eqx.partition((algorithm, potentials, rest, stand_in), eqx.is_array)
+    shared, static = eqx.partition((algorithm, potentials, rest), eqx.is_array)
 
     def on_device(shared: PyTree, along: tuple) -> tuple[Solution, PyTree]:
-        algorithm, potentials, rest, stand_in = eqx.combine(shared, static)
+        algorithm, potentials, rest = eqx.combine(shared, static)
         steps = replace(rest, rows=along[0], first=rest.first if along[1] is None else along[1])
-        solution = solve(algorithm, Lanes(potentials, steps, stand_in, plan), batch.each_step)
+        solution = solve(algorithm, Lanes(potentials, steps, plan), batch.each_step)
         return solution._replace(terms=None, per_step=None), (solution.terms, solution.per_step)
 
     solution, (terms, per_step) = (on_device if mesh is None else shard(on_device, mesh))(
@@ -172,8 +197,15 @@ _run, _run_on_one_core = compiled(trellis), compiled(trellis, one_core=True)
 def _padded(rows: Float[Array, "N _"] | Bool[Array, " N"], size: int) -> Array:
     if len(rows) == size:
         return rows
-    widths = [(0, size - len(rows), 0)] + [(0, 0, 0)] * (rows.ndim - 1)
-    return jax.lax.pad(rows, rows.dtype.type(0), widths)
+    return jnp.concatenate([rows, jnp.broadcast_to(rows[:1], (size - len(rows), *rows.shape[1:]))])
+
+
+def _first_row(values: AnyArray) -> AnyArray | int:
+    if len(values) == 0:
+        return 0
+    return (
+        take_rows(values, np.zeros(1, int)) if stays_on_device(values) else np.asarray(values)[:1]
+    )
 
 
 def _sliceable(values: AnyArray) -> AnyArray:

@@ -24,7 +24,7 @@ from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.kernels.forward import Forward
-from jaxhmm.trellis.kernels.seams import distance
+from jaxhmm.trellis.kernels.seams import differ
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.model import AbstractTrellis
 from jaxhmm.trellis.planning import choose_plan
@@ -115,10 +115,10 @@ class Chunks:
             due = set()
             for index in range(1, len(starts)):
                 left, right = solutions[index - 1].messages, solutions[index].messages
-                if _differ(left[0][:, own + halo - 1], right[0][:, halo - 1]):
+                if disagree(left[0][:, own + halo - 1], right[0][:, halo - 1]):
                     edges[index][0] = left[0][:, own - 1]
                     due.add(index)
-                if len(left) > 1 and _differ(left[1][:, own + halo], right[1][:, halo]):
+                if len(left) > 1 and disagree(left[1][:, own + halo], right[1][:, halo]):
                     edges[index - 1][1] = right[1][:, 2 * halo]
                     due.add(index - 1)
             if not due:
@@ -161,7 +161,7 @@ class Chunks:
         bounds, offset = np.array([low, high], np.int32), np.uint32(start % 2**32)
         steps = replace(steps, entry=entry, exit=exit, counted=bounds, offset=offset)
         batch = Batch(steps, None, self.plan, self.mesh, len(self.data["y"]) != 1)
-        solution = jax.tree.map(np.asarray, batches.run(algorithm, self.model, batch))
+        solution = jax.tree.map(np.asarray, batches.run_known(algorithm, self.model, batch))
         parts, structure = jax.tree.flatten(solution.per_step)
         for place, part in enumerate(parts):
             with self.lock:
@@ -207,5 +207,6 @@ def join_sums(parts: list[PyTree], data: Data) -> Float[np.ndarray, " B"]:
     return totals.astype(float_dtype())
 
 
-def _differ(a: Float[np.ndarray, " K"], b: Float[np.ndarray, " K"]) -> bool:
-    return bool(distance(a[:, None], b[:, None], np).any())
+def disagree(a: Float[np.ndarray, " K"], b: Float[np.ndarray, " K"]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(differ(a, b).any())

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.records import replace
-from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches
 from jaxhmm.trellis.batches import Batch
@@ -15,7 +14,7 @@ from jaxhmm.trellis.kernels.gradient import Gradient
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials
 from jaxhmm.trellis.kernels.segments import for_each_step
 from jaxhmm.trellis.kernels.solve import Solution
-from jaxhmm.trellis.planning import Problem, differentiable_plan
+from jaxhmm.trellis.planning import differentiable_plan
 
 Chain = tuple[AbstractPotentials, Batch]
 
@@ -32,8 +31,10 @@ def _run_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         algorithm, potentials, batch = work
         steps, states = len(batch.steps.rows["y"]), potentials.num_states
         width = states ** (1 + potentials.varies)
-        problem = Problem(steps, states, width, float_dtype().itemsize, None, False, True, "traced")
-        plan, steps = differentiable_plan(problem, tuning()), replace(batch.steps, blocks=None)
+        plan, steps = (
+            differentiable_plan(steps, states, width, tuning()),
+            replace(batch.steps, blocks=None),
+        )
         batch = replace(batch, steps=steps, plan=plan, mesh=None)
         return _comparable(batches.run(algorithm, potentials, batch))
 

@@ -14,7 +14,6 @@ from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches, chunks
 from jaxhmm.trellis.kernels.forward import Filtering, Forward
-from jaxhmm.trellis.kernels.seams import distance
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.model import AbstractTrellis
 from jaxhmm.trellis.schedules import Schedule, Sequential
@@ -43,11 +42,11 @@ def execute(
                 return chunks.Chunks(algorithm, *work, entry).run()
         batch = batches.prepare(model, data, schedule, mesh, "once", many and not cpu, entry)
         if not cpu:
-            return batches.run(algorithm, model, batch)
+            return batches.run_known(algorithm, model, batch)
         # The host adds up the sequences, so that their number does not decide the program.
         layout = batch.plan.layout
         batch = replace(batch, each_step=many or layout.size == layout.steps)
-        solution = batches.run(algorithm, model, batch)
+        solution = batches.run_known(algorithm, model, batch)
     if not many:
         return solution._replace(terms=None)
     sums = chunks.sum_by_sequence(np.asarray(solution.terms)[:size], batches.find_starts(data))
@@ -66,13 +65,13 @@ def _remembers(model: AbstractTrellis, data: Data) -> bool:
     lengths = np.asarray(y.lengths)
     stop = int(np.sum(lengths[: np.argmax(lengths)])) + y.max_length // 2
 
-    def log_filter(steps: int) -> Float[np.ndarray, "K 1"]:
+    def log_filter(steps: int) -> Float[np.ndarray, " K"]:
         piece = {
             name: Sequences.packed(np.asarray(part.values)[stop - steps : stop], np.array([steps]))
             for name, part in data.items()
         }
         uniform = np.full(model.num_states, -math.log(model.num_states), float_dtype())
         batch = batches.prepare(model, piece, Sequential(), None, "once", entry=uniform)
-        return np.asarray(batches.run(Filtering(), model, batch).sums)[:, None]
+        return np.asarray(batches.run_known(Filtering(), model, batch).sums)
 
-    return bool(distance(log_filter(span), log_filter(span * 3 // 4), np).any())
+    return chunks.disagree(log_filter(span), log_filter(span * 3 // 4))

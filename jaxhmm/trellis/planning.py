@@ -20,7 +20,7 @@ _GRAIN = 15
 # With so few states, logarithms take only about twice as long as plain numbers.
 _FEW_STATES = 8
 # Below so many transitions in all, plain numbers would not repay the time to compile them.
-_FEW_TRANSITIONS = 2**16
+_FEW_TRANSITIONS = 2**10
 # Plain calls of up to so many numbers share one program, and those of up to so many steps a few.
 _SMALL, _MEDIUM = 2**14, 2**17
 
@@ -32,6 +32,7 @@ class Problem(NamedTuple):
         steps: the rows that each device must hold.
         width: the most numbers in one step of any array.
         devices: those of the mesh, if there is one.
+        zeros: whether the transitions have structural zeros.
         may_scale: whether plain numbers are worth trying.
         long: whether a sequence may span many lanes.
     """
@@ -39,11 +40,12 @@ class Problem(NamedTuple):
     steps: int
     states: int
     width: int
-    itemsize: int
-    devices: int | None
-    may_scale: bool
-    long: bool
-    use: Use
+    itemsize: int = 4
+    devices: int | None = None
+    zeros: bool = False
+    may_scale: bool = False
+    long: bool = True
+    use: Use = "traced"
 
 
 def choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
@@ -64,10 +66,10 @@ def choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
     return _plan(schedule, problem._replace(steps=steps + 1), elastic, tuning)
 
 
-def differentiable_plan(problem: Problem, tuning: Tuning) -> Plan:
+def differentiable_plan(steps: int, states: int, width: int, tuning: Tuning) -> Plan:
     """One step after another in logarithms. Seams are checked for values, not for derivatives."""
-    layout = _one_lane(problem._replace(steps=problem.steps + 1), tuning, elastic=False)
-    return Plan(layout, kept_arrays=2, differentiable=True)
+    problem = Problem(steps + 1, states, width)
+    return Plan(_one_lane(problem, tuning, elastic=False), kept_arrays=2, differentiable=True)
 
 
 @functools.lru_cache(1024)
@@ -80,9 +82,11 @@ def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -
         return Plan(Layout(1, 1, problem.steps), kept_arrays=2, associative=True)
     if isinstance(schedule, Sequential):
         layout = _one_lane(problem, tuning, elastic)
-        brief = problem.use != "repeated" and problem.steps * problem.states**2 < _FEW_TRANSITIONS
+        brief = problem.use == "traced" and problem.steps * problem.states**2 < _FEW_TRANSITIONS
         scaled = problem.may_scale and not brief
-        return Plan(layout, Repair(), scaled, scaled, _kept_arrays(layout, problem, tuning))
+        return Plan(
+            layout, Repair(), scaled, scaled, kept_arrays=_kept_arrays(layout, problem, tuning)
+        )
     windows = schedule or Windows()
     layout = _windowed(windows, problem, tuning, elastic)
     overlap = windows.overlap
@@ -95,7 +99,8 @@ def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -
     associative = associative and _associative_bytes(layout.columns, problem) < tuning.memory / 8
     scaled_in_turn = problem.may_scale and problem.states > _FEW_STATES and not associative
     kept = _kept_arrays(layout, problem, tuning)
-    return Plan(layout, repair, problem.may_scale, scaled_in_turn, kept, associative)
+    logs_in_lanes = problem.zeros or not tuning.cpu
+    return Plan(layout, repair, problem.may_scale, scaled_in_turn, logs_in_lanes, kept, associative)
 
 
 def _rounded(problem: Problem, elastic: bool) -> int:
@@ -118,7 +123,8 @@ def _windows_pay(problem: Problem, tuning: Tuning) -> bool:
 
 
 def _one_lane(problem: Problem, tuning: Tuning, elastic: bool) -> Layout:
-    blocks = math.ceil(problem.steps / max(_block_columns(problem, tuning), 2049))
+    # The blank step does not get a block to itself.
+    blocks = max(math.ceil((problem.steps - 1) / _block_columns(problem, tuning)), 1)
     return Layout(1, blocks, math.ceil(problem.steps / blocks), elastic=elastic)
 
 

@@ -19,7 +19,7 @@ class Sequential:
 
 @dataclass(frozen=True)
 class Associative:
-    """Products of K×K matrices, with `lax.associative_scan`: O(TK³) work, and depth log T.
+    """Products of K×K matrices, by an associative scan: O(TK³) work, and depth log T.
 
     >>> import numpy as np
     >>> from jaxhmm import trellis

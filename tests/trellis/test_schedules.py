@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxhmm as jh
-from jaxhmm.trellis import schedules
+from jaxhmm.runtime.tuning import tuned
 from tests.trellis.reference import enumerate_paths, path_score, recursions
 
 WINDOWS = jh.Windows(length=8)
@@ -77,15 +77,14 @@ def test_transitions_that_vary(schedule):
     check_against_recursions(initial, transition, scores, schedule=schedule)
 
 
-def test_blocks_whose_filter_is_not_kept(monkeypatch, request):
-    monkeypatch.setattr(schedules, "_CPU", schedules._CPU._replace(block_numbers=64, kept_bytes=0))
-    schedules._plans.cache_clear()
-    request.addfinalizer(schedules._plans.cache_clear)
-    # The second problem underflows in an early block, which ends its scaled plan there.
+@pytest.mark.parametrize("schedule", [jh.Sequential(), jh.Windows()], ids=repr)
+def test_blocks_whose_filter_is_not_kept(schedule):
+    # The second problem underflows in all but its first blocks.
     for kind in ("dense", "left-to-right"):
         initial, transition, _ = random_problem(1, kind, 1)
         scores = [np.random.default_rng(0).normal(size=(250, 3)) + np.array([0, 1, 2])]
-        check_against_recursions(initial, transition, scores)
+        with tuned(block_numbers=256, kept_bytes=0):
+            check_against_recursions(initial, transition, scores, schedule=schedule)
 
 
 def test_sparse_transitions():

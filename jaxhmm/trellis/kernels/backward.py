@@ -25,7 +25,8 @@ class AbstractTwoWay(Forward, abc.ABC):
         return {name: recorded[name] for name in self.records}
 
     def report(self, block: Block, filter: Filter) -> Outputs:
-        return Outputs(kept=(filter.laws, filter.scaled) if self.keeps(block.lanes) else ())
+        scaled = filter.scaled if block.lanes.plan.scaled and block.lanes.plan.fallback else None
+        return Outputs(kept=(filter.laws, scaled) if self.keeps(block.lanes) else ())
 
     def keeps(self, lanes: Lanes) -> bool:
         return len(self.records) <= lanes.plan.kept_arrays

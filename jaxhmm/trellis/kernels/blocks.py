@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
 
-from jaxhmm.runtime.fusion import stored, unfused
+from jaxhmm.runtime.fusion import select, stored, transposed
 from jaxhmm.trellis.kernels.plan import Plan
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Columns, Steps
-from jaxhmm.trellis.kernels.semirings import largest_or_zero
+from jaxhmm.trellis.kernels.semirings import AbstractSemiring, finite_maximum
 from jaxhmm.trellis.kernels.structures import AbstractStructure
 
 Flag = Bool[Array, ""] | bool
@@ -21,13 +21,9 @@ Flag = Bool[Array, ""] | bool
 class Lanes:
     """A chain and its data, as the plan lays them out on one device."""
 
-    def __init__(
-        self, potentials: AbstractPotentials, steps: Steps, stand_in: Columns, plan: Plan
-    ) -> None:
+    def __init__(self, potentials: AbstractPotentials, steps: Steps, plan: Plan) -> None:
         self.potentials, self.steps, self.plan = potentials, steps, plan
         self.layout = layout = plan.layout
-        # A real row takes the place of blank ones, so that the model sees nothing but data.
-        self.stand_in = stand_in
         self.blocks = layout.blocks if steps.blocks is None else steps.blocks
         self.start = 0 if layout.axis is None else jax.lax.axis_index(layout.axis) * layout.size
         # These are computed here, so that no loop repeats them.
@@ -54,7 +50,7 @@ class Block:
         across, along = lane * self.lanes.blocks + self.index, self.index * count + lane
         if isinstance(self.in_turn, bool):
             return along if self.in_turn else across
-        return jnp.where(self.in_turn, along, across)
+        return select(self.in_turn, along, across)
 
     @cached_property
     def times(self) -> Int[Array, " T"]:
@@ -76,47 +72,52 @@ class Block:
         return self.blank | self._rows["first"][0]
 
     @cached_property
-    def counted(self) -> Bool[Array, " T"]:
-        """Whether the step adds to the sums."""
+    def uncounted(self) -> Bool[Array, " T"]:
+        """Whether the step adds nothing to the sums."""
         bounds = self.lanes.steps.counted
         if bounds is None:
-            return ~self.blank
-        return (self.times >= bounds[0]) & (self.times < bounds[1])
+            return self.blank
+        return (self.times < bounds[0]) | (self.times >= bounds[1])
 
     @cached_property
     def columns(self) -> Columns:
-        blank, stand_in = self.blank[None], self.lanes.stand_in
-        return {name: jnp.where(blank, x, self._rows[name]) for name, x in stand_in.items()}
+        return {name: self._rows[name] for name in self.lanes.steps.rows}
 
     @cached_property
     def transitions(self) -> AbstractStructure:
         return self.lanes.constant or self.lanes.potentials.log_transition(self.columns)
 
     @cached_property
-    def log_likelihoods(self) -> tuple[Float[Array, "K T"], Float[Array, " T"]]:
-        """Those of each step less their largest, and that largest."""
+    def scores(self) -> tuple[Float[Array, "K T"], Float[Array, " T"]]:
+        """The log-likelihoods, and the largest of each step."""
         potentials = self.lanes.potentials
         scores = potentials.log_likelihoods(self.columns)
         if scores.shape != (shape := (potentials.num_states, self.lanes.layout.columns)):
             raise ValueError(f"log_density gave shape {scores.shape}, but it must be {shape}.")
-        scores = stored(jnp.where(self.blank[None], 0, scores))
-        top = largest_or_zero(scores)
-        return scores - top[None], top
+        scores = stored(scores)
+        top = finite_maximum(scores)
+        return scores, top
+
+    def column_of(self, row: Int[Array, ""]) -> Int[Array, ""]:
+        """The column that a row has in the block that holds it."""
+        layout = self.lanes.layout
+        run, step = jnp.divmod(row - self.lanes.start, layout.steps)
+        return step * layout.lanes + jnp.where(
+            self.in_turn, run % layout.lanes, run // self.lanes.blocks
+        )
+
+    def weights(self, semiring: AbstractSemiring) -> Float[Array, "K T"]:
+        """The likelihoods over the largest of each step."""
+        return semiring.from_log(self.scores[0] - self.scores[1][None])
 
     def prepare(self) -> None:
         """Computes the parts that every sweep reads, before any branch does."""
-        _ = self.first, self.counted, self.transitions
+        _ = self.first, self.uncounted, self.transitions
 
     def write(self, whole: Shaped[Array, "runs _"], columns: Shaped[Array, "... T"]) -> Array:
         """`whole`, which has a row for each run, with this block's runs replaced."""
         layout = self.lanes.layout
-
-        def transpose(x: Array) -> Array:
-            return x.reshape(-1, layout.steps, layout.lanes).T.reshape(layout.lanes, -1)
-
-        if layout.blocks == 1:
-            return transpose(columns)
-        runs = unfused(transpose, columns, self.index)
+        runs = transposed(columns, (-1, layout.steps, layout.lanes), self.index)
         return whole.at[self.runs].set(runs, unique_indices=True, mode="promise_in_bounds")
 
     @cached_property
@@ -130,8 +131,4 @@ class Block:
             runs = jnp.reshape(x, (layout.lanes * layout.blocks, -1))
             return runs.at[self.runs].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-        def transpose(x: Array) -> Array:
-            return x.reshape(layout.lanes, layout.steps, -1).T.reshape(-1, layout.columns)
-
-        runs = jax.tree.map(gather, rows)
-        return unfused(lambda runs: jax.tree.map(transpose, runs), runs, self.index)
+        return transposed(jax.tree.map(gather, rows), (layout.lanes, layout.steps, -1), self.index)

@@ -1,5 +1,6 @@
 """The forward pass: the filter, and with it the log-likelihood."""
 
+import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -8,15 +9,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.core.batching import anywhere
-from jaxhmm.core.logspace import finite_or_zero
 from jaxhmm.core.records import record
+from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels import recursion
 from jaxhmm.trellis.kernels.blocks import Block, Lanes
 from jaxhmm.trellis.kernels.recursion import Recursion
 from jaxhmm.trellis.kernels.seams import Outputs, Pass, run_lanes
 from jaxhmm.trellis.kernels.semirings import LOG, MAX_PLUS, SCALED, AbstractSemiring
 from jaxhmm.trellis.kernels.structures import Message
-from jaxhmm.trellis.kernels.sweep import column, count_steps, in_order
+from jaxhmm.trellis.kernels.sweep import count_steps, exact_sweep, scaled_sweep
 
 
 class Filter(NamedTuple):
@@ -71,7 +72,7 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
 
     def visit(block: Block, message: Message) -> tuple[Message, Outputs]:
         filter = filter_block(algorithm, block, message)
-        terms = jnp.where(block.counted, filter.log_totals + block.log_likelihoods[1], 0)
+        terms = select(block.uncounted, 0, filter.log_totals + block.scores[1])
         sums, per_step, kept = algorithm.report(block, filter)
         return filter.leaving, Outputs(
             (jnp.sum(terms), sums), (terms if each_step else None, per_step), kept
@@ -89,36 +90,39 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
 
 def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
     """The filter in plain numbers if they prove exact, and otherwise in logarithms."""
-    plan, log_likelihoods = block.lanes.plan, block.log_likelihoods[0]
+    plan, (scores, top) = block.lanes.plan, block.scores
     block.prepare()
 
-    def sweep(semiring: AbstractSemiring, in_turn: bool) -> Filter:
-        weights, initial = map(semiring.from_log, (log_likelihoods, block.lanes.log_initial))
-        terms = Recursion(semiring, weights, None, initial, reverse=False)
-        last, recorded = recursion.run(
-            terms, block, in_turn, message, ("total", *algorithm.records)
-        )
-        if semiring == SCALED:
-            # The last likelihoods may have underflowed, and the next block may need them.
-            start = column(block, in_turn, count_steps(block, in_turn) - 1)
-            logs = jax.lax.dynamic_slice_in_dim(log_likelihoods, start, len(last.total), 1)
-            leaving = jnp.log(last.predicted / last.total[None]) + logs
+    def sweep(semiring: AbstractSemiring, serial: bool) -> Filter:
+        initial, records = semiring.from_log(block.lanes.log_initial), ("total", *algorithm.records)
+        terms = Recursion(semiring, block.weights(semiring), None, initial, reverse=False)
+        last, recorded = recursion.run(terms, block, serial, message, records)
+        if last.predicted is None:
+            leaving = semiring.divide(last.message, last.total[None])
         else:
-            leaving = last.message - finite_or_zero(last.total)[None]
+            # The last likelihoods may have underflowed, and the next block may need them.
+            width = len(last.total)
+            start = (count_steps(block) - 1) * width
+            logs = jax.lax.dynamic_slice_in_dim(scores - top[None], start, width, 1)
+            logs = select(block.in_turn, logs[:, -1:], logs) if serial else logs
+            leaving = jnp.log(last.predicted / last.total[None]) + logs
         laws = algorithm.read(block, semiring, recorded)
-        log_totals, scaled = semiring.to_log(recorded["total"]), jnp.array(semiring == SCALED)
-        return Filter(jnp.broadcast_to(leaving, message.shape), log_totals, laws, scaled)
+        return Filter(
+            leaving, semiring.to_log(recorded["total"]), laws, np.bool_(semiring == SCALED)
+        )
 
     def exactly() -> Filter:
-        return in_order(block, lambda in_turn: sweep(algorithm.semiring, in_turn))
+        return exact_sweep(block, functools.partial(sweep, algorithm.semiring))
 
     if not plan.scaled:
         return exactly()
-    if plan.scaled_in_turn:
-        fast, misordered = in_order(block, lambda in_turn: sweep(SCALED, in_turn)), False
-    else:
-        fast, misordered = sweep(SCALED, False), block.in_turn
-    return jax.lax.cond(anywhere(jnp.isnan(fast.log_totals)) | misordered, exactly, lambda: fast)
+    fast = scaled_sweep(block, functools.partial(sweep, SCALED))
+    if not plan.fallback:
+        return fast
+    failed = anywhere(jnp.isnan(jnp.sum(fast.log_totals)))
+    return jax.lax.cond(
+        failed if plan.scaled_in_turn else failed | block.in_turn, exactly, lambda: fast
+    )
 
 
 @record
@@ -129,11 +133,12 @@ class Filtering(Forward):
 
     def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
         ratios = semiring.divide(recorded["predicted"], recorded["total"][None])
-        probs = semiring.times(ratios, semiring.from_log(block.log_likelihoods[0]))
-        is_last = (block.times == block.lanes.steps.size - 1) & block.counted
-        index = jnp.argmax(is_last)
-        last = semiring.to_log(ratios[:, index]) + block.log_likelihoods[0][:, index]
-        return semiring.to_probability(probs), jnp.where(is_last[index], last, 0)
+        probs = semiring.times(ratios, block.weights(semiring))
+        is_last = (block.times == block.lanes.steps.size - 1) & ~block.uncounted
+        log_filter = semiring.to_log(ratios) + block.weights(LOG)
+        index = block.column_of(block.lanes.steps.size - 1)
+        last = jax.lax.dynamic_index_in_dim(select(~is_last[None], 0, log_filter), index, 1, False)
+        return semiring.to_probability(probs), last
 
     def report(self, block: Block, filter: Filter) -> Outputs:
         probs, last = filter.laws

@@ -7,13 +7,16 @@ Its messages are probabilities, so it is exact in plain numbers wherever the for
 
 import abc
 import dataclasses
+import functools
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.records import record
+from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels import recursion
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
 from jaxhmm.trellis.kernels.blocks import Block, Flag
@@ -21,13 +24,15 @@ from jaxhmm.trellis.kernels.recursion import Recursion
 from jaxhmm.trellis.kernels.seams import Outputs
 from jaxhmm.trellis.kernels.semirings import LOG, SCALED, AbstractSemiring
 from jaxhmm.trellis.kernels.structures import AbstractStructure, Message, Pairs, Varying
-from jaxhmm.trellis.kernels.sweep import in_order
+from jaxhmm.trellis.kernels.sweep import exact_sweep, in_order, scaled_sweep
 
 
 class AbstractPosterior(AbstractTwoWay):
     """An algorithm that reads the smoothed laws of the states, and perhaps of their pairs."""
 
     records: ClassVar[tuple[str, ...]] = ("entering", "predicted")
+    # Whether it adds up the steps, which then need their weights.
+    sums: ClassVar[bool] = True
 
     def counted(self, block: Block) -> AbstractStructure | None:
         """The transitions whose expected counts are wanted, if any."""
@@ -43,34 +48,34 @@ class AbstractPosterior(AbstractTwoWay):
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
         plan, before, predicted = block.lanes.plan, laws["entering"], laws["predicted"]
-        weight = block.counted.astype(before.dtype)
-        if "weight" in block.lanes.stand_in:
-            weight = jnp.where(block.counted, block.columns["weight"][0], 0)
+        weight = (~block.uncounted).astype(before.dtype)
+        if "weight" in block.lanes.steps.rows:
+            weight = select(block.uncounted, 0, block.columns["weight"][0])
         counted = self.counted(block)
 
-        def sweep(semiring: AbstractSemiring, in_turn: bool) -> tuple:
-            ones = jnp.full(len(before), semiring.one, before.dtype)
+        def sweep(semiring: AbstractSemiring, serial: bool) -> tuple:
+            ones = np.full(len(before), semiring.one, before.dtype)
             terms = Recursion(semiring, before, predicted, ones, reverse=True)
-            last, recorded = recursion.run(terms, block, in_turn, message, ("entering",))
+            last, recorded = recursion.run(terms, block, serial, message, ("entering",))
             smoothed, counts = recorded["entering"], None
             if counted is not None:
                 ratio = semiring.divide(smoothed, predicted)
-                ratio = jnp.where(block.first[None], semiring.zero, ratio)
+                ratio = select(block.first[None], semiring.zero, ratio)
                 counts = counted.counts(Pairs(semiring, before, ratio, weight))
             leaving = semiring.to_log(semiring.divide(last.message, last.total[None]))
-            probs = semiring.to_probability(smoothed)
-            return jnp.broadcast_to(leaving, message.shape), probs, counts
+            return leaving, semiring.to_probability(smoothed), counts
 
         def exactly() -> tuple:
-            return in_order(block, lambda in_turn: sweep(LOG, in_turn))
+            return exact_sweep(block, functools.partial(sweep, LOG))
 
         def fast() -> tuple:
-            if not plan.scaled_in_turn:
-                return sweep(SCALED, False)
-            return in_order(block, lambda in_turn: sweep(SCALED, in_turn))
+            return scaled_sweep(block, functools.partial(sweep, SCALED))
 
-        leaving, probs, counts = jax.lax.cond(scaled, fast, exactly) if plan.scaled else exactly()
-        return leaving, self.summarise(block, probs * weight[None], counts)
+        if plan.scaled and plan.fallback:
+            leaving, probs, counts = jax.lax.cond(scaled, fast, exactly)
+        else:
+            leaving, probs, counts = fast() if plan.scaled else exactly()
+        return leaving, self.summarise(block, probs * weight[None] if self.sums else probs, counts)
 
 
 @record
@@ -78,6 +83,7 @@ class Smoothing(AbstractPosterior):
     """P(x_t = k | y) at each step, and with `pairs` P(x_{t-1} = i, x_t = j | y) too."""
 
     pairs: bool = dataclasses.field(metadata={"static": True})
+    sums: ClassVar[bool] = False
 
     def counted(self, block: Block) -> AbstractStructure | None:
         return Varying(block.transitions.dense()) if self.pairs else None
@@ -99,18 +105,17 @@ class BackwardMessages(AbstractTwoWay):
     may_scale: ClassVar[bool] = False
 
     def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
-        return LOG.divide(recorded["predicted"] + block.log_likelihoods[0], recorded["total"][None])
+        return LOG.divide(recorded["predicted"] + block.weights(LOG), recorded["total"][None])
 
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
-        zeros, divisors = jnp.zeros_like(laws), -block.log_likelihoods[0]
+        zeros, divisors = jnp.zeros_like(laws), -block.weights(LOG)
         terms = Recursion(LOG, zeros, divisors, zeros[:, 0], reverse=True)
 
-        def sweep(in_turn: bool) -> tuple[Message, Float[Array, "K T"]]:
-            last, recorded = recursion.run(terms, block, in_turn, message, ("entering",))
-            leaving = LOG.divide(last.message, last.total[None])
-            return jnp.broadcast_to(leaving, message.shape), recorded["entering"]
+        def sweep(serial: bool) -> tuple[Message, Float[Array, "K T"]]:
+            last, recorded = recursion.run(terms, block, serial, message, ("entering",))
+            return LOG.divide(last.message, last.total[None]), recorded["entering"]
 
         leaving, backward = in_order(block, sweep)
         return leaving, Outputs(per_step=LOG.divide(backward, LOG.add(laws + backward)[None]))

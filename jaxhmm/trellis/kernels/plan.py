@@ -58,8 +58,12 @@ class Plan:
     """One way to run an algorithm.
 
     Attributes:
+        fallback: whether the program has the sweeps that take over if plain numbers underflow or
+            the lanes give way. Without them it reports that instead.
         scaled: whether a block tries plain numbers before logarithms.
         scaled_in_turn: whether it does so too once the lanes have given way.
+        logs_in_lanes: whether logarithms have a sweep over all lanes at once. If they are seldom
+            needed, the sweep that takes one step at a time serves instead.
         kept_arrays: the K×T arrays of the filter that may wait for the backward pass. If it
             needs more, it computes them again.
         associative: whether a sequential sweep is an associative scan.
@@ -70,6 +74,8 @@ class Plan:
     repair: Repair = Repair()
     scaled: bool = False
     scaled_in_turn: bool = False
+    logs_in_lanes: bool = True
     kept_arrays: int = 0
     associative: bool = False
     differentiable: bool = False
+    fallback: bool = True

@@ -47,7 +47,8 @@ class AbstractPotentials(abc.ABC):
 class Steps:
     """Sequences end to end, followed by blank rows. The message restarts at each first step.
 
-    The last sequence ends only where a blank row follows it.
+    The last sequence ends only where a blank row follows it. Blank rows are copies of a real one,
+    so that the model sees nothing but data.
 
     Attributes:
         rows: the data, a row for each step.

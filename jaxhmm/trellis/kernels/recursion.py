@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.trellis.kernels.associative import running_products, time_order
+from jaxhmm.runtime.fusion import select
+from jaxhmm.trellis.kernels.associative import in_columns, in_time, running_products
 from jaxhmm.trellis.kernels.blocks import Block
 from jaxhmm.trellis.kernels.semirings import SCALED, AbstractSemiring
 from jaxhmm.trellis.kernels.structures import Message
@@ -33,13 +35,13 @@ class Recursion(NamedTuple):
 class State(NamedTuple):
     """The recursion after a step. The message is not yet divided by its total."""
 
-    predicted: Message
+    predicted: Message | None  # only where it is needed to recover what underflows
     message: Message
     total: Float[Array, " L"]
 
 
 def run(
-    recursion: Recursion, block: Block, in_turn: bool, log_message: Message, record: tuple[str, ...]
+    recursion: Recursion, block: Block, serial: bool, log_message: Message, record: tuple[str, ...]
 ) -> tuple[State, dict[str, Array]]:
     """The last state, and for each step those of "entering", "predicted", "total" in `record`."""
     semiring, weights, divisors, restart, reverse = recursion
@@ -48,49 +50,54 @@ def run(
     # Only the forward pass can underflow: the backward one multiplies by stochastic matrices.
     checked = (lambda sums: sums) if reverse else semiring.checked
 
+    restart, guarded = restart[:, None], semiring == SCALED and not reverse
+
     def step(state: State, inputs: tuple) -> tuple[State, dict[str, Array]]:
         weights, divisors, first, varying = inputs
         x = state.message if divisors is None else semiring.divide(state.message, divisors)
         sums = checked((varying or transitions).multiply(semiring, x, reverse))
         predicted = semiring.divide(sums, state.total[None])
-        predicted = jnp.where(first[None], restart[:, None], predicted)
+        predicted = select(first[None], restart, predicted)
         message = semiring.times(predicted, weights)
         values = {"predicted": predicted, "total": checked(semiring.add(message))}
         if "entering" in record:
             values["entering"] = semiring.divide(state.message, state.total[None])
-        return State(predicted, message, values["total"]), {name: values[name] for name in record}
+        return State(predicted if guarded else None, message, values["total"]), {
+            name: values[name] for name in record
+        }
 
     inputs = weights, divisors, block.first, varying
-    message = semiring.from_log(log_message[:, :1] if in_turn else log_message)
-    if in_turn and block.lanes.plan.associative and semiring != SCALED:
+    message = semiring.from_log(log_message)
+    if serial and block.lanes.plan.associative:
         # With every step's message known, one step from all of them at once gives the rest.
-        messages = _all_messages(recursion, block, message)
-        state, values = step(State(messages, messages, semiring.add(messages)), inputs)
-        last = slice(0, 1) if reverse else slice(-1, None)
+        messages = _all_messages(recursion, block, message[:, :1])
+        state, values = step(State(None, messages, semiring.add(messages)), inputs)
+        last = np.full(message.shape[1], 0 if reverse else -1)
         return jax.tree.map(lambda x: x[..., last], state), values
-    state = State(message, message, jnp.full(message.shape[1], semiring.one, message.dtype))
-    outputs = {
-        name: jnp.full(weights.shape[name == "total" :], semiring.one, weights.dtype)
-        for name in record
-    }
-    return sweep(step, state, inputs, outputs, block, in_turn, reverse)
+    ones = np.full(message.shape[1], semiring.one, message.dtype)
+    state = State(message if guarded else None, message, ones)
+    # Copying an array takes no kernel, as filling one would.
+    outputs = dict.fromkeys(record, weights)
+    if "total" in record:
+        outputs["total"] = jnp.full(weights.shape[1], semiring.one, weights.dtype)
+    return sweep(step, state, inputs, outputs, block, serial, reverse)
 
 
 def _all_messages(recursion: Recursion, block: Block, message: Float[Array, "K 1"]) -> Array:
     """The log message that enters each step, up to a factor, by an associative scan."""
     semiring, weights, divisors, restart, reverse = recursion
-    order, size = time_order(block.lanes.layout, reverse), len(weights)
+    layout, size = block.lanes.layout, len(weights)
     matrices = block.transitions.dense()
     matrices = jnp.swapaxes(matrices, 0, 1) if reverse else matrices
     matrices = jnp.where(block.first[None, None], restart[None, :, None], matrices)
 
     def delayed(head: Array | float, x: Array) -> Array:
         head = jnp.broadcast_to(head, (*x.shape[:-1], 1)).astype(x.dtype)
-        return jnp.concatenate([head, x[..., order[:-1]]], -1)
+        return jnp.concatenate([head, in_time(x, layout, reverse)[..., :-1]], -1)
 
     # Element t leads to the message that enters step t, before that is weighted.
     weights = delayed(0, weights)
     offsets = jnp.concatenate([jnp.zeros((size, 1), weights.dtype), weights[:, :-1]], -1)
     offsets = offsets if divisors is None else semiring.divide(offsets, delayed(0, divisors))
     elements = delayed(message[None], matrices), offsets, delayed(True, block.first)
-    return (running_products(semiring, *elements) + weights)[:, order.argsort()]
+    return in_columns(running_products(semiring, *elements) + weights, layout, reverse)

@@ -1,22 +1,23 @@
 """Runs a recursion through the blocks of all lanes, and closes the seams between the lanes.
 
 In the first round every lane starts from a guess. In each later round it starts from the message
-that left its neighbour, and stops at the first block that it enters as it did before, since all
+that left its neighbour. All stop at the first block that they enter as they did before, since all
 that follows is then the same. So the overlap is as long as the chain needs in order to forget, and
 once every seam agrees the result is the sequential one. If the chain does not forget, a last round
 takes the steps in turn.
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxhmm.core.batching import anywhere
 from jaxhmm.core.flat import ravel, unravel
+from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.plan import Layout
 from jaxhmm.trellis.kernels.structures import Message
@@ -48,10 +49,9 @@ class Pass(NamedTuple):
     in_turn: Flag
 
 
-class _Round(NamedTuple):
-    number: Int[Array, ""]  # negative during the warm-up
-    fresh: Bool[Array, ""]  # whether every block must run
-    start: Message
+class _Loop(NamedTuple):
+    turn: Int[Array, ""]  # counts the blocks of all rounds, from below 0 if there is a warm-up
+    message: Message
     result: Pass
     again: Bool[Array, ""]
 
@@ -85,22 +85,29 @@ def run_lanes(
         outputs = Outputs(outputs.sums, per_step, jax.tree.map(lambda x: x[None], outputs.kept))
         return Pass(outputs, outside[None, :, None], leaving, 0.0, block.in_turn)
 
-    def block_at(turn: ArrayLike, in_turn: Flag) -> Block:
-        return Block(lanes, jnp.int32(lanes.blocks - 1 - turn if reverse else turn), in_turn)
+    # A flag that the plan decides stays out of the loop, so that only its branch is compiled.
+    may_give_way = layout.windowed and repair.exchange
+    fixed = None if may_give_way and lanes.plan.fallback else not layout.windowed
+    blocks = jnp.int32(lanes.blocks)
 
-    # A flag that the plan decides stays out of the loops, so that only its branch is compiled.
-    fixed = None if layout.windowed and repair.exchange else not layout.windowed
+    def block_at(turn: Array, in_turn: Flag) -> Block:
+        index = jax.lax.rem(turn, blocks) if repair.warm_up == 0 else turn % blocks
+        return Block(
+            lanes, blocks - 1 - index if reverse else index, in_turn if fixed is None else fixed
+        )
 
     @jax.jit  # Traced once, for the shapes and for the loop.
-    def visit_at(turn: Array, in_turn: Array, message: Message) -> tuple[Message, Outputs]:
-        return visit(block_at(turn, in_turn if fixed is None else fixed), message)
+    def visit_at(turn: Array, in_turn: Flag, message: Message) -> tuple[Message, Outputs]:
+        return visit(block_at(turn, in_turn), message)
 
     if lanes.plan.differentiable:
         visit_at = jax.checkpoint(visit_at, prevent_cse=False)
 
-    def advance(turn: Array, message: Message, result: Pass) -> tuple[Message, Pass]:
-        block = block_at(turn, result.in_turn if fixed is None else fixed)
-        leaving, new = visit_at(turn, result.in_turn, message)
+    def advance(turn: Array, message: Message, result: Pass) -> Pass:
+        block, (leaving, new) = (
+            block_at(turn, result.in_turn),
+            visit_at(turn, result.in_turn, message),
+        )
         # All the sums share one array, since each array costs kernels to fill and to add up.
         entered, sums, kept = jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, block.index, 0),
@@ -108,70 +115,60 @@ def run_lanes(
             (message, ravel(new.sums, message.dtype), new.kept),
         )
         per_step = jax.tree.map(block.write, result.outputs.per_step, new.per_step)
-        return leaving, result._replace(outputs=Outputs(sums, per_step, kept), entered=entered)
-
-    def gaps(turn: ArrayLike, message: Message, result: Pass) -> Float[Array, " L"]:
-        index = block_at(turn, False).index
-        return distance(message, jax.lax.dynamic_index_in_dim(result.entered, index, 0, False))
-
-    def one_round(this: _Round) -> _Round:
-        def unsettled(inner: tuple[Array, Message, Pass]) -> Bool[Array, ""]:
-            return (inner[0] < lanes.blocks) & anywhere(this.fresh | (gaps(*inner) > 0))
-
-        first = jnp.maximum(-repair.warm_up - this.number * lanes.blocks, 0)
-        turn, message, result = jax.lax.while_loop(
-            unsettled,
-            lambda inner: (inner[0] + 1, *advance(*inner)),
-            (first, this.start, this.result),
+        return result._replace(
+            outputs=Outputs(sums, per_step, kept), entered=entered, leaving=leaving
         )
-        leaving = jnp.where(turn == lanes.blocks, message, result.leaving)
-        start = _pass_on(layout, leaving, outside, result.in_turn, reverse)
-        seams = gaps(0, start, result)
-        if finite and repair.long and fixed is None:
-            seams = jnp.where(jnp.isfinite(result.outputs.sums).all() | result.in_turn, seams, 1)
-        error, share = _summarise(layout, seams)
-        result = result._replace(leaving=leaving, seam_error=error)
-        warming, unclosed = this.number < 0, (error > 0) & (repair.exchange or exchange)
-        give_way = False
-        if fixed is None and not reverse:
-            slow = (this.number > 0) & (share > 0.8) & (not repair.patient)
-            give_way = unclosed & (slow | (this.number + 1 >= repair.rounds))
-            give_way = anywhere(give_way) & ~result.in_turn
-            result = result._replace(in_turn=result.in_turn | give_way)
-            start = _pass_on(layout, leaving, outside, result.in_turn, reverse)
-        again = anywhere(warming | unclosed)
-        return _Round(this.number + 1, warming | give_way, start, result, again)
 
-    in_turn = jnp.asarray(forward.in_turn if forward else bool(fixed))
-    start = _pass_on(layout, guess, outside, in_turn, reverse)
-    shapes = jax.eval_shape(visit_at, jnp.int32(0), in_turn, start)[1]
-    result = _empty(layout, shapes, guess, in_turn)
+    def one_block(loop: _Loop) -> _Loop:
+        result, turn = advance(loop.turn, loop.message, loop.result), loop.turn + 1
+        inside, in_turn = jax.lax.rem(turn, blocks) != 0, result.in_turn
+        passed = _pass_on(layout, result.leaving, outside, block_at(turn, in_turn).in_turn, reverse)
+        message = select(inside, result.leaving, passed)
+        before = jax.lax.dynamic_index_in_dim(result.entered, block_at(turn, False).index, 0, False)
+        error, share = _compare(layout, message, before, measure=not repair.exchange)
+        result = result._replace(leaving=select(inside, loop.result.leaving, result.leaving))
+        if may_give_way and not reverse:
+            if finite and repair.long:
+                share = select(
+                    _all_finite(layout, result.outputs.sums) | in_turn,
+                    share,
+                    np.ones((), share.dtype),
+                )
+            slow = (turn > blocks) & (share > (1 if repair.patient else 0.8))
+            hopeless = ~inside & (share > 0) & (slow | (turn >= repair.rounds * blocks))
+            give_way = anywhere(hopeless) & ~in_turn
+            result, turn = result._replace(in_turn=in_turn | give_way), select(give_way, 0, turn)
+        unclosed = anywhere(share > 0) if repair.exchange or exchange else False
+        again = (turn < blocks) | unclosed
+        again = again if lanes.plan.fallback else again & ~result.in_turn
+        return _Loop(turn, message, result._replace(seam_error=error), again)
+
+    in_turn = forward.in_turn if forward and may_give_way else np.bool_(not layout.windowed)
+    start = _pass_on(layout, guess, outside, in_turn if fixed is None else fixed, reverse)
+    first = np.int32(-repair.warm_up)
+    shapes = jax.eval_shape(visit_at, first, in_turn, start)[1]
+    result = _empty(layout, shapes, start, in_turn)
     if layout.windowed:
-        number = jnp.int32(-repair.warm_up // layout.blocks)
-        this = _Round(number, jnp.array(True), start, result, jnp.array(True))
-        result = jax.lax.while_loop(lambda this: this.again, one_round, this).result
+        loop = _Loop(first, start, result, np.True_)
+        result = jax.lax.while_loop(lambda loop: loop.again, one_block, loop).result
     else:
-        leaving, result = jax.lax.fori_loop(
-            0, lanes.blocks, lambda turn, inner: advance(jnp.int32(turn), *inner), (start, result)
+        result = jax.lax.fori_loop(
+            0, lanes.blocks, lambda turn, old: advance(jnp.int32(turn), old.leaving, old), result
         )
-        result = result._replace(leaving=leaving)
     return result._replace(
         outputs=_gathered(layout, result.outputs, shapes),
-        in_turn=result.in_turn if fixed is None else fixed,
+        in_turn=result.in_turn if may_give_way else not layout.windowed,
     )
 
 
-def distance(
-    a: Float[ArrayLike, "K L"], b: Float[ArrayLike, "K L"], xp: ModuleType = jnp
-) -> Float[Array, " L"]:
-    """The largest difference of log messages, or 0 where that is only rounding.
+def differ(a: Float[Array, "K L"], b: Float[Array, "K L"]) -> Bool[Array, "K L"]:
+    """Whether log messages differ by more than rounding. It serves NumPy's arrays too.
 
-    It is at least half of Hilbert's projective metric, which no later step can enlarge.
+    Their largest difference is at least half of Hilbert's projective metric, which no later step
+    can enlarge.
     """
-    same = (a == b) | (xp.isnan(a) & xp.isnan(b))
-    gap = xp.abs(xp.where(same, 0, a) - xp.where(same, 0, b))
-    rounding = jnp.finfo(gap.dtype).eps * (16 + 2 * xp.minimum(xp.abs(a), xp.abs(b)))
-    return xp.max(xp.where(same | (gap <= rounding), 0, xp.where(xp.isnan(gap), xp.inf, gap)), 0)
+    rounding = jnp.finfo(a.dtype).eps * (16 + abs(a + b))
+    return ((a != b) & ~(abs(a - b) < rounding)) & ((a == a) | (b == b))
 
 
 def _pass_on(
@@ -186,13 +183,23 @@ def _pass_on(
         at_end = jax.lax.axis_index(layout.axis) == (count - 1 if reverse else 0)
         edge = jnp.where(at_end, outside, received)
     parts = [leaving[:, 1:], edge[:, None]] if reverse else [edge[:, None], leaving[:, :-1]]
-    return jnp.where(in_turn, edge[:, None], jnp.concatenate(parts, 1))
+    passed = jnp.concatenate(parts, 1)
+    return passed if in_turn is False else select(in_turn, edge[:, None], passed)
 
 
-def _summarise(layout: Layout, gaps: Float[Array, " L"]) -> tuple[Array, Array]:
-    """The largest gap of all devices, and the share of the seams that are open."""
-    gaps = gaps if layout.axis is None else jax.lax.all_gather(gaps, layout.axis)
-    return jnp.max(gaps), jnp.mean(gaps > 0, dtype=gaps.dtype)
+def _compare(layout: Layout, a: Message, b: Message, measure: bool) -> tuple[ArrayLike, Array]:
+    """The largest gap on any device, if asked to `measure`; and the share of unequal entries."""
+    flags, error = differ(a, b), np.zeros((), a.dtype)
+    share = jnp.sum(flags, dtype=a.dtype) * (1 / flags.size)
+    if measure:
+        gaps = jnp.where(flags, jnp.nan_to_num(abs(a - b), nan=jnp.inf, posinf=jnp.inf), 0)
+        error = jnp.max(gaps if layout.axis is None else jax.lax.all_gather(gaps, layout.axis))
+    return error, share if layout.axis is None else jax.lax.pmean(share, layout.axis)
+
+
+def _all_finite(layout: Layout, sums: Array) -> Bool[Array, ""]:
+    total = jnp.sum(sums)
+    return jnp.isfinite(total if layout.axis is None else jax.lax.psum(total, layout.axis))
 
 
 def _empty(layout: Layout, shapes: Outputs, guess: Message, in_turn: Flag) -> Pass:
@@ -206,7 +213,7 @@ def _empty(layout: Layout, shapes: Outputs, guess: Message, in_turn: Flag) -> Pa
     outputs = Outputs(
         by_block(flat), jax.tree.map(by_run, shapes.per_step), jax.tree.map(by_block, shapes.kept)
     )
-    return Pass(outputs, by_block(guess), guess, jnp.zeros((), guess.dtype), in_turn)
+    return Pass(outputs, by_block(guess), guess, np.zeros((), guess.dtype), in_turn)
 
 
 def _gathered(layout: Layout, outputs: Outputs, shapes: Outputs) -> Outputs:

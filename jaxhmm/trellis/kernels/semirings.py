@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.runtime import reductions
+from jaxhmm.runtime.fusion import select
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class AbstractSemiring(abc.ABC):
 
     def divide(self, a: Array, b: Array) -> Array:
         """a / b, where b is zero only if a is. That gives zero."""
-        return a - finite_or_zero(b)
+        return a - jax.lax.max(b, jnp.finfo(b.dtype).min)
 
     def checked(self, sums: Array) -> Array:
         """`sums`, with NaN where underflow may have spoilt them."""
@@ -52,8 +52,8 @@ class Log(AbstractSemiring):
     """Sums of products, in logarithms: always exact, at an exponential for each transition."""
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
-        top = largest_or_zero(x)
-        return safe_log(reductions.total(jnp.exp(x - top[None]))) + top
+        top = finite_maximum(x)
+        return _log_of_sum(reductions.total(jnp.exp(x - top[None]))) + top
 
 
 class Scaled(AbstractSemiring):
@@ -79,11 +79,11 @@ class Scaled(AbstractSemiring):
         return a * b
 
     def divide(self, a: Array, b: Array) -> Array:
-        return a / jnp.maximum(b, jnp.finfo(b.dtype).tiny)
+        return a / jax.lax.max(b, jnp.finfo(b.dtype).tiny)
 
     def checked(self, sums: Array) -> Array:
         limits = jnp.finfo(sums.dtype)
-        return jnp.where(sums < 1024 * limits.tiny / limits.eps, jnp.nan, sums)
+        return select(sums < 1024 * limits.tiny / limits.eps, jnp.nan, sums)
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         return reductions.total(x)
@@ -105,6 +105,11 @@ class MaxPlus(AbstractSemiring):
 LOG, SCALED, MAX_PLUS = Log(), Scaled(), MaxPlus()
 
 
-def largest_or_zero(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
+def finite_maximum(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     """What to take from logarithms before they are raised: the largest, as a finite constant."""
-    return finite_or_zero(reductions.largest(jax.lax.stop_gradient(x)))
+    return reductions.largest(jax.lax.stop_gradient(x), jnp.finfo(x.dtype).min)
+
+
+def _log_of_sum(sums: Array) -> Array:
+    """The logarithm of sums that are 0 or at least 1, with a zero derivative at 0."""
+    return select(sums == 0, -jnp.inf, jnp.log(jax.lax.max(sums, sums.dtype.type(0.5))))

@@ -149,7 +149,7 @@ class Pattern:
     @functools.lru_cache(16)  # noqa: B019
     def underflows(self) -> bool:
         """Whether some states soon become too unlikely for plain numbers, or they gain nothing."""
-        return not np.tril(self.support, -1).any() or (self.size > 16 and self.sparse())
+        return not np.tril(self.support, -1).any() or self.sparse()
 
     def structure(self, matrix: Float[Array, "K K"]) -> AbstractStructure:
         """The cheaper form of a matrix with this pattern."""

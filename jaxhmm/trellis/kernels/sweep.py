@@ -1,19 +1,20 @@
-"""The loop over the steps of one block: in every lane at once, or in turn."""
+"""The loop over the steps of one block: in every lane at once, or one step at a time."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Int, PyTree
 
+from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels.blocks import Block
 
 State = TypeVar("State")
 Step = Callable[[State, PyTree], tuple[State, PyTree]]
 """(state, the inputs of one step) -> (state, its outputs). All arrays have lanes last."""
-
-_NOT_NEGATIVE = {"allow_negative_indices": False}
 
 
 def sweep(
@@ -22,59 +23,84 @@ def sweep(
     inputs: PyTree,
     outputs: PyTree,
     block: Block,
-    in_turn: bool,
+    serial: bool,
     reverse: bool,
 ) -> tuple[State, PyTree]:
-    """Like `lax.scan` along the last axis. `outputs` are arrays to fill.
+    """Like `lax.scan` along the last axis. `outputs` are arrays to overwrite.
 
-    If `in_turn`, one message passes through all the block's runs, and the state has one lane.
+    A `serial` sweep takes one lane's run after another. If the block's runs are consecutive, one
+    state passes through them all, and ends up in every lane.
     """
     layout = block.lanes.layout
     if block.lanes.plan.differentiable:
         rows = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0)[..., None], inputs)
-        state, rows = jax.lax.scan(step, state, rows, reverse=reverse)
+        state, rows = lax.scan(step, state, rows, reverse=reverse)
         return state, jax.tree.map(lambda x: jnp.moveaxis(x[..., 0], 0, -1), rows)
-    width, count = 1 if in_turn else layout.lanes, count_steps(block, in_turn)
+    serial, count = serial and layout.lanes > 1, count_steps(block)
+    count = count * layout.lanes if serial else count
 
     # Steps are sliced out of the last axis. A reshape to give them an axis of their own would fuse
     # with the densities, and stop those from vectorising.
-    def turn(index: Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
-        start = column(block, in_turn, count - 1 - index if reverse else index)
+    def turn(carry: tuple[Array, State, PyTree]) -> tuple[Array, State, PyTree]:
+        done, state, outputs = carry
+        index = count - 1 - done if reverse else done
+        if not serial:
+            start = index * layout.lanes if layout.lanes > 1 else index
+            state, values = step(state, _read(inputs, start, layout.lanes))
+            return done + 1, state, _write(outputs, start, values)
+        lane = lax.div(index, np.int32(layout.steps))
+        start, own = (
+            (index - lane * layout.steps) * layout.lanes + lane,
+            select(block.in_turn, 0, lane),
+        )
+        new, values = step(_read(state, own, 1), _read(inputs, start, 1))
+        return done + 1, _write(state, own, new), _write(outputs, start, values)
 
-        def read(x: Array) -> Array:
-            return jax.lax.dynamic_slice_in_dim(x, start, width, x.ndim - 1, **_NOT_NEGATIVE)
-
-        def write(x: Array, value: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(x, value, start, x.ndim - 1, **_NOT_NEGATIVE)
-
-        state, values = step(carry[0], jax.tree.map(read, inputs))
-        return state, jax.tree.map(write, carry[1], values)
-
-    # Given a count that is not an array, `fori_loop` would be a scan with a second counter.
-    return jax.lax.fori_loop(0, jnp.asarray(count, jnp.int32), turn, (state, outputs), unroll=None)
+    carry = np.int32(0), state, outputs
+    _, state, outputs = lax.while_loop(lambda carry: carry[0] < count, turn, carry)
+    if serial:
+        state = jax.tree.map(lambda x: select(block.in_turn, x[..., :1], x), state)
+    return state, outputs
 
 
-def count_steps(block: Block, in_turn: bool) -> Int[ArrayLike, ""]:
-    """The turns of a sweep. With one lane it may stop at the first blank step."""
+def count_steps(block: Block) -> Int[ArrayLike, ""]:
+    """The steps to take in each lane. A single lane may stop at its first blank step."""
     layout = block.lanes.layout
     if layout.elastic and not layout.windowed:
-        return jnp.minimum(block.lanes.steps.size + 1 - block.index * layout.steps, layout.steps)
-    return layout.columns if in_turn else layout.steps
-
-
-def column(block: Block, in_turn: bool, turn: Int[ArrayLike, ""]) -> Int[ArrayLike, ""]:
-    """The first column of a sweep's turn."""
-    layout = block.lanes.layout
-    if layout.lanes == 1:
-        return turn
-    if not in_turn:
-        return turn * layout.lanes
-    turn, steps = jnp.int32(turn), jnp.int32(layout.steps)
-    return jax.lax.rem(turn, steps) * layout.lanes + jax.lax.div(turn, steps)
+        left = block.lanes.steps.size + (1 - block.index * layout.steps)
+        return lax.min(left, np.int32(layout.steps))
+    return layout.steps
 
 
 def in_order(block: Block, run: Callable[[bool], State]) -> State:
-    """`run(in_turn)`, for a block that may learn its order only as the program runs."""
+    """`run(serial)`, for a block that may learn only as the program runs that it is in turn."""
     if isinstance(block.in_turn, bool):
         return run(block.in_turn)
-    return jax.lax.cond(block.in_turn, lambda: run(True), lambda: run(False))
+    return lax.cond(block.in_turn, lambda: run(True), lambda: run(False))
+
+
+def scaled_sweep(block: Block, run: Callable[[bool], State]) -> State:
+    """`run(serial)` by the sweeps that the plan compiles for plain numbers."""
+    return in_order(block, run) if block.lanes.plan.scaled_in_turn else run(False)
+
+
+def exact_sweep(block: Block, run: Callable[[bool], State]) -> State:
+    """`run(serial)` by the sweeps that the plan compiles for logarithms."""
+    plan = block.lanes.plan
+    return in_order(block, run) if plan.logs_in_lanes or not plan.scaled else run(True)
+
+
+def _read(arrays: PyTree, start: Array, width: int) -> PyTree:
+    def read(x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, width, x.ndim - 1, allow_negative_indices=False)
+
+    return jax.tree.map(read, arrays)
+
+
+def _write(arrays: PyTree, start: Array, values: PyTree) -> PyTree:
+    def write(x: Array, value: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            x, value, start, x.ndim - 1, allow_negative_indices=False
+        )
+
+    return jax.tree.map(write, arrays, values)

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxhmm.core.records import record
 from jaxhmm.core.threefry import threefry
 from jaxhmm.runtime import reductions
-from jaxhmm.runtime.fusion import stored
-from jaxhmm.trellis.kernels.associative import compose_maps, time_order
+from jaxhmm.runtime.fusion import select, stored
+from jaxhmm.trellis.kernels.associative import compose_maps, in_columns, in_time
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
 from jaxhmm.trellis.kernels.blocks import Block, Flag
 from jaxhmm.trellis.kernels.seams import Outputs
@@ -76,28 +76,27 @@ def _trace_back(
 
     def step(state: Float[Array, " L"], inputs: tuple) -> tuple[Array, Array]:
         scores, first, varying = inputs
-        arrival = jnp.where(first[None], 0, (varying or transitions).into(state))
+        arrival = select(first[None], 0, (varying or transitions).into(state))
         return reductions.best(stored(scores + arrival)), state
 
-    def run(in_turn: bool) -> tuple[Array, Array]:
-        state = reductions.best(message[:, :1] if in_turn else message)
-        if in_turn and block.lanes.plan.associative:
-            last, states = _all_states(block, before, state)
-        else:
-            inputs, empty = (before, block.first, varying), jnp.zeros_like(before[0])
-            last, states = sweep(step, state, inputs, empty, block, in_turn, reverse=True)
-        return jnp.broadcast_to(last, message.shape[1:]), states
+    state = reductions.best(message)
+
+    def run(serial: bool) -> tuple[Array, Array]:
+        if serial and block.lanes.plan.associative:
+            return _all_states(block, before, state)
+        inputs, empty = (before, block.first, varying), jnp.zeros_like(before[0])
+        return sweep(step, state, inputs, empty, block, serial, reverse=True)
 
     last, states = in_order(block, run)
-    chosen = np.arange(len(before))[:, None] == last[None]
-    leaving = jnp.where(chosen, 0, -jnp.inf).astype(before.dtype)
+    others = np.arange(len(before), dtype=last.dtype)[:, None] != last[None]
+    leaving = select(others, -np.inf, np.zeros((), last.dtype))
     return leaving, Outputs(per_step=states.astype(np.int32))
 
 
 def _all_states(block: Block, before: Float[Array, "K T"], state: Array) -> tuple[Array, Array]:
     """The same by an associative scan, over the maps from a step's state to the one before."""
-    order = time_order(block.lanes.layout, reverse=True)
+    layout = block.lanes.layout
     arrival = jnp.where(block.first[None, None], 0, block.transitions.dense())
-    maps = jnp.argmax(before[:, None] + arrival, 0)[:, order]
-    path = jnp.append(state, compose_maps(maps)[state[0].astype(int)].astype(state.dtype))
-    return path[-1:], path[:-1][order.argsort()]
+    maps = in_time(jnp.argmax(before[:, None] + arrival, 0), layout, reverse=True)
+    path = jnp.append(state[0], compose_maps(maps)[state[0].astype(int)].astype(state.dtype))
+    return jnp.full_like(state, path[-1]), in_columns(path[:-1], layout, reverse=True)
