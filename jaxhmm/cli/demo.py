@@ -17,7 +17,7 @@ def run_demo(seed: int) -> Report:
     # Nearly all of the time is compilation, which two cores can share.
     second_half = in_background(lambda: _firing_rate(keys[2], keys[3]))
     report = _regimes(keys[0], keys[1])
-    lines, columns = second_half.result()
+    lines, columns = second_half()
     report.lines += ["", *lines]
     report.columns |= columns
 

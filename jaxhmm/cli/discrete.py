@@ -50,7 +50,7 @@ def decode_hmm(hmm: jh.HMM, table: Table) -> Report:
     scores = np.asarray(smoothed.log_likelihood, float)
     if np.isneginf(scores).any():
         raise ValueError(f"No path exists: sequence {scores.argmin() + 1} is impossible.")
-    states, probs = best.result().states, smoothed.probs
+    states, probs = best().states, smoothed.probs
     decoded = np.asarray(states.values)
     shares = np.bincount(decoded, minlength=hmm.num_states) / len(decoded)
     report = Report(model=hmm)
