@@ -1,16 +1,14 @@
 """Long-run behaviour by the elimination of Grassmann, Taksar and Heyman (GTH).
 
-States are removed one by one, and the moves through each are added to the moves between the
+States are removed one by one, and the paths through each are added to the transitions between the
 rest. The chance of leaving a state is summed from its row and never taken as 1 - P[k, k], so
 nothing is subtracted and even the smallest results keep their relative accuracy.
 """
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.core.linalg import einsum
@@ -32,22 +30,17 @@ class _Elimination(NamedTuple):
         return self.leaving == 0
 
 
-@jax.jit
 def stationary_distribution(transition: Float[Array, "K K"]) -> Float[Array, " K"]:
     """The law π with πP = π, in O(K³), differentiable to any order.
 
     Transient states get exactly 0. With several recurrent classes no law is the stationary one,
     and the result is NaN.
-
-    >>> stationary_distribution(jnp.array([[1, 1e-17], [3e-17, 1]])).round(4).tolist()
-    [0.75, 0.25]
     """
     steps = _eliminate(transition)
     law = _restore(steps, steps.kept.astype(transition.dtype))
     return jnp.where(steps.kept.sum() == 1, law, jnp.nan)
 
 
-@jax.jit
 def class_laws(transition: Float[Array, "K K"], members: Bool[Array, "C K"]) -> Float[Array, "C K"]:
     """The stationary law of each recurrent class, given its `members`."""
     steps = _eliminate(transition)
@@ -56,28 +49,25 @@ def class_laws(transition: Float[Array, "K K"], members: Bool[Array, "C K"]) -> 
     return jnp.where(roots.sum(1, keepdims=True) == 1, laws, jnp.nan)
 
 
-@jax.jit
 def absorption(transition: Float[Array, "K K"], members: Bool[Array, "C K"]) -> Float[Array, "K C"]:
     """From each state, the chance of entering each of C disjoint sets before the others."""
     steps = _eliminate(jnp.where(members.any(0)[:, None], 0, transition))
     return _expect(steps, members.T.astype(transition.dtype))
 
 
-@jax.jit
 def hitting_times(transition: Float[Array, "K K"], target: Bool[Array, " K"]) -> Float[Array, " K"]:
     """From each state, the expected steps to `target`: infinite if it may never be reached."""
     steps = _eliminate(jnp.where(target[:, None], 0, transition))
     # A stay in k includes its excursions through the states that were removed before it.
     excursions = jnp.where(steps.kept[:, None], 0, jnp.triu(steps.arrivals, 1)).T
     balance = jnp.diag(jnp.where(steps.kept, 1, steps.leaving)) - excursions
-    stays = solve_triangular(balance, jnp.ones_like(steps.leaving), lower=True)
+    stays = jax.scipy.linalg.solve_triangular(balance, jnp.ones_like(steps.leaving), lower=True)
     gains = jnp.stack([jnp.where(steps.kept, 0, stays), steps.kept & ~target], axis=1)
     time, trapped = _expect(steps, gains).T
     return jnp.where(trapped > 0, jnp.inf, time)
 
 
 def _eliminate(transition: Float[Array, "K K"]) -> _Elimination:
-    chex.assert_rank(transition, 2)
     size = len(transition)
     width = min(size, _PANEL)
     padded = jnp.pad(transition, (0, -size % width))
@@ -85,24 +75,24 @@ def _eliminate(transition: Float[Array, "K K"]) -> _Elimination:
 
     @jax.checkpoint
     def remove_panel(carry: tuple, panel: Array) -> tuple:
-        moves, present = carry
+        matrix, present = carry
 
         def remove_state(carry: tuple, k: Array) -> tuple:
             arrivals, exits, present = carry
             others = present & (states != k)
-            row = jnp.where(others, moves[k] + einsum("p,pj->j", arrivals[:, k], exits), 0)
-            column = jnp.where(others, moves[:, k] + einsum("p,pi->i", exits[:, k], arrivals), 0)
+            row = jnp.where(others, matrix[k] + einsum("p,pj->j", arrivals[:, k], exits), 0)
+            column = jnp.where(others, matrix[:, k] + einsum("p,pi->i", exits[:, k], arrivals), 0)
             leaving = row.sum()
             arrivals = arrivals.at[k % width].set(column)
             exits = exits.at[k % width].set(_normalise(row))
             return (arrivals, exits, jnp.where(leaving > 0, others, present)), leaving
 
-        empty = jnp.zeros_like(moves[:width])
+        empty = jnp.zeros_like(matrix[:width])
         (arrivals, exits, present), leaving = jax.lax.scan(
             remove_state, (empty, empty, present), panel
         )
-        moves += einsum("pi,pj->ij", arrivals, exits)
-        return (moves, present), (arrivals, exits, leaving)
+        matrix += einsum("pi,pj->ij", arrivals, exits)
+        return (matrix, present), (arrivals, exits, leaving)
 
     start = padded, jnp.ones_like(padded[0], bool)
     _, (arrivals, exits, leaving) = jax.lax.scan(remove_panel, start, states.reshape(-1, width))
@@ -126,7 +116,7 @@ def _restore(steps: _Elimination, law: Float[Array, " K"]) -> Float[Array, " K"]
 def _expect(steps: _Elimination, gains: Float[Array, "K C"]) -> Float[Array, "K C"]:
     """Solves x = gains + exits x. An exit leads to a later state, or to a kept one."""
     known = gains + einsum("ij,jc->ic", jnp.tril(steps.exits), gains)
-    return solve_triangular(-steps.exits, known, unit_diagonal=True)
+    return jax.scipy.linalg.solve_triangular(-steps.exits, known, unit_diagonal=True)
 
 
 def _normalise(weights: Float[Array, " K"]) -> Float[Array, " K"]:

@@ -5,21 +5,17 @@ pivot by subtracting. Where every pivot equals the sum that GTH would take, the 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.core
 import numpy as np
-from jaxtyping import Bool, Float
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
+from jaxtyping import Array, Bool, Float
 
 from jaxhmm.chain import elimination
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
+from jaxhmm.runtime.programs import compiled
 
 Matrix = Float[AnyArray, "K K"]
-# Called directly: SciPy's wrappers take longer than a small chain does, and warn of a zero pivot.
-_ROUTINES: Any = (*get_lapack_funcs(("getrf", "getrs")), *get_blas_funcs(("trmv",)))
-_getrf, _getrs, _trmv = _ROUTINES
 
 
 def stationary_distribution(transition: Matrix) -> Float[AnyArray, " K"]:
@@ -27,34 +23,48 @@ def stationary_distribution(transition: Matrix) -> Float[AnyArray, " K"]:
     # Any recurrent state serves as a root, and the most entered one is seldom transient.
     root = np.arange(len(transition)) == transition.sum(0).argmax()
     laws = _laws_of_returns(transition, root)
-    return precisely(elimination.stationary_distribution, transition) if laws is None else laws[0]
+    return (
+        _by_elimination(elimination.stationary_distribution, transition)
+        if laws is None
+        else laws[0]
+    )
 
 
 def class_laws(transition: Matrix, members: Bool[np.ndarray, "C K"]) -> Float[AnyArray, "C K"]:
     """The stationary law of each recurrent class, in the order of their lowest states."""
     laws = _laws_of_returns(transition, np.isin(np.arange(len(transition)), members.argmax(1)))
-    return precisely(elimination.class_laws, transition, members) if laws is None else laws
+    return _by_elimination(elimination.class_laws, transition, members) if laws is None else laws
 
 
 def absorption(transition: Matrix, members: Bool[AnyArray, "C K"]) -> Float[AnyArray, "K C"]:
     """From each state, the chance of entering each of C disjoint sets before the others."""
     chances = _solve(transition, members.sum(0) > 0, members.T)
-    return precisely(elimination.absorption, transition, members) if chances is None else chances
+    return (
+        _by_elimination(elimination.absorption, transition, members) if chances is None else chances
+    )
 
 
 def hitting_times(transition: Matrix, target: Bool[AnyArray, " K"]) -> Float[AnyArray, " K"]:
     """From each state, the expected steps to `target`: infinite if it may never be reached."""
     times = _solve(transition, target, ~target[:, None])
-    return precisely(elimination.hitting_times, transition, target) if times is None else times.T[0]
+    return (
+        _by_elimination(elimination.hitting_times, transition, target)
+        if times is None
+        else times.T[0]
+    )
 
 
-def precisely(function: Callable[..., AnyArray], *arguments: Any) -> AnyArray:
-    """Calls in float64 unless traced: products of rare moves leave float32 before answers do."""
+def precisely(function: Callable[..., AnyArray], *arguments: AnyArray) -> AnyArray:
+    """Calls in float64 unless traced: products of rare events leave float32 before answers do."""
     if is_traced(arguments):
         return function(*arguments)
     # A user's jit would otherwise stage even a call on known values.
     with jax.enable_x64(True), jax.core.eval_context():
         return np.asarray(function(*arguments))
+
+
+def _by_elimination(kernel: Callable[..., Array], *arguments: AnyArray) -> AnyArray:
+    return precisely(compiled(kernel), *arguments)
 
 
 def _laws_of_returns(transition: Matrix, roots: Bool[AnyArray, " K"]) -> np.ndarray | None:
@@ -74,6 +84,9 @@ def _solve(
     """
     if is_traced(transition, stops):
         return None
+    # SciPy's wrappers take longer than a small chain does, and warn of a zero pivot.
+    from scipy.linalg import blas, lapack
+
     size = len(transition)
     # LAPACK would exchange rows where a lone exit rounds above its pivot. Falling scales stop it.
     scales = 1 - np.arange(size + 1) / (2 * size)
@@ -86,16 +99,16 @@ def _solve(
     diagonal[:] = 0
     diagonal[:] = np.einsum("ij,j->i", balance, -1 / scales) * scales
     diagonal[-1] = 1
-    # The transpose lies in Fortran's order, and its columns hold the moves out of each state.
-    factors, order, singular = _getrf(balance.T, overwrite_a=True)
+    # The transpose lies in Fortran's order, and its columns hold the transitions out of each state.
+    factors, order, singular = lapack.dgetrf(balance.T, overwrite_a=True)
     # A column of L holds the law of the next state, which sums to one if its pivot is right.
-    defects = _trmv(factors, 1 / scales, lower=True, trans=True, diag=True)[:-1]
+    defects = blas.dtrmv(factors, 1 / scales, lower=True, trans=True, diag=True)[:-1]
     allowed = max(size * 1e-14, 1e-9 * (float_dtype() == np.float32))
     if singular or (order != np.arange(size + 1)).any() or not abs(defects).sum() <= allowed:
         return None
     right, scales = np.zeros((size + 1, sources.shape[1])), scales[:-1, None]
     right[:-1] = sources * scales if forwards else sources
-    solution = _getrs(factors, order, right, trans=not forwards)[0][:-1]
+    solution = lapack.dgetrs(factors, order, right, trans=not forwards)[0][:-1]
     if not solution.max() < 1e300:
         return None
     return solution if forwards else solution * scales

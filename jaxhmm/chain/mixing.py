@@ -1,51 +1,63 @@
-"""Powers of a transition matrix, and how fast they forget the start."""
+"""Powers of a transition matrix, and how fast they forget the start.
+
+Each function works in the namespace `xp`: NumPy for known values, and `jax.numpy` for traced ones.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.linalg import einsum
-from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 
+AnyArray = Array | np.ndarray
 # The leading binary digits of a mixing time that are found: all that float32 can hold.
 _DIGITS = 24
 
 
 def advance(
-    transition: Float[AnyArray, "K K"], laws: Float[AnyArray, "L K"] | None, n: Any
+    xp: ModuleType,
+    transition: Float[AnyArray, "K K"],
+    laws: Float[AnyArray, "L K"] | None,
+    n: int | Array,
 ) -> Float[AnyArray, "L K"]:
     """`laws` after n steps, by repeated squaring. `None` stands for the identity."""
-    identity = namespace(transition).eye(len(transition), dtype=transition.dtype)
-    if is_traced(n):
+    identity = np.eye(len(transition), dtype=transition.dtype)
+    if not isinstance(n, int):
 
         def use_digit(place: Array, carry: tuple) -> tuple:
             laws, power = carry
-            return jnp.where(n >> place & 1, _compose(laws, power), laws), _compose(power, power)
+            return jnp.where(n >> place & 1, _compose(xp, laws, power), laws), _compose(
+                xp, power, power
+            )
 
         start = jnp.asarray(identity if laws is None else laws), jnp.asarray(transition)
         return jax.lax.fori_loop(0, 31, use_digit, start)[0]
     while n:
         if n % 2:
-            laws = transition if laws is None else _compose(laws, transition)
+            laws = transition if laws is None else _compose(xp, laws, transition)
         if n := n // 2:
-            transition = _compose(transition, transition)
+            transition = _compose(xp, transition, transition)
     return identity if laws is None else laws
 
 
-def second_eigenvalue_modulus(transition: Float[AnyArray, "K K"]) -> Float[AnyArray, ""]:
-    xp = namespace(transition)
+def second_eigenvalue_modulus(
+    xp: ModuleType, transition: Float[AnyArray, "K K"]
+) -> Float[AnyArray, ""]:
     moduli = xp.append(abs(xp.linalg.eigvals(transition)), 0)
     return xp.minimum(xp.sort(moduli)[-2], 1)
 
 
 def mixing_time(
-    transition: Float[AnyArray, "K K"], law: Float[AnyArray, " K"], distance: Float[AnyArray, ""]
+    xp: ModuleType,
+    transition: Float[AnyArray, "K K"],
+    law: Float[AnyArray, " K"],
+    distance: Float[AnyArray, ""],
 ) -> Float[AnyArray, ""]:
     """Doubles n until the chain is within `distance` of `law`, then settles n digit by digit."""
-    xp = namespace(transition, distance)
     if xp is jnp:
         transition, law = jax.lax.stop_gradient((jnp.asarray(transition), jnp.asarray(law)))
     identity = xp.eye(len(transition), dtype=transition.dtype)
@@ -55,7 +67,7 @@ def mixing_time(
 
     def double(carry: tuple) -> tuple:
         exponent, power, recent = carry
-        return exponent + 1, _compose(power, power), _put(recent, exponent % _DIGITS, power)
+        return exponent + 1, _compose(xp, power, power), _put(recent, exponent % _DIGITS, power)
 
     top, power, recent = _while(
         xp,
@@ -66,7 +78,7 @@ def mixing_time(
 
     def try_digit(carry: tuple) -> tuple:
         exponent, steps, power = carry
-        longer = _compose(power, recent[exponent % _DIGITS])
+        longer = _compose(xp, power, recent[exponent % _DIGITS])
         taken = far(longer)
         steps += taken * xp.ldexp(identity[0, 0], exponent)
         return exponent - 1, steps, xp.where(taken, longer, power)
@@ -76,7 +88,7 @@ def mixing_time(
     return xp.where(far(power), xp.inf, last_far + far(identity))
 
 
-def _while(xp: Any, going: Callable, step: Callable, carry: tuple) -> tuple:
+def _while(xp: ModuleType, going: Callable, step: Callable, carry: tuple) -> tuple:
     if xp is jnp:
         return jax.lax.while_loop(going, step, carry)
     while going(carry):
@@ -84,16 +96,17 @@ def _while(xp: Any, going: Callable, step: Callable, carry: tuple) -> tuple:
     return carry
 
 
-def _put(stack: AnyArray, index: Any, value: AnyArray) -> AnyArray:
+def _put(stack: AnyArray, index: int | Array, value: AnyArray) -> AnyArray:
     if isinstance(stack, jax.Array):
         return stack.at[index].set(value)
     stack[index] = value
     return stack
 
 
-def _compose(laws: Float[AnyArray, "L K"], transition: Float[AnyArray, "K K"]) -> Any:
-    traced = is_traced(laws, transition)
-    product = einsum("li,ij->lj", laws, transition) if traced else laws @ transition
+def _compose(
+    xp: ModuleType, laws: Float[AnyArray, "L K"], transition: Float[AnyArray, "K K"]
+) -> AnyArray:
+    product = einsum("li,ij->lj", laws, transition) if xp is jnp else laws @ transition
     # Squaring would double the rounding error of the sums each time.
     product /= product.sum(1, keepdims=True)
     return product

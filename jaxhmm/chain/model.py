@@ -2,8 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jaxhmm.chain.simulation import sample_states
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
 from jaxhmm.runtime.settings import entry_point
 
@@ -38,7 +38,7 @@ class MarkovChain(AbstractModel):
     _initial: Probabilities
     _transition: Probabilities
 
-    def __init__(self, initial: Any, transition: Any) -> None:
+    def __init__(self, initial: Numbers, transition: Numbers) -> None:
         self._initial = Probabilities(initial, "initial")
         self._transition = Probabilities(transition, "transition")
         if len(self._initial.shape) != 1 or self._transition.shape != 2 * self._initial.shape:
@@ -60,14 +60,14 @@ class MarkovChain(AbstractModel):
         return self._initial.shape[-1]
 
     @entry_point
-    def log_likelihood(self, states: Any) -> Float[Array, "*B"]:
+    def log_likelihood(self, states: Series) -> Float[Array, "*B"]:
         """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""
         data, many = read_states(states, self.num_states, "states")
         values = log_likelihoods(_logs(self._initial), _logs(self._transition), data)
         return _result(values if many else values.reshape(()))
 
     @entry_point
-    def standard_errors(self, states: Any) -> StandardErrors:
+    def standard_errors(self, states: Series) -> StandardErrors:
         """The errors of `.initial` and `.transition`, for a chain that was fitted to `states`.
 
         Without gaps they are √(p(1 - p)/n), where n counts the moves out of the row's state.
@@ -84,22 +84,23 @@ class MarkovChain(AbstractModel):
     @entry_point
     def distribution(self, n: int) -> Float[Array, " K"]:
         """The law of the state after n moves, in O(K³ log n)."""
-        return _result(
-            mixing.advance(_laws(self._transition), _laws(self._initial)[None], _count(n))[0]
-        )
+        transition, initial = _laws(self._transition), _laws(self._initial)[None]
+        xp = namespace(transition, initial, n)
+        return _result(mixing.advance(xp, transition, initial, _count(n))[0])
 
     @entry_point
     def n_step_transition(self, n: int) -> Float[Array, "K K"]:
         """Pⁿ, in O(K³ log n)."""
-        return _result(mixing.advance(_laws(self._transition), None, _count(n)))
+        transition = _laws(self._transition)
+        return _result(mixing.advance(namespace(transition, n), transition, None, _count(n)))
 
     def communicating_classes(self) -> list[list[int]]:
         """The largest sets of states that all reach one another."""
-        return _listed(structure.communicating_classes(_moves(self._transition)))
+        return _listed(structure.communicating_classes(_edges(self._transition)))
 
     def recurrent_classes(self) -> list[list[int]]:
         """The communicating classes that are never left. All other states are transient."""
-        return _listed(structure.recurrent_classes(_moves(self._transition)))
+        return _listed(structure.recurrent_classes(_edges(self._transition)))
 
     def is_irreducible(self) -> bool:
         """Whether every state reaches every other, in some number of moves."""
@@ -107,9 +108,9 @@ class MarkovChain(AbstractModel):
 
     def period(self) -> int:
         """The least d for which P^(dn) converges: the lcm of the recurrent classes' periods."""
-        moves = _moves(self._transition)
-        classes = structure.recurrent_classes(moves)
-        return math.lcm(*(structure.period(moves, members) for members in classes))
+        edges = _edges(self._transition)
+        classes = structure.recurrent_classes(edges)
+        return math.lcm(*(structure.period(edges, members) for members in classes))
 
     @entry_point
     def stationary_distribution(self) -> Float[Array, " K"]:
@@ -130,7 +131,8 @@ class MarkovChain(AbstractModel):
     @entry_point
     def second_eigenvalue_modulus(self) -> Float[Array, ""]:
         """The rate at which Pⁿ forgets the start; 1 if it never does."""
-        return _result(mixing.second_eigenvalue_modulus(_laws(self._transition)))
+        transition = _laws(self._transition)
+        return _result(mixing.second_eigenvalue_modulus(namespace(transition), transition))
 
     @entry_point
     def mixing_time(self, distance: float = 0.25) -> Float[Array, ""]:
@@ -145,22 +147,21 @@ class MarkovChain(AbstractModel):
         law = long_run.stationary_distribution(transition)
         if not is_traced(law) and (np.isnan(law[0]) or self.period() > 1):
             return to_device(np.array(np.inf))
-        return _result(mixing.mixing_time(transition, law, bound))
+        return _result(mixing.mixing_time(namespace(transition, bound), transition, law, bound))
 
     @entry_point
-    def hitting_times(self, target: Any) -> Float[Array, " K"]:
+    def hitting_times(self, target: Numbers) -> Float[Array, " K"]:
         """From each state, the expected moves to `target`, a state or a list of states.
 
         It is 0 within the target, and infinite if the target may never be reached.
         """
-        return _result(
-            long_run.hitting_times(
-                _laws(self._transition), _members(target, self.num_states, "target")
-            )
-        )
+        members = _members(target, self.num_states, "target")
+        return _result(long_run.hitting_times(_laws(self._transition), members))
 
     @entry_point
-    def absorption_probabilities(self, targets: Any = None) -> Float[Array, "K C"]:
+    def absorption_probabilities(
+        self, targets: "Sequence[Numbers] | None" = None
+    ) -> Float[Array, "K C"]:
         """From each state, the chance of entering each of `targets` before the others.
 
         Args:
@@ -182,7 +183,7 @@ class MarkovChain(AbstractModel):
 
 @entry_point
 def fit_chain(
-    sequences: Any, num_states: int | None = None, *, pseudo_counts: Any = 0.0
+    sequences: Series, num_states: int | None = None, *, pseudo_counts: Numbers = 0.0
 ) -> MarkovChain:
     """The chain of greatest likelihood: P[i, j] ∝ the moves i → j, pooled over the sequences.
 
@@ -231,25 +232,25 @@ def _by_class(laws: Probabilities, analysis: Callable[..., AnyArray]) -> Array:
     return jnp.where(jnp.all((transition > 0) == laws.support), result, jnp.nan)
 
 
-def _moves(laws: Probabilities) -> Bool[np.ndarray, "K K"]:
+def _edges(laws: Probabilities) -> Bool[np.ndarray, "K K"]:
     if is_traced(laws.raw):
         raise ValueError("Classes and periods are not arrays; find them outside jit and grad.")
     return np.asarray(_laws(laws)) > 0
 
 
-def _members(states: Any, size: int, name: str) -> Bool[AnyArray, " K"]:
-    states = namespace(states).asarray(states).ravel()
-    if states.dtype.kind not in "iu":
-        raise ValueError(f"{name} must be a state's number or a list of them, not {states}.")
-    require((states >= 0) & (states < size), states, name, f"the states are 0 to {size - 1}")
-    return (states[:, None] == np.arange(size)[None]).any(0)
+def _members(states: Numbers, size: int, name: str) -> Bool[AnyArray, " K"]:
+    codes = namespace(states).asarray(states).ravel()
+    if codes.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be a state's number or a list of them, not {codes}.")
+    require((codes >= 0) & (codes < size), codes, name, f"the states are 0 to {size - 1}")
+    return (codes[:, None] == np.arange(size)[None]).any(0)
 
 
 def _listed(members: Bool[np.ndarray, "C K"]) -> list[list[int]]:
     return [np.flatnonzero(row).tolist() for row in members]
 
 
-def _count(n: Any) -> Any:
+def _count(n: int | Array) -> int | Array:
     if is_traced(n):
         return n
     whole = isinstance(n, int) or (np.ndim(n) == 0 and np.asarray(n).dtype.kind in "iu")

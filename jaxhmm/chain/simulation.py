@@ -1,21 +1,21 @@
 """Exact simulation of a path of states.
 
-A move is a walk down a binary tree over the next states. Each fork draws its own uniform number
-and compares it with the chance of the rarer branch, so that a move of probability 1e-12 is as
+A transition is a walk down a binary tree over the next states. Each fork draws its own uniform
+number and compares it with the chance of the rarer branch, so that a probability of 1e-12 is as
 accurate in float32 as any other. A cumulative sum would round it away.
 """
-
-import functools
-import numbers
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from jaxhmm.core.checks import check_whole
 from jaxhmm.core.threefry import threefry
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.tuning import tuning
 
 # Steps whose random numbers are drawn together: few enough to stay in the cache.
 _BLOCK = 2**14
@@ -27,17 +27,16 @@ def sample_states(
     transition: Float[AnyArray, "K K"] | Float[AnyArray, "T K K"],
     num_steps: int,
 ) -> Int[Array, " T"]:
-    """Draws `num_steps` states, at O(log K) a step. A move of probability 0 is never taken.
+    """Draws `num_steps` states, at O(log K) a step. A transition of probability 0 is never taken.
 
-    With a matrix for each step, `transition[t]` drives the move into t, and `transition[0]` is
+    With a matrix for each step, `transition[t]` drives the step into t, and `transition[0]` is
     not used. A longer path from the same key starts with the shorter one.
 
-    >>> flip = jnp.array([[0.0, 1.0], [1.0, 0.0]])
-    >>> sample_states(jax.random.key(0), jnp.array([1.0, 0.0]), flip, 5).tolist()
+    >>> flip = np.array([[0.0, 1.0], [1.0, 0.0]])
+    >>> sample_states(jax.random.key(0), flip[1], flip, 5).tolist()
     [0, 1, 0, 1, 0]
     """
-    if not isinstance(num_steps, numbers.Integral) or num_steps < 0:
-        raise ValueError(f"num_steps is {num_steps!r}, but it must be a whole number, at least 0.")
+    check_whole(num_steps, "num_steps", 0)
     square = (len(initial), len(initial))
     if transition.shape not in (square, (num_steps, *square)):
         raise ValueError(
@@ -48,37 +47,41 @@ def sample_states(
     block = min(rows, _BLOCK)
     rows += -rows % block
     if transition.ndim == 3:
-        moves = pad_rows(namespace(transition).asarray(transition)[1:], rows, float_dtype())
-        transition = moves.reshape(-1, block, *square)
-    side_by_side = jax.default_backend() != "cpu"
-    path = _simulate(key, initial, transition, rows // block, block, side_by_side)
+        padded = pad_rows(namespace(transition).asarray(transition)[1:], rows, float_dtype())
+        transition = padded.reshape(-1, block, *square)
+    path = _simulate(key, initial, transition, rows // block, block, not tuning().cpu)
     return trim_rows(path, num_steps)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@compiled
 def _simulate(
-    key: PRNGKeyArray, initial: Array, moves: Array, num_blocks: int, block: int, side_by_side: bool
+    key: PRNGKeyArray,
+    initial: Array,
+    transition: Array,
+    num_blocks: int,
+    block: int,
+    parallel: bool,
 ) -> Int[Array, " T"]:
-    initial, moves = jax.lax.stop_gradient((initial, moves))
+    initial, transition = jax.lax.stop_gradient((initial, transition))
     size = len(initial)
     depth = max(size - 1, 1).bit_length()
-    varying = moves.ndim > 2
-    fixed_forks = None if varying else _forks(moves, depth)
+    varying = transition.ndim > 2
+    fixed_forks = None if varying else _forks(transition, depth)
     seed = jax.random.bits(key, (2,), np.uint32)
 
     def run_block(state: Array, index: Array) -> tuple[Array, Array]:
-        forks = _forks(moves[index], depth) if fixed_forks is None else fixed_forks
+        forks = _forks(transition[index], depth) if fixed_forks is None else fixed_forks
         draws = _uniform(seed, index + 1, block * depth).reshape(block, depth)
 
-        def move(state: Array, t: Array) -> Array:
+        def step(state: Array, t: Array) -> Array:
             return _descend(forks, t * size + state if varying else state, draws[t])
 
         steps = jnp.arange(block, dtype=np.int32)
-        if not side_by_side:
-            return jax.lax.scan(lambda state, t: (move(state, t), state), state, steps)
-        # An accelerator makes each move from every state at once, and composes the maps.
+        if not parallel:
+            return jax.lax.scan(lambda state, t: (step(state, t), state), state, steps)
+        # An accelerator takes each step from every state at once, and composes the maps.
         every_state = jnp.arange(size, dtype=np.int32)
-        maps = jax.vmap(jax.vmap(move, (0, None)), (None, 0))(every_state, steps)
+        maps = jax.vmap(jax.vmap(step, (0, None)), (None, 0))(every_state, steps)
         path = jax.lax.associative_scan(lambda a, b: jnp.take_along_axis(b, a, 1), maps)[:, state]
         return path[-1], jnp.append(state, path[:-1])
 

@@ -4,7 +4,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
-from scipy import linalg
 
 from jaxhmm.core.linalg import einsum
 from jaxhmm.runtime.arrays import AnyArray, is_traced
@@ -37,26 +36,26 @@ class Basis(NamedTuple):
             return None
         if origin is None:
             origin = np.where(np.ptp(sample, 0) > 0, sample.mean(0), 0)
-        matrix, found = np.zeros((width, width)), np.zeros((count, width))
+        matrix, orthonormal = np.zeros((width, width)), np.zeros((count, width))
         for index, column in enumerate((sample - origin[None]).T):
             rest, loadings = column, np.zeros(width)
             for _ in range(2):  # A second pass removes what rounding leaves of the first.
-                loadings += (shares := rest @ found / count)
-                rest = rest - found @ shares
+                loadings += (shares := rest @ orthonormal / count)
+                rest = rest - orthonormal @ shares
             size = np.sqrt(np.mean(rest**2))
             if size > _ROUNDINGS * np.finfo(float).eps * sizes[index]:
-                matrix[index], found[:, index] = loadings, rest / size
+                matrix[index], orthonormal[:, index] = loadings, rest / size
             else:
                 size = np.sqrt(np.mean(column**2)) or 1
             matrix[index, index] = size
-        inverse = linalg.solve_triangular(matrix, np.eye(width), lower=True)
-        return cls(origin, np.zeros(width), matrix, inverse)
+        # The transpose is upper triangular, so NumPy exchanges no rows and only substitutes.
+        return cls(origin, np.zeros(width), matrix, np.linalg.inv(matrix.T).T)
 
     def reversed(self) -> "Basis":
         return Basis(self.centre, self.origin, self.inverse, self.matrix)
 
     def apply(self, x: Float[AnyArray, "N F"]) -> Float[AnyArray, "N F"]:
-        """z."""
+        """The new columns z, given the old ones."""
         x = x if is_traced(x) or spans_processes(x) else np.asarray(x)
         return self.centre[None] + _product(x - self.origin[None], self.inverse.T)
 

@@ -8,10 +8,10 @@ No function checks or masks its data. Counts are constants: they have no derivat
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxhmm.core.logspace import safe_log
@@ -90,20 +90,21 @@ def student_t(
     return constant - (df + 1) / 2 * jnp.log1p(((y - location) * (1 / scale)) ** 2 * (1 / df))
 
 
-def is_count(y: Any) -> Bool[Array, "..."]:
+def is_count(y: Array | np.ndarray) -> Bool[Array | np.ndarray, "..."]:
     """Whether each entry is one of 0, 1, 2, ... It serves NumPy arrays too."""
     return (y >= 0) & (y < math.inf) & (y == y.round())
 
 
 def deviance(y: Array, mean: Array, log_mean: Array) -> Float[Array, "..."]:
     """y log(y / mean) + mean - y, to full relative precision even where y is near the mean."""
-    near = jnp.abs(y - mean) < 0.25 * (y + mean)
-    gap = jnp.where(near, y - mean, 0)
-    v = gap / jnp.where(near, y + mean, 1)
-    terms = 5 if v.dtype == jnp.float32 else 12
-    series = _polynomial([1 / (2 * j + 3) for j in range(terms)], v * v)
-    log_ratio = jnp.where(y == 0, 0, jnp.log(jnp.where(y == 0, 1, y)) - log_mean)
-    return jnp.where(near, v * (gap + 2 * y * v * v * series), y * log_ratio + (mean - y))
+    zero, gap = y == 0, y - mean
+    positive = jnp.where(zero, 1, y)
+    # |v| ≤ 1, so the series and its derivative are finite even where they are not used.
+    v = gap / (positive + mean)
+    square, terms = v * v, 5 if v.dtype == jnp.float32 else 12
+    series = _polynomial([2 / (2 * j + 3) for j in range(terms)], square)
+    direct = y * jnp.where(zero, 0, jnp.log(positive) - log_mean) - gap
+    return jnp.where((square < 0.25**2) & ~zero, v * (gap + y * square * series), direct)
 
 
 def peak(x: Array) -> Float[Array, "..."]:
@@ -149,8 +150,8 @@ def _stirling(x: Array) -> Array:
 
 
 def _polynomial(coefficients: list[float] | tuple[float, ...], x: Array) -> Array:
-    result = jnp.full_like(x, coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
+    result = coefficients[-1] * x + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
         result = result * x + coefficient
     return result
 

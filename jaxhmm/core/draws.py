@@ -6,6 +6,7 @@ expansion is closer to the law than any sample can tell.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 _LARGE_VARIANCE = 2e3
@@ -14,6 +15,7 @@ _MANY_TRIALS = 1e6
 
 
 def draw_poisson(key: PRNGKeyArray, rate: Array) -> Float[Array, "..."]:
+    """Poisson(rate), as floats."""
     small, large = jax.random.split(key)
     # JAX draws Poisson variates from one kind of key only.
     small = jax.random.wrap_key_data(jax.random.bits(small, (2,), "uint32"), impl="threefry2x32")
@@ -22,10 +24,15 @@ def draw_poisson(key: PRNGKeyArray, rate: Array) -> Float[Array, "..."]:
 
 
 def draw_binomial(key: PRNGKeyArray, trials: ArrayLike, probs: Array) -> Float[Array, "..."]:
+    """Binomial(trials, probs), as floats."""
+    # Trials that are known to be few need only the exact method, and only that is compiled.
+    known_few = isinstance(trials, int | np.ndarray) and np.max(trials) <= _MANY_TRIALS
     trials, probs = jnp.broadcast_arrays(jnp.asarray(trials, probs.dtype), probs)
+    exact = jax.random.binomial(key, jnp.minimum(trials, _MANY_TRIALS), probs, dtype=probs.dtype)
+    if known_few:
+        return exact
     rare, mean = jnp.minimum(probs, 1 - probs), trials * probs
     variance = mean * (1 - probs)
-    exact = jax.random.binomial(key, jnp.minimum(trials, _MANY_TRIALS), probs, dtype=probs.dtype)
     few = draw_poisson(key, trials * rare)
     few = jnp.where(probs <= 0.5, few, trials - few)
     many = _expansion(key, mean, variance, 1 - 2 * probs, 1 - 6 * probs * (1 - probs))

@@ -4,8 +4,8 @@ JAX's own lose all accuracy at large parameters. There the signed root of the de
 for skew, is standard normal to within O(1 / parameter).
 """
 
+import jax
 import jax.numpy as jnp
-from jax.scipy import special
 from jaxtyping import Array, Float
 
 from jaxhmm.core.densities import deviance
@@ -17,8 +17,9 @@ def gamma_cdf(shape: Array, x: Array, upper: bool = False) -> Float[Array, "..."
     large = shape > _large(x)
     root = jnp.sign(x - shape) * jnp.sqrt(2 * deviance(shape, x, safe_log(x)))
     score = root + 1 / (3 * jnp.sqrt(shape))
-    exact = (special.gammaincc if upper else special.gammainc)(jnp.where(large, 1, shape), x)
-    return jnp.where(large, special.ndtr(-score if upper else score), exact)
+    regularised = jax.scipy.special.gammaincc if upper else jax.scipy.special.gammainc
+    exact = regularised(jnp.where(large, 1, shape), x)
+    return jnp.where(large, jax.scipy.special.ndtr(-score if upper else score), exact)
 
 
 def beta_cdf(a: Array, b: Array, p: Array, q: Array) -> Float[Array, "..."]:
@@ -30,11 +31,11 @@ def beta_cdf(a: Array, b: Array, p: Array, q: Array) -> Float[Array, "..."]:
 
     misfit = sum(deviance(n, total * x, safe_log(total * x)) for n, x in ((a, p), (b, q)))
     skew = (b - a) / (3 * jnp.sqrt(a * total) * jnp.sqrt(b))
-    normal = special.ndtr(jnp.sign(b * p - a * q) * jnp.sqrt(2 * misfit) + skew)
+    normal = jax.scipy.special.ndtr(jnp.sign(b * p - a * q) * jnp.sqrt(2 * misfit) + skew)
     # With only b large, -log(1 - X) is gamma. With only a large, -log X is.
     x = -(most + (least - 1) / 2) * jnp.log1p(-jnp.where(a < b, p, q))
     gamma = jnp.where(a < b, gamma_cdf(least, x), gamma_cdf(least, x, upper=True))
-    exact = special.betainc(jnp.where(both | one, 1, a), jnp.where(both | one, 1, b), p)
+    exact = jax.scipy.special.betainc(jnp.where(both | one, 1, a), jnp.where(both | one, 1, b), p)
     return jnp.where(both, normal, jnp.where(one, gamma, exact))
 
 

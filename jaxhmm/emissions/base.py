@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -25,14 +25,23 @@ Inputs = Float[Array, "F T"] | None
 Weights = Float[Array, "K T"]
 PerColumn = Float[Array, "K D T"]
 Frozen = frozenset[str]
+States = Int[Array, " T"]
+Sums = tuple[Array, ...]
 # Data as the user gives it, with time first.
 Rows = Float[AnyArray, "N _"]
+InputRows = Float[Array, "T F"] | None
+HostRows = Float[np.ndarray, "N *columns"]
+# Each demand on the data: the entries that meet it, and the demand in words.
+Rules = list[tuple[Bool[np.ndarray, "N D"], str]]
+# The natural size of a step in each parameter that is not a logarithm or a logit.
+Units = dict[str, AnyArray]
+Family: TypeAlias = "AbstractEmission | type[AbstractEmission] | Callable[..., AbstractEmission]"
 # The steps that `why_impossible` scores at once.
 _SEARCHED = 4096
 
 
 class Imaginary(NamedTuple):
-    """Weighted observations that a prior shows to every state."""
+    """The weighted pseudo-observations that a prior adds to every state."""
 
     y: Float[np.ndarray, "D M"]
     weights: Float[np.ndarray, " M"]
@@ -44,12 +53,27 @@ class Imaginary(NamedTuple):
         return self._replace(y=y, weights=weights, inputs=inputs)
 
 
+class Floored(NamedTuple):
+    """The statistics of a family whose spread can collapse, with the least spread to allow."""
+
+    sums: Sums
+    floor: Float[AnyArray, " D"]
+
+    @classmethod
+    def of(cls, y: Block, *sums: Array) -> Self:
+        """A block's statistics. Their floor is 0 until `with_floor` sets it, so that they add."""
+        return cls(sums, np.zeros(len(y), y.dtype))
+
+
 class AbstractEmission(eqx.Module):
     """The law of one step's observation in each of K states.
 
     A family needs `num_states`, `event_shape` and `log_density`. With those alone it can be
     decoded, and fitted by gradients or by EM with a numerical M-step.
     """
+
+    # Equinox would make a pytree of each bound method, which takes longer than a short call's work.
+    __getattribute__ = object.__getattribute__
 
     @property
     @abc.abstractmethod
@@ -79,7 +103,7 @@ class AbstractEmission(eqx.Module):
         for valid, rule in self.rules(y):
             require_entries(valid | np.isnan(y), data, name, rule)
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         """For each demand on the data, the entries that meet it and the demand in words."""
         return [(np.isfinite(y), "it must be finite; mark a missing entry with NaN")]
 
@@ -89,15 +113,16 @@ class AbstractEmission(eqx.Module):
             rows = slice(start, start + _SEARCHED)
             y = np.asarray(data.values[rows])
             x = None if inputs is None else np.asarray(inputs.values[rows])
-            found = np.flatnonzero(self._impossible(y, x))
-            if len(found):
-                # That step again and again, with one column seen at a time.
-                step, row = np.ravel(y[found[0]]), found[0]
+            impossible = np.flatnonzero(self._impossible(y, x))
+            if len(impossible):
+                # Scoring each column alone shows which one is the cause.
+                row = impossible[0]
+                step = np.ravel(y[row])
                 alone = np.where(np.eye(len(step), dtype=bool), step, np.nan)
-                guilty = self._impossible(alone, None if x is None else x[[row] * len(step)])
-                column = np.argmax(guilty)
-                value = f"{step[column]:.10g}" if guilty.any() else str(step.tolist())
-                where = f" in column {column}" if guilty.any() and len(step) > 1 else ""
+                culprits = self._impossible(alone, None if x is None else x[[row] * len(step)])
+                column = np.argmax(culprits)
+                value = f"{step[column]:.10g}" if culprits.any() else str(step.tolist())
+                where = f" in column {column}" if culprits.any() and len(step) > 1 else ""
                 return (
                     f"{data.place(start + int(row), 'y')}{where} is {value}, which no state can "
                     "emit. If training never showed it, fit with prior= to keep the score finite."
@@ -105,7 +130,7 @@ class AbstractEmission(eqx.Module):
         return ""
 
     def sample(
-        self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Float[Array, "T F"] | None = None
+        self, key: PRNGKeyArray, states: States, inputs: InputRows = None
     ) -> Float[Array, "T *event"]:
         """One observation for each of `states`."""
         raise self._lacks("sample", "simulation")
@@ -135,7 +160,15 @@ class AbstractEmission(eqx.Module):
 
     def with_floor(self, statistics: PyTree, floor: Float[Array, " D"]) -> PyTree:
         """`statistics` that also tell `m_step` the least spread to allow in each column."""
-        return statistics
+
+        def is_floored(part: PyTree) -> bool:
+            return isinstance(part, Floored)
+
+        return jax.tree.map(
+            lambda part: part._replace(floor=floor) if is_floored(part) else part,
+            statistics,
+            is_leaf=is_floored,
+        )
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         """The size of the numbers that `log_density` subtracts, in units of the noise.
@@ -177,14 +210,14 @@ class AbstractEmission(eqx.Module):
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         """The same family, with the old state `order[k]` as state k."""
 
-        def move(leaf: Any) -> Any:
+        def permute(leaf: AnyArray) -> AnyArray:
             by_state = np.shape(leaf)[:1] == (self.num_states,)
             return jax.device_put(np.asarray(leaf)[order]) if by_state else leaf
 
-        return jax.tree.map(move, self)
+        return jax.tree.map(permute, self)
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: np.ndarray | None) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         """A member of the family that fits the shape and scale of `y`, which has time first."""
         raise ValueError(
             f"{cls.__name__} has no `template` method to size it from the data. "
@@ -192,7 +225,7 @@ class AbstractEmission(eqx.Module):
         )
 
     @classmethod
-    def family(cls, *arguments: Any, **options: Any) -> Callable[..., Self]:
+    def family(cls, *arguments: object, **options: object) -> Callable[..., Self]:
         """The family with options, for `jaxhmm.fit`: `Binomial.family(trials=10)`, for one."""
         return lambda *data: cls.template(*data, *arguments, **options)
 
@@ -211,7 +244,7 @@ def scores_on_host(
 ) -> Float[np.ndarray, "K N"]:
     """`log_density` for known data with time first."""
 
-    def block(rows: np.ndarray) -> Any:
+    def block(rows: HostRows) -> AnyArray:
         return repeat_rows(rows.reshape(len(rows), -1), bucket(len(rows))).T
 
     scores = _log_density(emission, block(y), None if inputs is None else block(inputs))
@@ -224,7 +257,7 @@ def _log_density(emission: AbstractEmission, y: Block, inputs: Inputs) -> Float[
 
 
 def make_template(
-    family: Any, y: np.ndarray, num_states: int, inputs: np.ndarray | None
+    family: Family, y: HostRows, num_states: int, inputs: HostRows | None
 ) -> AbstractEmission:
     """An emission from a class, from a class's `family(...)`, or from an emission."""
     if isinstance(family, AbstractEmission):
@@ -233,10 +266,10 @@ def make_template(
                 f"The emission has {family.num_states} states, but {num_states} are needed."
             )
         return family
-    build = getattr(family, "template", None if isinstance(family, type) else family)
-    if not callable(build):
+    build = getattr(family, "template", None) if isinstance(family, type) else family
+    if build is None or not callable(build):
         raise ValueError(
             f"family is {family!r}, but it must be one like emissions.Normal, or a list with one "
             "for each column."
         )
-    return build(y, num_states, inputs)  # pyright: ignore[reportReturnType]
+    return build(y, num_states, inputs)

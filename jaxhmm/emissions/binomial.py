@@ -1,21 +1,38 @@
 """Successes out of a known number of trials."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.draws import draw_binomial
 from jaxhmm.core.records import replace
 from jaxhmm.core.tails import beta_cdf
-from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import AbstractEntrywise, per_state
-from jaxhmm.emissions.parameters import Chance
+from jaxhmm.core.types import Numbers
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    HostRows,
+    Imaginary,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Sums,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    AbstractEntrywise,
+    Entries,
+    count_cdf,
+)
+from jaxhmm.emissions.parameters import Chance, per_state
 
 
 class AbstractTrials(AbstractEntrywise):
@@ -33,10 +50,10 @@ class AbstractTrials(AbstractEntrywise):
     def support(self) -> str:
         return f"a whole number from 0 to {self.trials}"
 
-    def supports(self, y: Any) -> Bool[Array, "..."]:
+    def supports(self, y: Entries) -> Bool[Entries, "..."]:
         return densities.is_count(y) & (y <= self._trials)
 
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         probs = self.columns(self.probs)[states]
         return draw_binomial(key, self._trials, probs).reshape(-1, *self.event_shape)
 
@@ -45,24 +62,24 @@ class AbstractTrials(AbstractEntrywise):
             logit = self.columns(self._probs.raw)
             chances = jax.nn.sigmoid(-logit), jax.nn.sigmoid(logit)
             inside = beta_cdf(self._trials - count + 1, count, *chances)
-            return jnp.where(count == 0, 0, jnp.where(count > self._trials, 1, inside))
+            return jnp.where(count > self._trials, 1, inside)
 
-        return below(y[None]), below(y[None] + 1)
+        return count_cdf(below, y)
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         probs = self.columns(self.probs)
         return self._trials * probs, self._trials * probs * (1 - probs)
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
         # Failures are counted too, because 1 - p would round a rare failure away.
         seen, y = self.observed(y)
         return self.totals(weights, seen, y, self._trials - y)[1:]
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
         return replace(self, _probs=self._probs.from_counts(*statistics))
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
-        return float(np.max(self.trials)) ** 0.5
+        return (self.trials if isinstance(self.trials, int) else max(self.trials)) ** 0.5
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         # One trial's worth of failure and one of success.
@@ -70,7 +87,7 @@ class AbstractTrials(AbstractEntrywise):
         return sample.showing(most * np.array([[0, 1]]), np.full(2, 1 / most.max()))
 
     @property
-    def _trials(self) -> Any:
+    def _trials(self) -> Float[np.ndarray, "1 D 1"]:
         """Shaped (1, 1, 1) or (1, D, 1), in NumPy so that checks on the host compile nothing."""
         return np.reshape(self.trials, (1, -1, 1)).astype(self._probs.raw.dtype)
 
@@ -87,7 +104,7 @@ class Bernoulli(AbstractTrials):
 
     _probs: Chance
 
-    def __init__(self, probs: Any) -> None:
+    def __init__(self, probs: Numbers) -> None:
         self._probs = Chance(per_state(probs, "probs"), "probs")
 
     @property
@@ -96,11 +113,15 @@ class Bernoulli(AbstractTrials):
 
     def log_prob(self, y: Array) -> Array:
         # Both outcomes are worked out once for each state, and the data only chooses.
-        failure, success = (densities.bernoulli_logit(v, self._probs.logit) for v in (0, 1))
+        failure, success = self._probs.log_outcomes
         return jnp.where(y == 0, failure, success)
 
+    def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
+        failure = jax.nn.sigmoid(-self.columns(self._probs.raw))
+        return count_cdf(lambda count: jnp.where(count > 1, 1, failure * count), y)
+
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         return cls(np.full((num_states, *y.shape[1:]), 0.5))
 
 
@@ -118,7 +139,7 @@ class Binomial(AbstractTrials):
     _probs: Chance
     trials: int | tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, probs: Any, trials: Any) -> None:
+    def __init__(self, probs: Numbers, trials: Numbers) -> None:
         self._probs = Chance(per_state(probs, "probs"), "probs")
         trials = np.asarray(finite_array(trials, "trials"))
         if trials.shape not in ((), self.event_shape):
@@ -132,7 +153,9 @@ class Binomial(AbstractTrials):
         return densities.binomial_logit(y, self._trials, self._probs.logit)
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any, trials: Any = None) -> Self:
+    def template(
+        cls, y: HostRows, num_states: int, inputs: HostRows | None, trials: "Numbers | None" = None
+    ) -> Self:
         if trials is None:
             raise ValueError("Give the number of trials: emissions.Binomial.family(trials=...).")
         return cls(np.full((num_states, *y.shape[1:]), 0.5), trials)

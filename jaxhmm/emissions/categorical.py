@@ -1,6 +1,6 @@
 """Emissions from a finite alphabet."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,22 @@ from jaxhmm.core.densities import is_count
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
     Frozen,
+    HostRows,
     Imaginary,
+    InputRows,
     Inputs,
     PerColumn,
     Rows,
+    Rules,
+    States,
     Weights,
 )
+from jaxhmm.emissions.entrywise import SMALL_BLOCK, Entries
 from jaxhmm.emissions.parameters import select_rows
 
 # Comparing with every symbol vectorises, and beats gathers and scatters up to these sizes.
@@ -40,7 +46,7 @@ class Categorical(AbstractEmission):
 
     _probs: Probabilities
 
-    def __init__(self, probs: Any) -> None:
+    def __init__(self, probs: Numbers) -> None:
         self._probs = Probabilities(probs, "probs")
         if len(self._probs.shape) != 2:
             raise ValueError(f"probs must have shape (K, V), but has shape {self._probs.shape}.")
@@ -74,11 +80,11 @@ class Categorical(AbstractEmission):
             otherwise = jnp.where(y == symbol, table[:, symbol, None], otherwise)
         return otherwise
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         rule = f"it must be a whole number from 0 to {self.num_symbols - 1}, or NaN if missing"
         return [(self._supports(y.astype(np.float64)), rule)]
 
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         return jax.lax.map(
             lambda x: jax.random.categorical(x[0], self._probs.log_value[x[1]], mode="high"),
             (jax.random.split(key, len(states)), states),
@@ -95,7 +101,7 @@ class Categorical(AbstractEmission):
         return mean, jnp.sum(probs * (symbols - mean) ** 2, -1, keepdims=True)
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Float[Array, "K V"]:
-        if self.num_symbols <= _FEW_TO_COUNT:
+        if self.num_symbols <= _FEW_TO_COUNT or self.num_symbols * y.size <= SMALL_BLOCK:
             symbols = jnp.arange(self.num_symbols, dtype=y.dtype)[:, None]
             return einsum("kt,vt->kv", weights, (y == symbols).astype(weights.dtype))
         # A missing step goes to a symbol beyond the alphabet, and is dropped.
@@ -126,7 +132,7 @@ class Categorical(AbstractEmission):
 
     @classmethod
     def template(
-        cls, y: np.ndarray, num_states: int, inputs: Any, num_symbols: int | None = None
+        cls, y: HostRows, num_states: int, inputs: HostRows | None, num_symbols: int | None = None
     ) -> Self:
         size = num_symbols or np.fmax.reduce(y, None, initial=0, where=y < np.inf).item() // 1 + 1
         if size > _MOST_SYMBOLS:
@@ -136,7 +142,7 @@ class Categorical(AbstractEmission):
             )
         return cls(np.full((num_states, int(size)), 1 / size))
 
-    def _supports(self, y: Any) -> Any:
+    def _supports(self, y: Entries) -> Bool[Entries, "..."]:
         return is_count(y) & (y < self.num_symbols)
 
     def _codes(self, y: Block) -> Int[Array, " T"]:

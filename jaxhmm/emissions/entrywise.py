@@ -2,21 +2,31 @@
 
 import abc
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxhmm.core.checks import finite_array
 from jaxhmm.core.linalg import einsum
-from jaxhmm.emissions.base import AbstractEmission, Block, Inputs, PerColumn, Weights
-from jaxhmm.runtime.arrays import AnyArray, namespace
+from jaxhmm.emissions.base import (
+    AbstractEmission,
+    Block,
+    Inputs,
+    PerColumn,
+    Rules,
+    Sums,
+    Weights,
+)
 
+Entries = Array | np.ndarray
 # Products this short, and sums twice as long, are written out so that they fuse into one loop.
 _UNROLLED = 8
+# Up to this many terms, K · D · T, a fast path would save microseconds and take 0.1 s to compile.
+SMALL_BLOCK = 2**13
 # A state with no more weight than this keeps its parameters.
 NO_WEIGHT = 1e-20
 
@@ -39,7 +49,7 @@ class AbstractEntrywise(AbstractEmission):
     def log_prob(self, y: Array) -> Array:
         """The log-density of each entry."""
 
-    def supports(self, y: Any) -> Bool[Array, "..."]:
+    def supports(self, y: Entries) -> Bool[Entries, "..."]:
         """Whether each entry is a possible value. It must serve NumPy and JAX arrays."""
         return abs(y) < math.inf
 
@@ -61,12 +71,12 @@ class AbstractEntrywise(AbstractEmission):
         return False
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
-        spread = jax.tree.map(lambda x: self.columns(x) if eqx.is_array(x) else x, self)
+        broadcast = jax.tree.map(lambda x: self.columns(x) if eqx.is_array(x) else x, self)
         seen, y = self.observed(y)
-        terms = jnp.where(seen, spread.log_prob(y), 0)
-        return sum_columns(terms + jnp.where(seen & ~self.supports(y), jnp.nan, 0))
+        terms = jnp.where(self.supports(y), broadcast.log_prob(y), jnp.nan)
+        return sum_columns(jnp.where(seen, terms, 0))
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         valid = np.asarray(self.supports(y.T[None].astype(np.float64)))[0].T
         return [(valid, f"it must be {self.support}; mark a missing entry with NaN")]
 
@@ -78,17 +88,24 @@ class AbstractEntrywise(AbstractEmission):
 
     def observed(self, y: Block) -> tuple[Bool[Array, "1 D T"], Float[Array, "1 D T"]]:
         """Which entries are seen, and y with `stand_in` in the others, for finite gradients."""
-        seen, stand_in = ~jnp.isnan(y[None]), self.stand_in
+        y, stand_in = jax.lax.expand_dims(y, [0]), self.stand_in
+        seen = y == y
         if stand_in is None:
-            first = jnp.take_along_axis(y[None], jnp.argmax(seen, 2, keepdims=True), 2)
+            first = jnp.take_along_axis(y, jnp.argmax(seen, 2, keepdims=True), 2)
             stand_in = jax.lax.stop_gradient(jnp.where(jnp.isnan(first), 0.5, first))
-        return seen, jnp.where(seen, y[None], stand_in)
+        return seen, jnp.where(seen, y, stand_in)
 
-    def totals(self, weights: Weights, seen: Array, *terms: Array) -> tuple[Array, ...]:
+    def totals(self, weights: Weights, seen: Array, *terms: Array) -> Sums:
         """The seen entries' weight, then their weighted sum of each term: each (K, *event)."""
-        sums = [
-            weighted_sum(weights, jnp.where(seen, term, 0)) for term in (seen.astype(float), *terms)
-        ]
+        masked = [seen.astype(weights.dtype), *(jnp.where(seen, term, 0) for term in terms)]
+        if len(weights) * seen.shape[1] * seen.shape[2] > SMALL_BLOCK:
+            sums = [weighted_sum(weights, term) for term in masked]
+        else:
+            # One reduction of several arrays is one kernel, where each product takes two or three.
+            column = jax.lax.expand_dims(weights, [1])
+            products = [column * term for term in masked]
+            zeros = [np.zeros((), product.dtype) for product in products]
+            sums = jax.lax.reduce(products, zeros, lambda a, b: list(map(jax.lax.add, a, b)), [2])
         return tuple(total.reshape(-1, *self.event_shape) for total in sums)
 
     @property
@@ -143,25 +160,22 @@ def weighted_sum(weights: Weights, terms: Float[Array, "#K D T"]) -> Float[Array
     return einsum("kt,kdt->kd", weights, terms)
 
 
-def ratio(total: Array | float, weight: Array, otherwise: Any) -> Array:
+def ratio(total: Array | float, weight: Array, otherwise: ArrayLike) -> Array:
     """total / weight, or `otherwise` where there is no weight to speak of."""
     some = weight > NO_WEIGHT
     return jnp.where(some, total / jnp.where(some, weight, 1), otherwise)
 
 
-def per_state(value: Any, name: str, shape: tuple[int, ...] | None = None) -> AnyArray:
-    """A parameter of shape (K,) or (K, D). One number may stand for a whole known `shape`."""
-    value = finite_array(value, name)
-    if shape is None and (value.ndim not in (1, 2) or value.size == 0):
-        raise ValueError(f"{name} must have shape (K,) or (K, D), but has shape {value.shape}.")
-    if shape is not None and value.shape not in ((), shape):
-        raise ValueError(f"{name} must have shape {shape}, but has shape {value.shape}.")
-    return value if shape is None else namespace(value).broadcast_to(value, shape)
+def in_any_column(flags: Bool[Array, "K *event"]) -> Bool[Array, " K"]:
+    return flags if flags.ndim == 1 else flags.any(1)
 
 
-def pooled(y: np.ndarray, num_states: int) -> tuple[np.ndarray, np.ndarray]:
-    """A rough mean and a positive spread of each column, repeated for each state."""
-    sample = np.ma.masked_invalid(y[:: len(y) // 20_000 + 1].astype(np.float64))
-    mean, spread = np.ma.filled(sample.mean(0), 0), np.ma.filled(sample.std(0), 0)
-    shape = (num_states, *y.shape[1:])
-    return np.broadcast_to(mean, shape), np.broadcast_to(np.where(spread > 0, spread, 1), shape)
+def newton_factor(slope: Array, curvature: Array) -> Array:
+    """Newton's step in a parameter's logarithm, as a factor. It stays between 1 / e and e."""
+    return jnp.exp(ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0))
+
+
+def count_cdf(below: Callable[[Array], PerColumn], y: Block) -> tuple[PerColumn, PerColumn]:
+    """P(Y < y) and P(Y ≤ y) for counts, given P(Y < n) for n ≥ 1, which is compiled once."""
+    before, upto = jax.vmap(below)(jnp.stack([y, y + 1])[:, None])
+    return jnp.where(y[None] == 0, 0, before), upto

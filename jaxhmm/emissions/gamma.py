@@ -1,24 +1,45 @@
 """Positive amounts, such as step lengths or rainfall."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import replace
 from jaxhmm.core.tails import gamma_cdf
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
-from jaxhmm.emissions.parameters import Chance
-from jaxhmm.runtime import devices, mapped
-from jaxhmm.runtime.precision import condition_number, host_exp
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    HostRows,
+    Imaginary,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Sums,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    NO_WEIGHT,
+    AbstractEntrywise,
+    Entries,
+    in_any_column,
+    ratio,
+)
+from jaxhmm.emissions.parameters import Chance, largest, location_condition, per_state, pooled
+from jaxhmm.runtime.devices import sample_rows
 from jaxhmm.runtime.programs import compiled
+
+# Amounts this small need float64, and so many rows are searched for them.
+_TINY, _SAMPLE = 1e-30, 1024
 
 
 class Gamma(AbstractEntrywise):
@@ -39,7 +60,9 @@ class Gamma(AbstractEntrywise):
     _zero_probability: Chance | None
     stand_in: ClassVar[float] = 1.0
 
-    def __init__(self, mean: Any, shape: Any, zero_probability: Any = None) -> None:
+    def __init__(
+        self, mean: Numbers, shape: Numbers, zero_probability: "Numbers | None" = None
+    ) -> None:
         mean = per_state(mean, "mean")
         self._shape = Positive(per_state(shape, "shape", mean.shape), "shape")
         self._mean = Positive(mean, "mean", self._condition)
@@ -67,18 +90,18 @@ class Gamma(AbstractEntrywise):
             return "positive and finite (give Gamma a zero_probability to allow 0)"
         return "finite and not negative"
 
-    def supports(self, y: Any) -> Bool[Array, "..."]:
+    def supports(self, y: Entries) -> Bool[Entries, "..."]:
         return (y > 0 if self._zero_probability is None else y >= 0) & (y < np.inf)
 
     def log_prob(self, y: Array) -> Array:
         amount = densities.gamma(jnp.where(y == 0, 1, y), self.mean, self.shape)
         if self._zero_probability is None:
             return amount
-        some, none = (densities.bernoulli_logit(v, self._zero_probability.logit) for v in (0, 1))
+        some, none = self._zero_probability.log_outcomes
         return jnp.where(y == 0, none, some + amount)
 
     @compiled
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         first, second = jax.random.split(key)
         amount = jax.random.gamma(first, self.shape[states]) * (self.mean / self.shape)[states]
         amount = jnp.maximum(amount, jnp.finfo(amount.dtype).tiny)
@@ -93,15 +116,15 @@ class Gamma(AbstractEntrywise):
         mean, shape, zero = map(self.columns, (self.mean, self.shape, self._zero))
         return (1 - zero) * mean, (1 - zero) * mean**2 * (1 / shape + zero)
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
         seen, y = self.observed(y)
         zeros = self.totals(weights, seen & (y == 0))
         seen, y, mean = seen & (y > 0), jnp.where(y > 0, y, 1), self.columns(self.mean)
         misfit = densities.deviance(jnp.ones_like(mean), y / mean, jnp.log(y) - jnp.log(mean))
         return *self.totals(weights, seen, y / mean, misfit), *zeros
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
-        mean, gap = self._estimates(statistics, frozen)
+    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
+        mean, gap, _ = self._estimates(statistics, frozen)
         shape = jnp.where(statistics[0] > NO_WEIGHT, _shape_for(gap), self.shape)
         new = replace(self, _mean=Positive(mean, "mean"), _shape=Positive(shape, "shape"))
         if self._zero_probability is None:
@@ -109,17 +132,18 @@ class Gamma(AbstractEntrywise):
         chance = self._zero_probability.from_counts(statistics[3], statistics[0])
         return replace(new, _zero_probability=chance)
 
-    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
-        gap = self._estimates(statistics, frozenset())[1]
-        low = gap < gaussian.least_relative_variance(gap)
-        return jnp.any(self.columns(low & (statistics[0] > NO_WEIGHT)), (1, 2))
+    def collapsed(self, statistics: Sums) -> Bool[Array, " K"]:
+        low = self._estimates(statistics, frozenset())[2]
+        return in_any_column(low & (statistics[0] > NO_WEIGHT))
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
-        # A small shape gives amounts below float32's range, whose logarithms still count.
-        for _, part in devices.local_parts(y):
-            if any(np.any((part[rows] > 0) & (part[rows] < 1e-30)) for rows in mapped.blocks(part)):
-                return math.inf
-        return max(self._condition, condition_number(0, host_exp(self._mean.raw)))
+        # Amounts below float32's range have logarithms that still count. A sample shows whether
+        # they are common. If it leaves rows out, a small shape tells whether to expect a few.
+        sample = sample_rows(y, _SAMPLE)
+        chance = _TINY ** math.exp(min(float(np.asarray(self._shape.raw).min()), 0))
+        if ((sample > 0) & (sample < _TINY)).any() or (len(y) - len(sample)) * chance > 0.01:
+            return math.inf
+        return max(self._condition, location_condition(np.zeros(()), self._mean))
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         y = sample.y.copy()
@@ -131,35 +155,32 @@ class Gamma(AbstractEntrywise):
         return np.cbrt(y)
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         mean = pooled(y, num_states)[0]
         return cls(np.where(mean > 0, mean, 1), 1.0, 0.1 if np.any(y == 0) else None)
 
     @property
     def _condition(self) -> float:
         # The mean is stored as a logarithm, which rounds some ten times as coarsely.
-        return 10 * condition_number(host_exp(self._shape.raw), 1) ** 0.5
+        return 10 * largest(self._shape) ** 0.5
 
     @property
     def _zero(self) -> Float[Array, "K *event"]:
         return jnp.zeros_like(self.mean) if self.zero_probability is None else self.zero_probability
 
-    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, Array]:
-        """The mean, and log(mean) less the mean of log y."""
+    def _estimates(self, statistics: Sums, frozen: Frozen) -> Sums:
+        """The mean, log(mean) less the mean of log y, and where that has collapsed."""
         weight, total, misfit, _ = statistics
         growth = jnp.ones_like(total) if "mean" in frozen else ratio(total, weight, 1)
         misfit = ratio(misfit, weight, 1)
         gap = misfit - densities.deviance(jnp.ones_like(growth), growth, jnp.log(growth))
-        rounding = 16 * jnp.finfo(gap.dtype).eps * misfit
-        return self.mean * growth, jnp.maximum(
-            gap, jnp.maximum(rounding, gaussian.least_relative_variance(gap) / 2)
-        )
+        return self.mean * growth, *gaussian.floored_dispersion(gap, misfit)
 
 
 def _shape_for(gap: Array) -> Array:
     """Solves log a - ψ(a) = gap by Newton's method in 1 / a, where that is nearly linear."""
 
-    def refine(_: Any, shape: Array) -> Array:
+    def refine(_: Array, shape: Array) -> Array:
         value, slope = densities.digamma_gap(shape)
         return shape / (1 + (value - gap) / (shape * slope))
 

@@ -1,7 +1,7 @@
 """The arithmetic of normal vectors with missing entries, and the floors on their spread."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxhmm.core.densities import HALF_LOG_2PI
 from jaxhmm.core.linalg import einsum
 from jaxhmm.emissions.base import Block, PerColumn, Weights
 from jaxhmm.emissions.entrywise import (
+    SMALL_BLOCK,
     count_seen,
     multiply,
     over_time,
@@ -22,9 +23,12 @@ from jaxhmm.emissions.entrywise import (
 from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.devices import sample_rows
 
+Result = TypeVar("Result")
 Matrices = Float[Array, "K D D"]
 # A spread of fewer than so many units of rounding is none at all.
 _ROUNDINGS = 64
+# Up to this many columns, the triangular solve is written out, and fuses into one loop.
+_FEW_COLUMNS = 4
 # The entries of conditional covariances that are held at once.
 _WORKSPACE = 2**18
 
@@ -32,23 +36,13 @@ _WORKSPACE = 2**18
 def log_density(y: Block, mean: PerColumn, cholesky: Matrices) -> Float[Array, "K T"]:
     """log N(y_t; mean, LLᵀ) of the entries that are not NaN."""
     seen, y = _observed(y)
-    identity = jnp.broadcast_to(jnp.eye(len(y), dtype=y.dtype), cholesky.shape)
-    inverse = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
-    scales = jnp.diagonal(cholesky, axis1=1, axis2=2)
-    constant = jnp.sum(jnp.log(scales) + HALF_LOG_2PI, 1, keepdims=True)
 
     def whole() -> Array:
-        if mean.shape[2] == 1 and len(y) > 4:
-            # One product whitens the data for every state, with a row of ones for the means.
-            centre = common_centre(mean, scales[..., None])
-            affine = jnp.concatenate([-einsum("kde,ket->kdt", inverse, mean - centre), inverse], 2)
-            white = einsum("dke,et->dkt", affine.swapaxes(0, 1), under_ones(y - centre[0]))
-            squares = sum_columns(white * white, axis=0)
-        else:
-            squares = sum_columns(multiply(inverse, y[None] - mean) ** 2)
+        constant = jnp.sum(jnp.log(diagonals(cholesky)) + HALF_LOG_2PI, 1, keepdims=True)
+        squares = _mahalanobis(y, mean, cholesky)
         return jnp.where(seen[:1], -0.5 * squares - constant, 0)
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @jax.checkpoint
     def partial() -> Array:
         gap = y[None] - mean
         return _condition(seen, gap, cholesky, jnp.zeros_like(gap[:, 0]))[0]
@@ -63,27 +57,28 @@ def sums(
     seen, y = _observed(y)
     weights = jnp.where(count_seen(seen) > 0, weights, 0)
 
-    def powers(gap: PerColumn) -> tuple[Array, Array]:
-        both = gap if beside is None else jnp.concatenate([gap, beside], 1)
-        return weighted_sum(weights, both), einsum("kdt,ket->kde", weights[:, None] * both, both)
+    def filled() -> tuple[PerColumn, Matrices]:
+        return _condition(seen, y[None] - mean, cholesky, weights)[1:]
 
-    def whole() -> tuple[Array, Array]:
-        if beside is not None:
-            return powers(y[None] - mean)
+    def powers(gap: PerColumn, rest: Matrices) -> tuple[Array, Array]:
+        both = gap if beside is None else jnp.concatenate([gap, beside], 1)
+        second = einsum("kdt,ket->kde", weights[:, None] * both, both)
+        margin = (0, both.shape[1] - len(y))
+        return weighted_sum(weights, both), second + jnp.pad(rest, ((0, 0), margin, margin))
+
+    def about_centre() -> tuple[Array, Array]:
         # With one factor shared, this is one product. The other keeps it from cancelling much.
-        centre = common_centre(mean, jnp.diagonal(cholesky, axis1=1, axis2=2)[..., None])
+        centre = common_centre(mean, diagonals(cholesky)[..., None])
         weighted = (weights[:, None] * (y[None] - mean)).reshape(-1, y.shape[1])
         both = einsum("ft,et->fe", weighted, under_ones(y - centre[0]))
         both = both.reshape(len(weights), len(y), -1)
         second = both[..., 1:] - both[..., :1] * (mean - centre).mT
         return both[..., 0], (second + second.mT) / 2
 
-    def partial() -> tuple[Array, Array]:
-        _, gap, rest = _condition(seen, y[None] - mean, cholesky, weights)
-        first, second = powers(gap)
-        return first, second.at[:, : len(y), : len(y)].add(rest)
-
-    return over_time(weights), *_by_pattern(seen, whole, partial)
+    if beside is None and len(weights) * y.size > SMALL_BLOCK:
+        return over_time(weights), *_by_pattern(seen, about_centre, lambda: powers(*filled()))
+    gap, rest = _by_pattern(seen, lambda: (y[None] - mean, jnp.zeros_like(cholesky)), filled)
+    return over_time(weights), *powers(gap, rest)
 
 
 def common_centre(mean: Float[Array, "K D 1"], scale: Array) -> Float[Array, "1 D 1"]:
@@ -108,21 +103,27 @@ def resolution_floor(y: Float[AnyArray, "N D"]) -> Float[np.ndarray, " D"]:
     return 1e-6 * np.where(least < np.inf, least, np.where((size > 0) & (size < np.inf), size, 1))
 
 
-def scale_floor(floor: Float[Array, " D"], size: Float[Array, "K *event"]) -> Array:
+def scale_floor(floor: Float[AnyArray, " D"], size: Float[Array, "K *event"]) -> Array:
     """The least scale allowed: the data's `floor`, or the rounding of values of this `size`."""
     limits = jnp.finfo(size.dtype)
     floor = jnp.maximum(floor, limits.tiny**0.5 / limits.eps**0.25).reshape(1, *size.shape[1:])
     return jnp.maximum(floor, _ROUNDINGS * limits.eps * jnp.abs(size))
 
 
-def least_relative_variance(like: Array) -> float:
-    """The same floor for a variance relative to the mean's square, or for that of an angle."""
-    return 1e-8 if like.dtype == jnp.float32 else 1e-22
+def floored_dispersion(dispersion: Array, size: Array) -> tuple[Array, Bool[Array, "..."]]:
+    """A variance with no units, kept above its floor, and whether it has collapsed.
+
+    It is a difference of terms of this `size`, and is also kept above their rounding error.
+    """
+    least = 1e-8 if dispersion.dtype == jnp.float32 else 1e-22
+    rounding = 16 * jnp.finfo(dispersion.dtype).eps * size
+    dispersion = jnp.maximum(dispersion, jnp.maximum(rounding, least / 2))
+    return dispersion, dispersion < least
 
 
 def floored(covariance: Matrices, floor: Float[Array, "K D"]) -> tuple[Matrices, Bool[Array, " K"]]:
     """Covariances kept from singular in scale and in correlation, and which needed it."""
-    scale = jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2))
+    scale = jnp.sqrt(diagonals(covariance))
     kept = jnp.maximum(scale, floor)
     outer = kept[:, :, None] * kept[:, None]
     identity = jnp.eye(scale.shape[1], dtype=bool)[None]
@@ -134,13 +135,44 @@ def floored(covariance: Matrices, floor: Float[Array, "K D"]) -> tuple[Matrices,
     return (correlation + lift) * outer, low
 
 
+def diagonals(matrices: Matrices) -> Float[Array, "K D"]:
+    """As a strided slice, which fuses. `jnp.diagonal` is a gather, with kernels of its own."""
+    flat = matrices.reshape(len(matrices), -1)
+    return jax.lax.slice_in_dim(flat, 0, None, matrices.shape[1] + 1, axis=1)
+
+
+def _mahalanobis(y: Block, mean: PerColumn, cholesky: Matrices) -> Float[Array, "K T"]:
+    """|L⁻¹(y_t - mean)|²."""
+    scales = diagonals(cholesky)[..., None]
+    if len(y) <= _FEW_COLUMNS:
+        gap, factor, inverse = y[None] - mean, cholesky[..., None], 1 / scales
+        white = []
+        for d in range(len(y)):
+            rest = gap[:, d]
+            for e, earlier in enumerate(white):
+                rest -= factor[:, d, e] * earlier
+            white.append(rest * inverse[:, d])
+        return sum((z * z for z in white[1:]), white[0] * white[0])
+    identity = jnp.broadcast_to(jnp.eye(len(y), dtype=y.dtype), cholesky.shape)
+    inverse = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
+    if mean.shape[2] > 1:
+        return sum_columns(multiply(inverse, y[None] - mean) ** 2)
+    # One product whitens the data for every state, with a row of ones for the means.
+    centre = common_centre(mean, scales)
+    affine = jnp.concatenate([-einsum("kde,ket->kdt", inverse, mean - centre), inverse], 2)
+    white = einsum("dke,et->dkt", affine.swapaxes(0, 1), under_ones(y - centre[0]))
+    return sum_columns(white * white, axis=0)
+
+
 def _observed(y: Block) -> tuple[Bool[Array, "D T"], Block]:
     """Which entries are seen, and y with 0 for the others and NaN for the invalid."""
     seen = ~jnp.isnan(y)
     return seen, jnp.where(seen, jnp.where(jnp.isinf(y), jnp.nan, y), 0)
 
 
-def _by_pattern(seen: Bool[Array, "D T"], whole: Callable, partial: Callable) -> Any:
+def _by_pattern(
+    seen: Bool[Array, "D T"], whole: Callable[[], Result], partial: Callable[[], Result]
+) -> Result:
     """`whole()` if each step is wholly seen or wholly missing, and otherwise `partial()`."""
     if len(seen) == 1:
         return whole()
@@ -167,7 +199,7 @@ def _condition(
     def join(x: Array) -> Array:
         return jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1)[..., :steps]
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @jax.checkpoint
     def piece(parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         seen, gap, weights = parts
 

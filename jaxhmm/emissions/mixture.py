@@ -1,6 +1,6 @@
 """A mixture of any family within each state."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,29 @@ from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.core.names import within
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
+    Family,
     Frozen,
+    HostRows,
     Imaginary,
+    InputRows,
     Inputs,
     PerColumn,
     Rows,
+    Rules,
+    States,
     Weights,
     make_template,
 )
-from jaxhmm.emissions.entrywise import NO_WEIGHT, count_seen, over_time, sum_columns
+from jaxhmm.emissions.entrywise import (
+    NO_WEIGHT,
+    count_seen,
+    over_time,
+    sum_columns,
+)
 from jaxhmm.emissions.normal import Normal
 from jaxhmm.emissions.parameters import select_rows
 
@@ -42,7 +53,7 @@ class Mixture(AbstractEmission):
     _weights: Probabilities
     components: AbstractEmission
 
-    def __init__(self, weights: Any, components: AbstractEmission) -> None:
+    def __init__(self, weights: Numbers, components: AbstractEmission) -> None:
         self._weights, self.components = Probabilities(weights, "weights"), components
         shape = self._weights.shape
         if not isinstance(components, AbstractEmission):
@@ -73,10 +84,10 @@ class Mixture(AbstractEmission):
         top, shares = self._shares(y, inputs)
         return top + safe_log(sum_columns(shares))
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         return self.components.rules(y)
 
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         first, second = jax.random.split(key)
         chosen = jax.random.categorical(first, self._weights.log_value[states], mode="high")
         return self.components.sample(second, states * self._weights.shape[1] + chosen, inputs)
@@ -160,7 +171,12 @@ class Mixture(AbstractEmission):
 
     @classmethod
     def template(
-        cls, y: np.ndarray, num_states: int, inputs: Any, of: Any = Normal, num_components: int = 2
+        cls,
+        y: HostRows,
+        num_states: int,
+        inputs: HostRows | None,
+        of: Family = Normal,
+        num_components: int = 2,
     ) -> Self:
         components = make_template(of, y, num_states * num_components, inputs)
         return cls(np.full((num_states, num_components), 1 / num_components), components)

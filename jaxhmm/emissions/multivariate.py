@@ -1,7 +1,7 @@
 """Normal emissions with correlated columns."""
 
 import abc
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -14,10 +14,28 @@ from jaxhmm.core.checks import finite_array
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Covariance
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import AbstractEmission, Block, Frozen, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import NO_WEIGHT, pooled, ratio
-from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.emissions.base import (
+    AbstractEmission,
+    Block,
+    Floored,
+    Frozen,
+    HostRows,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Units,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    NO_WEIGHT,
+    ratio,
+)
+from jaxhmm.emissions.parameters import pooled
+from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.precision import condition_number, host_exp, stored
 from jaxhmm.runtime.programs import compiled
 
@@ -36,7 +54,7 @@ class AbstractGaussian(AbstractEmission):
 
     @compiled
     def sample(
-        self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Float[Array, "T F"] | None = None
+        self, key: PRNGKeyArray, states: States, inputs: InputRows = None
     ) -> Float[Array, "T *event"]:
         centres = self.centres(None if inputs is None else inputs.T)
         mean = centres[states, :, jnp.arange(len(states)) % centres.shape[2]]
@@ -52,12 +70,9 @@ class AbstractGaussian(AbstractEmission):
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         return self.centres(inputs), jnp.sum(self._cholesky**2, -1, keepdims=True)
 
-    def with_floor(self, statistics: tuple[Array, ...], floor: Array) -> tuple[Array, ...]:
-        return *statistics[:-1], floor
-
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
-        moved = super().reorder(order)
-        return replace(moved, _covariance=self._covariance) if self.tied else moved
+        permuted = super().reorder(order)
+        return replace(permuted, _covariance=self._covariance) if self.tied else permuted
 
     @property
     def tied(self) -> bool:
@@ -69,16 +84,16 @@ class AbstractGaussian(AbstractEmission):
         factor = self._covariance.cholesky
         return jnp.broadcast_to(factor, (self.num_states, *factor.shape[-2:]))
 
-    def _condition(self, size: Any) -> float:
+    def _condition(self, size: AnyArray) -> float:
         """The condition number, if the terms of the means have this `size`."""
-        if is_traced(size, self._covariance):
+        if is_traced(size, self._covariance.raw):
             return 0.0
         raw = np.asarray(self._covariance.raw, np.float64)
         # Each column's noise given those before it, and how far those amplify its rounding.
-        noise = host_exp(np.diagonal(raw, axis1=-2, axis2=-1))
-        gain = 1 + abs(np.tril(raw, -1)).max(initial=0)
-        size = np.reshape(size, (-1, raw.shape[-1]))
-        return max(condition_number(size, noise), gain**2 / 10)
+        columns = np.arange(raw.shape[-1])
+        noise = host_exp(raw.diagonal(0, -2, -1))
+        gain = 1 + abs(raw).max(initial=0, where=columns[:, None] > columns)
+        return max(condition_number(size.reshape(-1, len(columns)), noise), gain**2 / 10)
 
     def _noise(
         self, weight: Array, floor: Array, square: Array, explained: Array
@@ -87,10 +102,8 @@ class AbstractGaussian(AbstractEmission):
         some = weight > NO_WEIGHT
         old = einsum("kde,kfe->kdf", self._cholesky, self._cholesky)
         covariance = jnp.where(some[:, None, None], square - explained, old)
-        square, explained = (jnp.diagonal(x, axis1=1, axis2=2) for x in (square, explained))
-        variance = gaussian.less(square, explained)
         diagonal = jnp.eye(floor.shape[1], dtype=bool)[None] & some[:, None, None]
-        covariance = jnp.where(diagonal, variance[:, None], covariance)
+        covariance = jnp.where(diagonal, gaussian.less(square, explained), covariance)
         if self.tied:
             share = ratio(weight, weight.sum(), 1 / len(weight))
             covariance = einsum("k,kde->de", share, covariance)[None]
@@ -113,7 +126,7 @@ class MultivariateNormal(AbstractGaussian):
     mean: Float[Array, "K D"]
     _covariance: Covariance
 
-    def __init__(self, mean: Any, covariance: Any) -> None:
+    def __init__(self, mean: Numbers, covariance: Numbers) -> None:
         mean = finite_array(mean, "mean")
         if mean.ndim != 2 or mean.size == 0:
             raise ValueError(f"mean must have shape (K, D), but has shape {mean.shape}.")
@@ -145,14 +158,14 @@ class MultivariateNormal(AbstractGaussian):
     def centres(self, inputs: Inputs) -> PerColumn:
         return self.mean[..., None]
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        return *gaussian.sums(y, self.centres(None), self._cholesky, weights), jnp.zeros(len(y))
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Floored:
+        return Floored.of(y, *gaussian.sums(y, self.centres(None), self._cholesky, weights))
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Floored, frozen: Frozen = frozenset()) -> Self:
         mean, covariance, _ = self._estimates(statistics, frozen)
         return replace(self, mean=mean, _covariance=covariance)
 
-    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+    def collapsed(self, statistics: Floored) -> Bool[Array, " K"]:
         return self._estimates(statistics, frozenset())[2]
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
@@ -162,20 +175,19 @@ class MultivariateNormal(AbstractGaussian):
         covariance = self._covariance.mapped(basis.inverse)
         return replace(self, mean=basis.apply(self.mean), _covariance=covariance)
 
-    def units(self, spread: Any) -> dict[str, Any]:
-        """The natural size of a change in each parameter that has units."""
+    def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         return {"mean": jnp.linalg.norm(self._cholesky, axis=-1)}
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
+    def template(
+        cls, y: HostRows, num_states: int, inputs: HostRows | None, tied: bool = False
+    ) -> Self:
         mean, scale = pooled(y.reshape(len(y), -1), num_states)
         covariance = scale[:, None] ** 2 * np.eye(mean.shape[1])
         return cls(mean, covariance[0] if tied else covariance)
 
-    def _estimates(
-        self, statistics: tuple[Array, ...], frozen: Frozen
-    ) -> tuple[Array, Covariance, Array]:
-        weight, first, second, floor = statistics
+    def _estimates(self, statistics: Floored, frozen: Frozen) -> tuple[Array, Covariance, Array]:
+        (weight, first, second), floor = statistics
         shift = ratio(first, weight[:, None], 0) * ("mean" not in frozen)
         square = ratio(second, weight[:, None, None], 0)
         mean = self.mean + shift

@@ -1,20 +1,33 @@
 """Counts that vary more than Poisson's."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import replace
 from jaxhmm.core.tails import beta_cdf
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import per_state, pooled, ratio
-from jaxhmm.emissions.parameters import NonNegative
+from jaxhmm.core.types import Numbers
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    HostRows,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Sums,
+    Units,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import count_cdf, newton_factor, ratio
+from jaxhmm.emissions.parameters import NonNegative, per_state, pooled
 from jaxhmm.emissions.poisson import AbstractCounts
 from jaxhmm.runtime.programs import compiled
 
@@ -35,7 +48,7 @@ class NegativeBinomial(AbstractCounts):
     _mean: NonNegative
     _shape: Positive
 
-    def __init__(self, mean: Any, shape: Any) -> None:
+    def __init__(self, mean: Numbers, shape: Numbers) -> None:
         self._mean = NonNegative(per_state(mean, "mean"), "mean")
         self._shape = Positive(per_state(shape, "shape", self._mean.shape), "shape")
 
@@ -51,24 +64,20 @@ class NegativeBinomial(AbstractCounts):
         return densities.negative_binomial(y, self.mean, self.shape)
 
     @compiled
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         first, second = jax.random.split(key)
         shape = self.shape[states]
         return draw_poisson(second, self.mean[states] * jax.random.gamma(first, shape) / shape)
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        mean, shape, y = self.columns(self.mean), self.columns(self.shape), y[None]
-
-        def below(count: Array) -> PerColumn:
-            beta = beta_cdf(shape, count, shape / (shape + mean), mean / (shape + mean))
-            return jnp.where(count == 0, 0, beta)
-
-        return below(y), below(y + 1)
+        mean, shape = self.columns(self.mean), self.columns(self.shape)
+        chances = shape / (shape + mean), mean / (shape + mean)
+        return count_cdf(lambda count: beta_cdf(shape, count, *chances), y)
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         return self.columns(self.mean), self.columns(self.mean + self.mean**2 / self.shape)
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
         seen, y = self.observed(y)
         mean, shape = self.columns(self.mean), self.columns(self.shape)
         # The derivatives in log shape, as differences of terms that all vanish as it grows.
@@ -79,22 +88,22 @@ class NegativeBinomial(AbstractCounts):
         curvature = slope + shape**2 * (before[1] - after[1] + (growth - 1) ** 2 / (y + shape))
         return self.totals(weights, seen, y, slope, curvature)
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
         # The mean has a closed form whatever the shape, which takes a Newton step in its log.
         weight, total, slope, curvature = statistics
         mean = ratio(total, weight, self.mean)
-        step = ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0)
+        shape = self.shape * newton_factor(slope, curvature)
         # Beyond this the variance is Poisson's to eight digits.
-        shape = jnp.minimum(self.shape * jnp.exp(step), jnp.maximum(1e8 * (1 + mean), self.shape))
+        shape = jnp.minimum(shape, jnp.maximum(1e8 * (1 + mean), self.shape))
         return replace(self, _mean=NonNegative(mean, "mean"), _shape=Positive(shape, "shape"))
 
-    def units(self, spread: Any) -> dict[str, Any]:
+    def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         return {"mean": self._mean.unit(self.moments()[1].reshape(self._mean.shape) ** 0.5)}
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         return self._mean.condition
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         mean, spread = pooled(y, num_states)
         return cls(np.maximum(mean, 1e-3), np.clip((mean / spread) ** 2, 0.1, 1e4))

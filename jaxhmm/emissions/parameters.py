@@ -1,16 +1,20 @@
-"""Constrained parameters that may sit on their boundary, as estimates from sparse data do."""
+"""The parameters of emissions. Rates and chances may sit on their boundary, as estimates do."""
 
-from typing import Any, Self
+import math
+from typing import Self
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array, require
-from jaxhmm.core.parameters import AbstractParameter, Probabilities
-from jaxhmm.runtime.arrays import float_dtype, namespace, to_device
-from jaxhmm.runtime.precision import condition_number, exact_namespace, stored
+from jaxhmm.core.parameters import AbstractParameter, Positive, Probabilities
+from jaxhmm.core.types import Numbers
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace, to_device
+from jaxhmm.runtime.precision import condition_number, exact_namespace, host_exp, stored
 
 # Stands for infinity, which weight decay would turn into NaN.
 FAR = 1e4
@@ -26,7 +30,7 @@ class NonNegative(AbstractParameter):
 
     raw: Float[Array, "*shape"]
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Numbers, name: str) -> None:
         value = finite_array(value, name)
         require(value >= 0, value, name, "it cannot be negative")
         xp = namespace(value)
@@ -46,7 +50,7 @@ class NonNegative(AbstractParameter):
     @property
     def condition(self) -> float:
         """That of counts with these means, whose noise is their root."""
-        return (_KNEE * condition_number(np.maximum(np.asarray(self.raw), 0), 1)) ** 0.5
+        return (_KNEE * float(np.asarray(self.raw).max(initial=0))) ** 0.5
 
 
 class Chance(AbstractParameter):
@@ -54,7 +58,7 @@ class Chance(AbstractParameter):
 
     raw: Float[Array, "*shape"]
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Numbers, name: str) -> None:
         value = finite_array(value, name)
         require((value >= 0) & (value <= 1), value, name, "it must be from 0 to 1")
         xp = namespace(value)
@@ -72,6 +76,12 @@ class Chance(AbstractParameter):
     def value(self) -> Float[Array, "*shape"]:
         return jax.nn.sigmoid(self.raw)
 
+    @property
+    def log_outcomes(self) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
+        """The log-probabilities of failure and of success."""
+        logit = self.logit
+        return densities.bernoulli_logit(0, logit), densities.bernoulli_logit(1, logit)
+
     def from_counts(self, successes: Array, failures: Array) -> Self:
         """The share of successes. An entry with no counts is kept."""
         logit = jnp.clip(jnp.log(successes) - jnp.log(failures), -FAR, FAR)
@@ -84,7 +94,7 @@ def off_boundary(model: PyTree, limit: float) -> PyTree:
     Structural zeros stay zero.
     """
 
-    def move(part: Any) -> Any:
+    def clip(part: PyTree) -> PyTree:
         if isinstance(part, Probabilities):
             least = np.max(np.asarray(part.raw), -1, keepdims=True) - limit
         elif isinstance(part, NonNegative | Chance):
@@ -94,7 +104,7 @@ def off_boundary(model: PyTree, limit: float) -> PyTree:
         most = limit if isinstance(part, Chance) else np.inf
         return jax.tree.map(lambda raw: np.clip(np.asarray(raw), least, most), part)
 
-    return jax.tree.map(move, model, is_leaf=lambda part: isinstance(part, AbstractParameter))
+    return jax.tree.map(clip, model, is_leaf=lambda part: isinstance(part, AbstractParameter))
 
 
 def select_rows(laws: Probabilities, rows: np.ndarray) -> Probabilities:
@@ -103,3 +113,33 @@ def select_rows(laws: Probabilities, rows: np.ndarray) -> Probabilities:
     return jax.tree.map(
         lambda _: raw, Probabilities(support / support.sum(1, keepdims=True), "laws")
     )
+
+
+def per_state(value: Numbers, name: str, shape: tuple[int, ...] | None = None) -> AnyArray:
+    """A parameter of shape (K,) or (K, D). One number may stand for a whole known `shape`."""
+    value = finite_array(value, name)
+    if shape is None and (value.ndim not in (1, 2) or value.size == 0):
+        raise ValueError(f"{name} must have shape (K,) or (K, D), but has shape {value.shape}.")
+    if shape is not None and value.shape not in ((), shape):
+        raise ValueError(f"{name} must have shape {shape}, but has shape {value.shape}.")
+    return value if shape is None else namespace(value).broadcast_to(value, shape)
+
+
+def pooled(y: np.ndarray, num_states: int) -> tuple[np.ndarray, np.ndarray]:
+    """A rough mean and a positive spread of each column, repeated for each state."""
+    sample = np.ma.masked_invalid(y[:: len(y) // 20_000 + 1].astype(np.float64))
+    mean, spread = np.ma.filled(sample.mean(0), 0), np.ma.filled(sample.std(0), 0)
+    shape = (num_states, *y.shape[1:])
+    return np.broadcast_to(mean, shape), np.broadcast_to(np.where(spread > 0, spread, 1), shape)
+
+
+def location_condition(location: AnyArray, scale: Positive) -> float:
+    """The condition number of a location: its size in units of the `scale`."""
+    return condition_number(location, host_exp(scale.raw))
+
+
+def largest(parameter: Positive) -> float:
+    """The largest entry, for a condition number: 0 if it is traced, and never an overflow."""
+    if isinstance(parameter.raw, jax.core.Tracer):
+        return 0.0
+    return math.exp(min(float(np.asarray(parameter.raw).max()), 700))

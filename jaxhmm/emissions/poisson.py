@@ -1,28 +1,43 @@
 """Poisson counts."""
 
-from typing import Any, ClassVar, Self
+import math
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
-from scipy import special
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.records import replace
 from jaxhmm.core.tails import gamma_cdf
-from jaxhmm.emissions.base import Block, Frozen, Imaginary, Inputs, PerColumn, Rows, Weights
+from jaxhmm.core.types import Numbers
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    HostRows,
+    Imaginary,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Sums,
+    Units,
+    Weights,
+)
 from jaxhmm.emissions.entrywise import (
+    SMALL_BLOCK,
     AbstractEntrywise,
+    Entries,
+    count_cdf,
     multiply,
     over_time,
-    per_state,
-    pooled,
     ratio,
 )
-from jaxhmm.emissions.parameters import NonNegative
+from jaxhmm.emissions.parameters import NonNegative, per_state, pooled
 from jaxhmm.runtime.programs import compiled
 
 COUNT = "a whole number of at least 0"
@@ -39,7 +54,7 @@ class AbstractCounts(AbstractEntrywise):
     def support(self) -> str:
         return COUNT
 
-    def supports(self, y: Any) -> Bool[Array, "..."]:
+    def supports(self, y: Entries) -> Bool[Entries, "..."]:
         return densities.is_count(y)
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
@@ -63,7 +78,7 @@ class Poisson(AbstractCounts):
 
     _rate: NonNegative
 
-    def __init__(self, rate: Any) -> None:
+    def __init__(self, rate: Numbers) -> None:
         self._rate = NonNegative(per_state(rate, "rate"), "rate")
 
     @property
@@ -74,11 +89,13 @@ class Poisson(AbstractCounts):
         return densities.poisson(y, self.rate)
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
+        if self.num_states * y.size <= SMALL_BLOCK:
+            return super().log_density(y)
         # While the counts are small nothing cancels, and the textbook formula is one product.
         largest = 64 if y.dtype == jnp.float32 else 4096
         seen = ~jnp.isnan(y)
         counts = jnp.where(seen, y, 0)
-        table = jnp.asarray(special.gammaln(np.arange(largest + 1) + 1), y.dtype)
+        table = jnp.asarray(np.array([math.lgamma(n + 1) for n in range(largest + 1)], y.dtype))
         factorials = table.at[counts.astype(jnp.int32)].get(mode="clip")
         factorials = jnp.where(self.supports(counts) & (counts <= largest), factorials, jnp.nan)
         factorials = multiply(jnp.ones((1, 1, len(y))), factorials[None])[0]
@@ -89,37 +106,37 @@ class Poisson(AbstractCounts):
             rest = multiply(rate, seen[None].astype(y.dtype))[:, 0] + factorials
             return jnp.where(first < _LOG_ZERO / 2, -jnp.inf, first) - rest
 
-        careful = jax.checkpoint(lambda: AbstractCounts.log_density(self, y))  # pyright: ignore
-        return jax.lax.cond(jnp.isnan(over_time(factorials)[0]), careful, textbook)
+        by_deviance = jax.checkpoint(lambda: AbstractCounts.log_density(self, y))
+        return jax.lax.cond(jnp.isnan(over_time(factorials)[0]), by_deviance, textbook)
 
     @compiled
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         return draw_poisson(key, self.rate[states])
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        return poisson_cdf(y[None], self.columns(self.rate))
+        return poisson_cdf(y, self.columns(self.rate))
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         return self.columns(self.rate), self.columns(self.rate)
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
         seen, y = self.observed(y)
         return self.totals(weights, seen, y - self._origin[None, :, None])
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
         weight, total = statistics
         origin = self._origin.reshape(1, *self.event_shape)
         rate = jnp.maximum(origin + ratio(total, weight, self.rate - origin), 0)
         return replace(self, _rate=NonNegative(rate, "rate"))
 
-    def units(self, spread: Any) -> dict[str, Any]:
+    def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         return {"rate": self._rate.unit(self.rate**0.5)}
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         return self._rate.condition
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         return cls(np.maximum(pooled(y, num_states)[0], 1e-3))
 
     @property
@@ -129,7 +146,6 @@ class Poisson(AbstractCounts):
         return jnp.where(least > 1e3, least, 0)
 
 
-def poisson_cdf(y: Array, rate: Array) -> tuple[Array, Array]:
+def poisson_cdf(y: Block, rate: PerColumn) -> tuple[PerColumn, PerColumn]:
     """P(Y < y) and P(Y ≤ y)."""
-    below = jnp.where(y == 0, 0, gamma_cdf(y, rate, upper=True))
-    return below, gamma_cdf(y + 1, rate, upper=True)
+    return count_cdf(lambda count: gamma_cdf(count, rate, upper=True), y)

@@ -1,20 +1,40 @@
 """Counts whose log rates are linear in inputs."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import numerical
-from jaxhmm.emissions.base import AbstractEmission, Block, Frozen, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import multiply, per_state, pooled, sum_columns, under_ones
+from jaxhmm.emissions.base import (
+    AbstractEmission,
+    Block,
+    Frozen,
+    HostRows,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    Rules,
+    States,
+    Sums,
+    Units,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    multiply,
+    sum_columns,
+    under_ones,
+)
+from jaxhmm.emissions.parameters import per_state, pooled
 from jaxhmm.emissions.poisson import COUNT, poisson_cdf
 from jaxhmm.emissions.regression import largest_effects, read_coefficients, require_inputs
 from jaxhmm.runtime.precision import condition_number, magnitudes, stored
@@ -35,7 +55,7 @@ class PoissonRegression(AbstractEmission):
     intercept: Float[Array, "K *event"]
     coefficients: Float[Array, "K *event F"]
 
-    def __init__(self, intercept: Any, coefficients: Any) -> None:
+    def __init__(self, intercept: Numbers, coefficients: Numbers) -> None:
         intercept = per_state(intercept, "intercept")
         # An intercept that is no plausible log rate cancels against covariates that are far from 0.
         condition = 50 * condition_number(intercept, 1)
@@ -56,25 +76,25 @@ class PoissonRegression(AbstractEmission):
         terms = densities.poisson_log(y, jnp.where(seen, self._log_rates(inputs), 0))
         return sum_columns(jnp.where(seen, terms, 0) + jnp.where(densities.is_count(y), 0, jnp.nan))
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
-        valid: Any = densities.is_count(y.astype(np.float64))
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
+        valid = np.asarray(densities.is_count(y.astype(np.float64)))
         return [(valid, f"it must be {COUNT}; mark a missing entry with NaN")]
 
     @compiled
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         rates = self.moments(None if inputs is None else inputs.T)[0]
         counts = draw_poisson(key, rates[states, :, jnp.arange(len(states))])
         return counts.reshape(len(states), *self.event_shape)
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        return poisson_cdf(y[None], self.moments(inputs)[0])
+        return poisson_cdf(y, self.moments(inputs)[0])
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         rates = jnp.exp(self._log_rates(inputs))
         return rates, rates
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        """The derivatives that `numerical.newton_change` takes, for each state and column."""
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
+        # The derivatives that `numerical.newton_change` takes, for each state and column.
         x, weights = under_ones(require_inputs(inputs, self.coefficients)), weights[:, None]
         counted = ~jnp.isnan(y[None]) & (weights > 0)
         rates = jnp.where(counted, self.moments(inputs)[0], 0)
@@ -85,15 +105,13 @@ class PoissonRegression(AbstractEmission):
             einsum("kdt,ft->kdf", weights * gaps * gaps, x * x),
         )
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
         names = ["intercept"] + ["coefficients"] * self.coefficients.shape[-1]
         free = np.array([name not in frozen for name in names])
         change = jax.vmap(jax.vmap(lambda one: numerical.newton_change(one, free)))(statistics)
         change = change.reshape(*self.intercept.shape, -1)
-        intercept, coefficients = (
-            self.intercept + change[..., 0],
-            self.coefficients + change[..., 1:],
-        )
+        intercept = self.intercept + change[..., 0]
+        coefficients = self.coefficients + change[..., 1:]
         return replace(self, intercept=intercept, coefficients=coefficients)
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
@@ -107,11 +125,11 @@ class PoissonRegression(AbstractEmission):
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.sqrt(y)
 
-    def units(self, spread: Float[np.ndarray, " F"]) -> dict[str, Any]:
+    def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         return {"coefficients": 1 / spread}
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         intercept = np.log(np.maximum(pooled(y, num_states)[0], 1e-3))
         return cls(intercept, np.zeros((*intercept.shape, require_inputs(inputs)[0].size)))
 

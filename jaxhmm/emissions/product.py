@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,16 @@ from jaxhmm.core.names import within
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
+    Family,
     Frozen,
+    HostRows,
     Imaginary,
+    InputRows,
     Inputs,
     PerColumn,
     Rows,
+    Rules,
+    States,
     Weights,
     make_template,
 )
@@ -62,7 +67,7 @@ class Product(AbstractEmission):
         terms = [part.log_density(y[own], inputs) for part, own in self._columns()]
         return sum(terms[1:], terms[0])
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         return [
             (
                 np.pad(valid, ((0, 0), (own.start, y.shape[1] - own.stop)), constant_values=True),
@@ -72,7 +77,7 @@ class Product(AbstractEmission):
             for valid, rule in part.rules(y[:, own])
         ]
 
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         keys = jax.random.split(key, len(self.parts))
         draws = [part.sample(k, states, inputs) for part, k in zip(self.parts, keys, strict=True)]
         return jnp.column_stack(draws).astype(float)
@@ -133,7 +138,13 @@ class Product(AbstractEmission):
         return type(self)(part.reorder(order) for part in self.parts)
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any, *families: Any) -> Self:
+    def template(
+        cls,
+        y: HostRows,
+        num_states: int,
+        inputs: HostRows | None,
+        *families: "Family | tuple[Family, int]",
+    ) -> Self:
         """Each of `families` takes one column, or as many as it is paired with: (Normal, 3)."""
         y, parts, start = y.reshape(len(y), -1), [], 0
         pairs = [family if isinstance(family, tuple) else (family, 1) for family in families]

@@ -1,23 +1,40 @@
 """Normal emissions whose means are linear in inputs, which also gives autoregressive HMMs."""
 
-from typing import Any, Self
+from types import ModuleType
+from typing import Self, TypeVar
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core.basis import Basis
-from jaxhmm.core.checks import finite_array
+from jaxhmm.core.checks import check_whole, finite_array
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Anchor, Covariance
 from jaxhmm.core.records import replace
-from jaxhmm.core.sequences import read_sequences
+from jaxhmm.core.sequences import Sequences, read_sequences
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import multiply, per_state, pooled, ratio
+from jaxhmm.emissions.base import (
+    Block,
+    Floored,
+    Frozen,
+    HostRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Units,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    multiply,
+    ratio,
+)
 from jaxhmm.emissions.multivariate import AbstractGaussian
+from jaxhmm.emissions.parameters import per_state, pooled
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
 from jaxhmm.runtime.precision import (
     cast,
@@ -29,6 +46,8 @@ from jaxhmm.runtime.precision import (
     stored,
 )
 from jaxhmm.runtime.programs import compiled
+
+Given = TypeVar("Given", bound=AnyArray)
 
 
 class Regression(AbstractGaussian):
@@ -50,7 +69,7 @@ class Regression(AbstractGaussian):
     _covariance: Covariance
     _origin: Anchor
 
-    def __init__(self, intercept: Any, coefficients: Any, covariance: Any) -> None:
+    def __init__(self, intercept: Numbers, coefficients: Numbers, covariance: Numbers) -> None:
         intercept = per_state(intercept, "intercept")
         shape, covariance = intercept.shape, finite_array(covariance, "covariance")
         coefficients = read_coefficients(coefficients, shape)
@@ -93,7 +112,7 @@ class Regression(AbstractGaussian):
         return level + multiply(self._slopes, self._centred(inputs))
 
     def simulate(
-        self, key: PRNGKeyArray, states: Int[Array, " T"], start: Float[Array, " F"] | None = None
+        self, key: PRNGKeyArray, states: States, start: Float[Array, " F"] | None = None
     ) -> Float[Array, "T *event"]:
         """An autoregressive series: each step's inputs are the last outputs, as in `lagged`.
 
@@ -109,14 +128,14 @@ class Regression(AbstractGaussian):
         with jax.core.eval_context(), float64():
             return on_host(cast(self)._feed_back(key, states, first))
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Floored:
         centres, centred = self.centres(inputs), self._centred(inputs)
-        return *gaussian.sums(y, centres, self._cholesky, weights, centred), jnp.zeros(len(y))
+        return Floored.of(y, *gaussian.sums(y, centres, self._cholesky, weights, centred))
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Floored, frozen: Frozen = frozenset()) -> Self:
         return self._estimates(statistics, frozen)[0]
 
-    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+    def collapsed(self, statistics: Floored) -> Bool[Array, " K"]:
         return self._estimates(statistics, frozenset())[1]
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
@@ -144,13 +163,14 @@ class Regression(AbstractGaussian):
             return self
         return replace(self, _intercept=self.intercept, _origin=Anchor(0 * self._origin.value))
 
-    def units(self, spread: Float[np.ndarray, " F"]) -> dict[str, Any]:
-        """The natural size of a change in each parameter, given the `spread` of the inputs."""
+    def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         scale = np.asarray(self.scale)
         return {"intercept": scale, "coefficients": scale[..., None] / spread}
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any, tied: bool = False) -> Self:
+    def template(
+        cls, y: HostRows, num_states: int, inputs: HostRows | None, tied: bool = False
+    ) -> Self:
         inputs = require_inputs(inputs)
         mean, scale = pooled(y, num_states)
         covariance = scale**2 if y.ndim == 1 else scale[:, None] ** 2 * np.eye(y.shape[1])
@@ -163,13 +183,15 @@ class Regression(AbstractGaussian):
     def _slopes(self) -> Float[Array, "K D F"]:
         return self.coefficients.reshape(self.num_states, -1, self.coefficients.shape[-1])
 
-    def _mean_at(self, x: Float[AnyArray, " F"], xp: Any) -> Float[Array, "K *event"]:
+    def _mean_at(self, x: Float[AnyArray, " F"], xp: ModuleType) -> Float[Array, "K *event"]:
         distance = xp.asarray(x)[None] - xp.asarray(self._origin.value)
         effects = xp.sum(xp.asarray(self._slopes) * distance[:, None], -1)
         return xp.asarray(self._intercept) + effects.reshape(self._intercept.shape)
 
     @compiled
-    def _feed_back(self, key: PRNGKeyArray, states: Any, first: Any) -> Float[Array, "T *event"]:
+    def _feed_back(
+        self, key: PRNGKeyArray, states: States, first: AnyArray
+    ) -> Float[Array, "T *event"]:
         shocks = self.sample(key, states, jnp.zeros((len(states), len(first))))
 
         def step(past: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -181,16 +203,16 @@ class Regression(AbstractGaussian):
     def _centred(self, inputs: Inputs) -> Float[Array, "K F T"]:
         return require_inputs(inputs, self.coefficients)[None] - self._origin.value[..., None]
 
-    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Self, Array]:
+    def _estimates(self, statistics: Floored, frozen: Frozen) -> tuple[Self, Array]:
         """Regresses the old residuals on the inputs, so that each step refines the last."""
-        weight, first, second, floor = statistics
+        (weight, first, second), floor = statistics
         d = self._slopes.shape[1]
         first = ratio(first, weight[:, None], 0) * ("intercept" not in frozen)
         second = ratio(second, weight[:, None, None], 0)
         outer = first[:, :, None] * first[:, None]
         gram, cross = (second - outer)[:, d:, d:], (second - outer)[:, :d, d:]
         # Directions that rounding could explain are left alone: collinear or constant inputs.
-        unit = ratio(1.0, jnp.sqrt(jnp.diagonal(second[:, d:, d:], axis1=1, axis2=2)), 0)
+        unit = ratio(1.0, jnp.sqrt(gaussian.diagonals(second)[:, d:]), 0)
         values, vectors = jnp.linalg.eigh(gram * unit[:, None] * unit[:, :, None])
         inverse = jnp.where(values > 30 * jnp.finfo(values.dtype).eps, 1 / values, 0)
         vectors, inverse = vectors * unit[:, :, None], inverse * ("coefficients" not in frozen)
@@ -210,7 +232,9 @@ class Regression(AbstractGaussian):
         ), low
 
 
-def read_coefficients(coefficients: Any, shape: tuple[int, ...]) -> Float[AnyArray, "K *event F"]:
+def read_coefficients(
+    coefficients: Numbers, shape: tuple[int, ...]
+) -> Float[AnyArray, "K *event F"]:
     """A regression's coefficients, checked against the `shape` of its intercept."""
     coefficients = finite_array(coefficients, "coefficients")
     if coefficients.shape[:-1] != shape:
@@ -227,7 +251,7 @@ def largest_effects(coefficients: Array, inputs: Rows | None) -> Float[np.ndarra
     return abs(np.asarray(coefficients)) @ sizes
 
 
-def require_inputs(inputs: Any, coefficients: Array | None = None) -> Any:
+def require_inputs(inputs: Given | None, coefficients: Array | None = None) -> Given:
     """`inputs`, which must be given, with a row for each of any `coefficients`."""
     if inputs is None:
         raise ValueError(
@@ -241,7 +265,7 @@ def require_inputs(inputs: Any, coefficients: Array | None = None) -> Any:
     return inputs
 
 
-def lagged(y: Any, order: int = 1) -> tuple[Any, Any]:
+def lagged(y: Series, order: int = 1) -> tuple[AnyArray, AnyArray] | tuple[Sequences, Sequences]:
     """`y` and its past as inputs, for an autoregressive HMM with `Regression` emissions.
 
     Row t of the inputs is y[t - 1], ..., y[t - order] side by side. The likelihood is conditional
@@ -252,8 +276,7 @@ def lagged(y: Any, order: int = 1) -> tuple[Any, Any]:
     >>> y.tolist(), inputs.tolist()
     ([nan, 2.0, 3.0], [[0.0], [1.0], [2.0]])
     """
-    if not isinstance(order, int | np.integer) or order < 1:
-        raise ValueError(f"order is {order!r}, but it must be a whole number of at least 1.")
+    check_whole(order, "order", 1)
     data, many = read_sequences(y)
     xp, lengths = namespace(data), np.asarray(data.lengths)
     values = 1.0 * xp.asarray(data.values).reshape(len(data.values), -1)

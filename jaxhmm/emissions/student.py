@@ -1,20 +1,41 @@
 """Heavy tails, as in the returns of a market."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import replace
 from jaxhmm.core.tails import beta_cdf
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, pooled, ratio
-from jaxhmm.runtime.precision import condition_number, host_exp, stored
+from jaxhmm.emissions.base import (
+    Block,
+    Floored,
+    Frozen,
+    HostRows,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Sums,
+    Units,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    NO_WEIGHT,
+    AbstractEntrywise,
+    in_any_column,
+    newton_factor,
+    ratio,
+)
+from jaxhmm.emissions.parameters import location_condition, per_state, pooled
+from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.runtime.programs import compiled
 
 # As df nears 0 the likelihood of any data is unbounded. At the other end the law is normal.
@@ -38,7 +59,7 @@ class StudentT(AbstractEntrywise):
     _df: Positive
     stand_in: ClassVar[float] = 1.0
 
-    def __init__(self, location: Any, scale: Any, df: Any) -> None:
+    def __init__(self, location: Numbers, scale: Numbers, df: Numbers) -> None:
         location = per_state(location, "location")
         scale = per_state(scale, "scale", location.shape)
         self._scale = Positive(scale, "scale")
@@ -57,7 +78,7 @@ class StudentT(AbstractEntrywise):
         return densities.student_t(y, self.location, self.scale, self.df)
 
     @compiled
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         df = self.df[states]
         return self.location[states] + self.scale[states] * jax.random.t(key, df, df.shape)
 
@@ -76,9 +97,9 @@ class StudentT(AbstractEntrywise):
         variance = jnp.where(self.df > 2, self.scale**2 * self.df / (self.df - 2), jnp.inf)
         return self.columns(self.location), self.columns(variance)
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
-        seen, y = self.observed(y)
-        z, df = self._standardised(y), self.columns(self.df)
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Floored:
+        seen, values = self.observed(y)
+        z, df = self._standardised(values), self.columns(self.df)
         # An entry is normal with a hidden precision, and this is its expectation.
         precision = (df + 1) / (df + z * z)
         before, after = densities.digamma_gap(df / 2), densities.digamma_gap((df + 1) / 2)
@@ -87,40 +108,36 @@ class StudentT(AbstractEntrywise):
         slope = df / 2 * (before[0] - after[0] - misfit)
         bend = (before[1] - after[1]) / 2 + (precision - 1) ** 2 / (df + 1)
         terms = precision, precision * z, precision * z * z, slope, slope + df**2 / 2 * bend
-        return *self.totals(weights, seen, *terms), jnp.zeros(y.shape[1])
+        return Floored.of(y, *self.totals(weights, seen, *terms))
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
+    def m_step(self, statistics: Floored, frozen: Frozen = frozenset()) -> Self:
         location, scale, floor = self._estimates(statistics, frozen)
-        slope, curvature = statistics[4:6]
-        df = self.df * jnp.exp(ratio(slope, jnp.maximum(-curvature, jnp.abs(slope)), 0))
+        df = self.df * newton_factor(*statistics.sums[4:])
         df = jnp.clip(df, jnp.minimum(self.df, _LEAST_DF), jnp.maximum(self.df, _MOST_DF))
         scale = Positive(jnp.maximum(scale, floor), "scale")
         return replace(self, location=location, _scale=scale, _df=Positive(df, "df"))
 
-    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
+    def collapsed(self, statistics: Floored) -> Bool[Array, " K"]:
         _, scale, floor = self._estimates(statistics, frozenset())
-        return jnp.any(self.columns((scale < 2 * floor) & (statistics[0] > NO_WEIGHT)), (1, 2))
-
-    def with_floor(self, statistics: tuple[Array, ...], floor: Array) -> tuple[Array, ...]:
-        return *statistics[:-1], floor
+        return in_any_column((scale < 2 * floor) & (statistics.sums[0] > NO_WEIGHT))
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
-        return condition_number(self.location, host_exp(self._scale.raw))
+        return location_condition(self.location, self._scale)
 
-    def units(self, spread: Any) -> dict[str, Any]:
+    def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         return {"location": self.scale}
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         return cls(*pooled(y, num_states), df=8.0)
 
     def _standardised(self, y: Array) -> PerColumn:
         return (y - self.columns(self.location)) / self.columns(self.scale)
 
-    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
-        precision, first, second = statistics[1:4]
+    def _estimates(self, statistics: Floored, frozen: Frozen) -> Sums:
+        precision, first, second = statistics.sums[1:4]
         shift = ratio(first, precision, 0) * ("location" not in frozen)
         # Dividing by the precisions has the same fixed point as by the weights, and is faster.
         variance = self.scale**2 * gaussian.less(ratio(second, precision, 1), shift**2)
         location = self.location + shift * self.scale
-        return location, jnp.sqrt(variance), gaussian.scale_floor(statistics[-1], location)
+        return location, jnp.sqrt(variance), gaussian.scale_floor(statistics.floor, location)

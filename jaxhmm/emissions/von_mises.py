@@ -1,24 +1,41 @@
 """Angles, such as an animal's turns."""
 
 import math
-from typing import Any, ClassVar, Self
+from types import ModuleType
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import i0e, i1e
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import gaussian
-from jaxhmm.emissions.base import Block, Frozen, Inputs, PerColumn, Rows, Weights
-from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, per_state, ratio
-from jaxhmm.runtime.precision import condition_number, exact_namespace, host_exp, stored
+from jaxhmm.emissions.base import (
+    Block,
+    Frozen,
+    HostRows,
+    InputRows,
+    Inputs,
+    PerColumn,
+    Rows,
+    States,
+    Sums,
+    Weights,
+)
+from jaxhmm.emissions.entrywise import (
+    NO_WEIGHT,
+    AbstractEntrywise,
+    Entries,
+    in_any_column,
+    ratio,
+)
+from jaxhmm.emissions.parameters import largest, per_state
+from jaxhmm.runtime.precision import exact_namespace, stored
 from jaxhmm.runtime.programs import compiled
-
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 
 
 class VonMises(AbstractEntrywise):
@@ -36,7 +53,7 @@ class VonMises(AbstractEntrywise):
     _concentration: Positive
     stand_in: ClassVar[float] = 1.0
 
-    def __init__(self, mean: Any, concentration: Any) -> None:
+    def __init__(self, mean: Numbers, concentration: Numbers) -> None:
         mean, name = per_state(mean, "mean"), "concentration"
         self._concentration = Positive(per_state(concentration, name, mean.shape), name)
         self._mean = stored(mean, self._condition)
@@ -53,7 +70,7 @@ class VonMises(AbstractEntrywise):
     def support(self) -> str:
         return "an angle in radians, from -2π to 2π"
 
-    def supports(self, y: Any) -> Bool[Array, "..."]:
+    def supports(self, y: Entries) -> Bool[Entries, "..."]:
         # Degrees would otherwise pass for radians and give a meaningless fit.
         return abs(y) < 6.3
 
@@ -61,7 +78,7 @@ class VonMises(AbstractEntrywise):
         return densities.von_mises(y, self._mean, self.concentration)
 
     @compiled
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         # Rejection from a wrapped Cauchy law (Best and Fisher, 1979), in half-angle tangents.
         kappa = self.concentration[states]
         spread = 1 / (2 * kappa + jnp.sqrt(1 + 4 * kappa**2))
@@ -80,7 +97,7 @@ class VonMises(AbstractEntrywise):
         return _wrap(self._mean[states] + turn)
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        """The probability of the arc from -π to y."""
+        # The probability of the arc from -π to y, by Gauss-Legendre quadrature.
         mean, kappa = self.columns(self.mean), self.columns(self.concentration)
 
         def from_mean(angle: Array) -> Array:
@@ -91,7 +108,8 @@ class VonMises(AbstractEntrywise):
                 density = jnp.exp(densities.von_mises(half * (1 + rule[0]), 0, kappa))
                 return total + rule[1] * half * density, None
 
-            rule = jnp.asarray(_NODES, half.dtype), jnp.asarray(_WEIGHTS, half.dtype)
+            nodes, weights = np.polynomial.legendre.leggauss(32)
+            rule = jnp.asarray(nodes, half.dtype), jnp.asarray(weights, half.dtype)
             return jax.lax.scan(add, jnp.zeros_like(half), rule)[0] + (angle - turn) / math.tau
 
         below = jnp.clip(from_mean(_wrap(y[None]) - mean) - from_mean(-math.pi - mean), 0, 1)
@@ -102,24 +120,23 @@ class VonMises(AbstractEntrywise):
             "Angles have no ordinary mean or variance; forecast the states, or draw samples."
         )
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> tuple[Array, ...]:
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
         # sin and 1 - cos of the angle from each state's mean, which stay exact when it is small.
         seen, y = self.observed(y)
         cos, sin = jnp.cos(self.columns(self._mean)), jnp.sin(self.columns(self._mean))
         dx, dy = jnp.cos(y) - cos, jnp.sin(y) - sin
         return self.totals(weights, seen, dy * cos - dx * sin, (dx * dx + dy * dy) / 2)
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: Frozen = frozenset()) -> Self:
-        turn, length, slack = self._estimates(statistics, frozen)
-        kappa = _concentration_for(length, slack)
+    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
+        turn, length, variance, _ = self._estimates(statistics, frozen)
+        kappa = _concentration_for(length, variance)
         kappa = jnp.where(statistics[0] > NO_WEIGHT, kappa, self.concentration)
         kappa = Positive(kappa, "concentration")
         return replace(self, _mean=self._mean + turn, _concentration=kappa)
 
-    def collapsed(self, statistics: tuple[Array, ...]) -> Bool[Array, " K"]:
-        slack = self._estimates(statistics, frozenset())[2]
-        low = slack < gaussian.least_relative_variance(slack)
-        return jnp.any(self.columns(low & (statistics[0] > NO_WEIGHT)), (1, 2))
+    def collapsed(self, statistics: Sums) -> Bool[Array, " K"]:
+        low = self._estimates(statistics, frozenset())[3]
+        return in_any_column(low & (statistics[0] > NO_WEIGHT))
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         return self._condition
@@ -131,38 +148,35 @@ class VonMises(AbstractEntrywise):
         return np.reshape(self.mean, (self.num_states, -1))
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any) -> Self:
+    def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
         return cls(np.zeros((num_states, *y.shape[1:])), 1.0)
 
     @property
     def _condition(self) -> float:
-        return math.pi * condition_number(host_exp(self._concentration.raw), 1) ** 0.5
+        return math.pi * largest(self._concentration) ** 0.5
 
-    def _estimates(self, statistics: tuple[Array, ...], frozen: Frozen) -> tuple[Array, ...]:
-        """The turn of the mean, the length of the mean vector, and 1 less that length."""
+    def _estimates(self, statistics: Sums, frozen: Frozen) -> Sums:
+        """The mean's turn, the resultant length, the circular variance, and where it collapsed."""
         weight, across, short = statistics
         across, short = ratio(across, weight, 0) * ("mean" not in frozen), ratio(short, weight, 0)
         length = 1 - short if "mean" in frozen else jnp.hypot(across, 1 - short)
-        slack = short if "mean" in frozen else (short * (2 - short) - across**2) / (1 + length)
-        rounding = 16 * jnp.finfo(slack.dtype).eps * short
-        slack = jnp.maximum(
-            slack, jnp.maximum(rounding, gaussian.least_relative_variance(slack) / 2)
-        )
-        return jnp.arctan2(across, 1 - short), jnp.maximum(length, 1e-8), slack
+        variance = short if "mean" in frozen else (short * (2 - short) - across**2) / (1 + length)
+        turn = jnp.arctan2(across, 1 - short)
+        return turn, jnp.maximum(length, 1e-8), *gaussian.floored_dispersion(variance, short)
 
 
-def _wrap(angle: Array, xp: Any = jnp) -> Array:
+def _wrap(angle: Array, xp: ModuleType = jnp) -> Array:
     return angle - math.tau * xp.round(angle / math.tau)
 
 
-def _concentration_for(length: Array, slack: Array) -> Array:
-    """Solves I₁(κ) / I₀(κ) = length, which is 1 - slack."""
+def _concentration_for(length: Array, variance: Array) -> Array:
+    """Solves I₁(κ) / I₀(κ) = length, which is 1 - variance."""
 
-    def refine(_: Any, kappa: Array) -> Array:
-        mean = i1e(kappa) / i0e(kappa)
+    def refine(_: Array, kappa: Array) -> Array:
+        mean = jax.lax.bessel_i1e(kappa) / jax.lax.bessel_i0e(kappa)
         return kappa - (mean - length) / (1 - mean / kappa - mean**2)
 
-    newton = jax.lax.fori_loop(0, 4, refine, length * (2 - length**2) / (slack * (1 + length)))
+    newton = jax.lax.fori_loop(0, 4, refine, length * (2 - length**2) / (variance * (1 + length)))
     # Near 1, the ratio's rounding spoils Newton's method, and the asymptotic series takes over.
-    series = 0.5 / slack + 0.25 + 0.375 * slack + 0.9375 * slack**2
-    return jnp.where(slack < (1e-2 if slack.dtype == jnp.float32 else 1e-3), series, newton)
+    series = 0.5 / variance + 0.25 + 0.375 * variance + 0.9375 * variance**2
+    return jnp.where(variance < (1e-2 if variance.dtype == jnp.float32 else 1e-3), series, newton)

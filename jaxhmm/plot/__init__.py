@@ -12,7 +12,7 @@ if importlib.util.find_spec("matplotlib") is None:
     )
 
 from jaxhmm.plot.checks import history, residuals, window_error
-from jaxhmm.plot.moves import transitions
+from jaxhmm.plot.graph import transitions
 from jaxhmm.plot.series import path, state_probabilities, states
 
 __all__ = [

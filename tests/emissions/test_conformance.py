@@ -18,7 +18,7 @@ WEIGHTS = np.float32(np.eye(2)[:, STATES])
 RANDOM = np.random.default_rng(0)
 INPUTS = np.float32(RANDOM.normal(1, 1, (STEPS, 2)))
 HOLES = RANDOM.random((STEPS, 2)) < 0.2
-pytestmark = pytest.mark.parametrize("name", FAMILIES)
+every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
 @functools.cache
@@ -31,8 +31,13 @@ def drawn(name):
     return emission, y, np.where(HOLES[:, : y.shape[1]], np.nan, y)
 
 
-@jax.jit
 def evaluate(emission, y, weights):
+    """`everything` in NumPy, whose operations compile nothing."""
+    return jax.device_get(everything(emission, y, weights))
+
+
+@jax.jit
+def everything(emission, y, weights):
     def total(emission):
         terms = emission.log_density(y.T, INPUTS.T)
         return jnp.sum(jnp.where(weights > 0, terms, 0)), terms
@@ -42,6 +47,7 @@ def evaluate(emission, y, weights):
     return value, terms, gradient, emission.m_step(statistics), emission.collapsed(statistics)
 
 
+@every_family
 def test_density_marginalises_missing_entries(name):
     emission, whole, holed = drawn(name)
     for y in (whole, holed):
@@ -49,9 +55,10 @@ def test_density_marginalises_missing_entries(name):
         np.testing.assert_allclose(evaluate(emission, y, WEIGHTS)[1].T[:60], expected, 2e-5, 2e-5)
 
 
+@every_family
 def test_m_steps_climb_to_where_the_gradient_vanishes(name):
     truth, _, y = drawn(name)
-    emission, values = jax.tree.map(lambda x: jnp.asarray(np.asarray(x) + 0.3), truth), []
+    emission, values = jax.tree.map(lambda x: np.asarray(x) + 0.3, truth), []
     for _ in range(60):
         value, _, gradient, emission, collapsed = evaluate(emission, y, WEIGHTS)
         values.append(float(value))
@@ -64,6 +71,7 @@ def test_m_steps_climb_to_where_the_gradient_vanishes(name):
     assert 0 < 2 * (values[-1] - evaluate(truth, y, WEIGHTS)[0]) < stats.chi2.isf(1e-4, size)
 
 
+@every_family
 def test_a_state_of_no_weight_keeps_its_law(name):
     emission, _, y = drawn(name)
     before = evaluate(emission, y, WEIGHTS * np.float32([[1], [0]]))
@@ -73,6 +81,7 @@ def test_a_state_of_no_weight_keeps_its_law(name):
         np.testing.assert_allclose(after[1][1], before[1][1], 1e-4, 1e-4)
 
 
+@every_family
 def test_invalid_entries_give_nan_and_are_named(name):
     emission, y, holed = drawn(name)
     emission.check(Sequences.packed(holed, np.array([STEPS])), "y")
@@ -83,6 +92,7 @@ def test_invalid_entries_give_nan_and_are_named(name):
         emission.check(Sequences.packed(y, np.array([STEPS])), "y")
 
 
+@every_family
 def test_cdf_and_moments_agree_with_the_sampler(name):
     emission, y, _ = drawn(name)
     if name == "own":
@@ -93,15 +103,21 @@ def test_cdf_and_moments_agree_with_the_sampler(name):
     def chosen(arrays):
         return [np.broadcast_to(x, (2, *y.T.shape))[STATES, :, np.arange(STEPS)] for x in arrays]
 
-    below, upto = chosen(jax.jit(type(emission).cdf)(emission, y.T, INPUTS.T))
+    @jax.jit
+    def summaries(emission, y, inputs):
+        return emission.cdf(y, inputs), None if name == "von_mises" else emission.moments(inputs)
+
+    cdf, moments = summaries(emission, y.T, INPUTS.T)
+    below, upto = chosen(cdf)
     uniform = below + np.random.default_rng(1).random(y.shape) * (upto - below)
     assert np.all(stats.kstest(uniform, "uniform").pvalue > 1e-4)
-    if name != "von_mises":
-        mean, variance = chosen(jax.jit(type(emission).moments)(emission, INPUTS.T))
+    if moments is not None:
+        mean, variance = chosen(moments)
         z = (y - mean) / np.sqrt(variance)
         assert np.all(abs(z.mean(0)) < 0.05) and np.all(abs(z.std(0) - 1) < 0.07)
 
 
+@every_family
 def test_rebuilding_and_reordering(name):
     emission, _, y = drawn(name)
     rebuilt = type(emission)(**arguments(emission)).reorder(np.array([1, 0]))
@@ -110,3 +126,19 @@ def test_rebuilding_and_reordering(name):
         reference(rebuilt, np.float64(y[:9]), INPUTS[:9]), expected, 1e-5, 1e-5
     )
     assert repr(emission).startswith(type(emission).__name__ + "\n  ")
+
+
+@pytest.mark.parametrize("name", ["alphabet", "normal", "multivariate", "poisson"])
+def test_a_small_block_agrees_with_a_large_one(name):
+    @jax.jit
+    def small(emission, y, weights):
+        return emission.log_density(y.T), emission.m_step(emission.statistics(y.T, weights))
+
+    emission, whole, holed = drawn(name)
+    for y in (whole, holed):
+        _, terms, _, stepped, _ = evaluate(emission, y, WEIGHTS * (np.arange(STEPS) < 200))
+        found = small(emission, y[:200], WEIGHTS[:, :200])
+        for ours, theirs in zip(
+            *map(jax.tree.leaves, (found, (terms[:, :200], stepped))), strict=True
+        ):
+            np.testing.assert_allclose(ours, theirs, 2e-5, 2e-5)

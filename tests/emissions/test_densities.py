@@ -60,16 +60,23 @@ def test_derivatives_match_differences(density, float64):
     def total(x):
         return density(Y[:6, 0], x).sum()
 
-    both = jax.jit(lambda x: (*jax.value_and_grad(total)(x), jax.hessian(total)(x)))
-    (low, _, _), (middle, slope, curvature), (high, _, _) = (
-        both(2.0 + h) for h in (-1e-4, 0, 1e-4)
-    )
+    @jax.jit
+    def derivatives(x):
+        (value, slope), (_, curvature) = jax.jvp(jax.value_and_grad(total), (x,), (1.0,))
+        return value, slope, curvature
+
+    low, high = (derivatives(2.0 + h)[0] for h in (-1e-4, 1e-4))
+    middle, slope, curvature = derivatives(2.0)
     assert float(slope) == pytest.approx(float(high - low) / 2e-4, rel=1e-6)
     assert float(curvature) == pytest.approx(float(high - 2 * middle + low) / 1e-8, rel=1e-4)
 
 
 def test_a_rate_of_zero_allows_only_zero():
     assert jax.jit(densities.poisson)(Y[:2, 0], 0.0).tolist() == [0, -np.inf]
+
+
+def test_a_rate_of_zero_has_a_slope():
+    assert jax.jit(jax.grad(densities.poisson, 1))(0.0, 0.0) == -1
 
 
 def test_digamma_gap(precision):
