@@ -39,26 +39,38 @@ def signature(function):
 
 
 def markdown(docstring):
-    """Examples become code, and the entries under `Args:` and its like become lists."""
+    """Examples become code, the entries under `Args:` and its like a list, and `Returns:` prose."""
     paragraphs = []
-    for text in docstring.split("\n\n"):
+    for text in re.split(r"\n\n|\n(?=\w+:\n)", docstring):
+        heading, _, body = text.partition("\n")
         if text.startswith(">>>"):
             paragraphs.append(f"```pycon\n{text}\n```")
-            continue
-        text = re.sub(r"\n {8,}", " ", text)
-        text = re.sub(r"^ {4}([\w, ]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-        paragraphs.append(re.sub(r":\n- ", ":\n\n- ", text))
+        elif heading == "Returns:":
+            paragraphs.append(" ".join(text.split()))
+        elif re.fullmatch(r"\w+:", heading):
+            entries = re.sub(r"\n {8,}", " ", body)
+            paragraphs += [heading, re.sub(r"(?m)^ {4}([\w*, ]+): ", r"- `\1`: ", entries)]
+        else:
+            paragraphs.append(text)
     return "\n\n".join(paragraphs)
 
 
 def returned(value):
     """The library's classes that a function, or a class's methods, return."""
-    members = vars(value).items() if inspect.isclass(value) else [("", value)]
-    for function in (function for name, function in members if not name.startswith("_")):
+    named = vars(value).items() if inspect.isclass(value) else [("", value)]
+    for function in (function for name, function in named if not name.startswith("_")):
         result = getattr(function, "__annotations__", {}).get("return")
         ours = inspect.isclass(result) and result.__module__.startswith("jaxhmm.")
         if ours and result.__name__ not in NOT_RESULTS:
             yield result
+
+
+def members(value):
+    """The name and function of each method or property that a class documents, and which it is."""
+    for name, member in vars(value).items() if inspect.isclass(value) else []:
+        function = getattr(member, "fget", getattr(member, "__func__", member))
+        if not name.startswith("_") and callable(function) and function.__doc__:
+            yield name, function, isinstance(member, property)
 
 
 def entry(name, value, is_result=False):
@@ -67,20 +79,26 @@ def entry(name, value, is_result=False):
     if not (is_result or inspect.isabstract(value)):
         yield f"```py\n{name}{signature(value.__init__ if is_class else value)}\n```"
     yield markdown(inspect.getdoc(value) or "")
-    for member, method in vars(value).items() if is_class else []:
-        function = getattr(method, "fget", getattr(method, "__func__", method))
-        if not member.startswith("_") and callable(function) and function.__doc__:
-            call = "" if isinstance(method, property) else signature(function)
-            yield from (f"#### `{name}.{member}{call}`", markdown(inspect.getdoc(function)))
+    for member, function, is_property in members(value):
+        call = "" if is_property else signature(function)
+        yield from (f"#### `{name}.{member}{call}`", markdown(inspect.getdoc(function)))
+
+
+def namespaces():
+    """The package and its public submodules, by name."""
+    modules = {name: value for name, value in public(jaxhmm).items() if inspect.ismodule(value)}
+    return {"jaxhmm": jaxhmm, **modules, "plot": plot}
+
+
+def result_types():
+    """The classes that users receive and never build, with their names."""
+    functions = filter(callable, public(jaxhmm).values())
+    return {cls: cls.__name__ for value in functions for cls in returned(value)}
 
 
 def build():
-    top = public(jaxhmm)
-    modules = {name: value for name, value in top.items() if inspect.ismodule(value)}
-    parts, results = [PREAMBLE.strip()], {}
-    for value in filter(callable, top.values()):
-        results |= {cls: cls.__name__ for cls in returned(value)}
-    for title, module in {"jaxhmm": jaxhmm, **modules, "plot": plot}.items():
+    parts, results = [PREAMBLE.strip()], result_types()
+    for title, module in namespaces().items():
         prefix = "" if module is jaxhmm else f"{title}."
         parts += [f"## {title}", inspect.getdoc(module)]
         for name, value in public(module).items():

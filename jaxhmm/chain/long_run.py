@@ -4,6 +4,7 @@ An LU factorisation of I - P takes the very steps of `elimination.py`, except th
 pivot by subtracting. Where every pivot equals the sum that GTH would take, the two agree.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -84,9 +85,7 @@ def _solve(
     """
     if is_traced(transition, stops):
         return None
-    # SciPy's wrappers take longer than a small chain does, and warn of a zero pivot.
-    from scipy.linalg import blas, lapack
-
+    getrf, getrs, trmv = _routines()
     size = len(transition)
     # LAPACK would exchange rows where a lone exit rounds above its pivot. Falling scales stop it.
     scales = 1 - np.arange(size + 1) / (2 * size)
@@ -100,15 +99,23 @@ def _solve(
     diagonal[:] = np.einsum("ij,j->i", balance, -1 / scales) * scales
     diagonal[-1] = 1
     # The transpose lies in Fortran's order, and its columns hold the transitions out of each state.
-    factors, order, singular = lapack.dgetrf(balance.T, overwrite_a=True)
+    factors, order, singular = getrf(balance.T, overwrite_a=True)
     # A column of L holds the law of the next state, which sums to one if its pivot is right.
-    defects = blas.dtrmv(factors, 1 / scales, lower=True, trans=True, diag=True)[:-1]
+    defects = trmv(factors, 1 / scales, lower=True, trans=True, diag=True)[:-1]
     allowed = max(size * 1e-14, 1e-9 * (float_dtype() == np.float32))
     if singular or (order != np.arange(size + 1)).any() or not abs(defects).sum() <= allowed:
         return None
     right, scales = np.zeros((size + 1, sources.shape[1])), scales[:-1, None]
     right[:-1] = sources * scales if forwards else sources
-    solution = lapack.dgetrs(factors, order, right, trans=not forwards)[0][:-1]
+    solution = getrs(factors, order, right, trans=not forwards)[0][:-1]
     if not solution.max() < 1e300:
         return None
     return solution if forwards else solution * scales
+
+
+@functools.cache
+def _routines() -> tuple[Callable, ...]:
+    """Called directly: SciPy's wrappers are slower than a small chain, and warn of a zero pivot."""
+    from scipy.linalg import get_blas_funcs, get_lapack_funcs
+
+    return *get_lapack_funcs(("getrf", "getrs")), *get_blas_funcs(("trmv",))

@@ -30,9 +30,12 @@ class MarkovChain(AbstractModel):
         initial: shape (K,), summing to one.
         transition: shape (K, K), each row summing to one. Zeros stay zero under any optimiser.
 
+    Raises:
+        ValueError: if a law has a negative entry or does not sum to 1, or the shapes do not match.
+
     >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
-    >>> print(chain.stationary_distribution().round(4), chain.hitting_times(1).round(2))
-    [0.75 0.25] [10.  0.]
+    >>> chain.is_irreducible(), chain.period(), float(chain.mixing_time())
+    (True, 1, 3.0)
     """
 
     _initial: Probabilities
@@ -61,60 +64,187 @@ class MarkovChain(AbstractModel):
 
     @entry_point
     def log_likelihood(self, states: Series) -> Float[Array, "*B"]:
-        """log P(states) for each sequence, in O(T). Missing steps are summed over, in O(T K²)."""
+        """log P(x) = log initial[x_0] + Σ log transition[x_(t-1), x_t], in O(T).
+
+        Args:
+            states: one sequence of codes from 0, or many. Missing steps are summed over, in O(TK²).
+
+        Returns:
+            A scalar, or shape (B,) for B sequences. It is -inf for an impossible sequence.
+
+        Raises:
+            ValueError: if an entry is neither a state nor missing, or a step holds several.
+
+        >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+        >>> print(np.asarray(chain.log_likelihood([0, 0, 1])).round(4))
+        -2.4079
+        """
         data, many = read_states(states, self.num_states, "states")
         values = log_likelihoods(_logs(self._initial), _logs(self._transition), data)
         return _result(values if many else values.reshape(()))
 
     @entry_point
     def standard_errors(self, states: Series) -> StandardErrors:
-        """The errors of `.initial` and `.transition`, for a chain that was fitted to `states`.
+        """The standard errors of a chain that was fitted to `states`.
 
-        Without gaps they are √(p(1 - p)/n), where n counts the moves out of the row's state.
-        An estimate of 0 or 1 lies on the boundary, where that formula fails, and gets NaN.
+        Without gaps they are √(p(1 - p)/n), where n counts the transitions out of the row's state.
+        With gaps they come from the observed information.
+
+        Args:
+            states: the data of the fit.
+
+        Returns:
+            `.initial`, of shape (K,), and `.transition`, of shape (K, K). An estimate of 0 or 1
+            lies on the boundary, where the formula fails, and gets NaN.
+
+        Raises:
+            ValueError: if an entry is neither a state nor missing, or there are gaps and more than
+                2,500 estimates.
+
+        >>> states = [0, 0, 1, 0, 0, 1]
+        >>> print(fit_chain(states).standard_errors(states).transition)
+        [[0.25 0.25]
+         [ nan  nan]]
         """
         data, _ = read_states(states, self.num_states, "states")
         return standard_errors(np.vstack([self._transition.exact, self._initial.exact]), data)
 
     @entry_point
     def sample(self, key: PRNGKeyArray, num_steps: int) -> Int[Array, " T"]:
-        """Draws a path, at O(log K) a step."""
+        """Draws a path, at O(log K) a step.
+
+        Args:
+            key: a JAX random key.
+            num_steps: T.
+
+        Returns:
+            The states, of shape (T,).
+
+        Raises:
+            ValueError: if `num_steps` is not 0, 1, 2, ...
+
+        >>> import jax
+        >>> MarkovChain([1, 0], [[0, 1], [1, 0]]).sample(jax.random.key(0), 5).tolist()
+        [0, 1, 0, 1, 0]
+        """
         return sample_states(key, self.initial, self.transition, num_steps)
 
     @entry_point
     def distribution(self, n: int) -> Float[Array, " K"]:
-        """The law of the state after n moves, in O(K³ log n)."""
+        """The law of the state after n transitions, initial · Pⁿ, in O(K³ log n).
+
+        Args:
+            n: the number of transitions. It may be traced.
+
+        Returns:
+            Shape (K,).
+
+        Raises:
+            ValueError: if `n` is not 0, 1, 2, ...
+
+        >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+        >>> print(np.asarray(chain.distribution(2)).round(4))
+        [0.84 0.16]
+        """
         transition, initial = _laws(self._transition), _laws(self._initial)[None]
         xp = namespace(transition, initial, n)
         return _result(mixing.advance(xp, transition, initial, _count(n))[0])
 
     @entry_point
     def n_step_transition(self, n: int) -> Float[Array, "K K"]:
-        """Pⁿ, in O(K³ log n)."""
+        """The matrix Pⁿ, in O(K³ log n).
+
+        Args:
+            n: the number of transitions. It may be traced.
+
+        Returns:
+            Shape (K, K).
+
+        Raises:
+            ValueError: if `n` is not 0, 1, 2, ...
+
+        >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+        >>> print(np.asarray(chain.n_step_transition(2)).round(4))
+        [[0.84 0.16]
+         [0.48 0.52]]
+        """
         transition = _laws(self._transition)
         return _result(mixing.advance(namespace(transition, n), transition, None, _count(n)))
 
     def communicating_classes(self) -> list[list[int]]:
-        """The largest sets of states that all reach one another."""
+        """The largest sets of states that all reach one another.
+
+        Returns:
+            The states of each class, in the order of their lowest states.
+
+        Raises:
+            ValueError: if the transition matrix is traced.
+
+        >>> ruin = MarkovChain([0, 1, 0], [[1, 0, 0], [0.3, 0.5, 0.2], [0, 0, 1]])
+        >>> ruin.communicating_classes()
+        [[0], [1], [2]]
+        """
         return _listed(structure.communicating_classes(_edges(self._transition)))
 
     def recurrent_classes(self) -> list[list[int]]:
-        """The communicating classes that are never left. All other states are transient."""
+        """The communicating classes that are never left. All other states are transient.
+
+        Returns:
+            The states of each class, in the order of their lowest states.
+
+        Raises:
+            ValueError: if the transition matrix is traced.
+
+        >>> ruin = MarkovChain([0, 1, 0], [[1, 0, 0], [0.3, 0.5, 0.2], [0, 0, 1]])
+        >>> ruin.recurrent_classes()
+        [[0], [2]]
+        """
         return _listed(structure.recurrent_classes(_edges(self._transition)))
 
     def is_irreducible(self) -> bool:
-        """Whether every state reaches every other, in some number of moves."""
+        """Whether every state reaches every other, in some number of steps.
+
+        Returns:
+            `True` if there is one communicating class.
+
+        Raises:
+            ValueError: if the transition matrix is traced.
+
+        >>> MarkovChain([1, 0], [[0, 1], [1, 0]]).is_irreducible()
+        True
+        """
         return len(self.communicating_classes()) == 1
 
     def period(self) -> int:
-        """The least d for which P^(dn) converges: the lcm of the recurrent classes' periods."""
+        """The least d for which P^(dn) converges as n grows.
+
+        Returns:
+            The least common multiple of the recurrent classes' periods.
+
+        Raises:
+            ValueError: if the transition matrix is traced.
+
+        >>> MarkovChain([1, 0], [[0, 1], [1, 0]]).period()
+        2
+        """
         edges = _edges(self._transition)
         classes = structure.recurrent_classes(edges)
         return math.lcm(*(structure.period(edges, members) for members in classes))
 
     @entry_point
     def stationary_distribution(self) -> Float[Array, " K"]:
-        """The law π with πP = π. Having several is an error, or NaN under a transformation."""
+        """The law π with πP = π.
+
+        Returns:
+            Shape (K,). For a traced chain that has several such laws, it is NaN.
+
+        Raises:
+            ValueError: if a known chain has several recurrent classes, and so several such laws.
+
+        >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+        >>> print(np.asarray(chain.stationary_distribution()).round(4))
+        [0.75 0.25]
+        """
         law = long_run.stationary_distribution(_laws(self._transition))
         if not is_traced(law) and np.isnan(law[0]):
             raise ValueError(
@@ -125,21 +255,47 @@ class MarkovChain(AbstractModel):
 
     @entry_point
     def stationary_distributions(self) -> Float[Array, "C K"]:
-        """A stationary law for each of `recurrent_classes()`. Every other is a mixture of these."""
+        """A stationary law for each of `recurrent_classes()`. Every other is a mixture of these.
+
+        Returns:
+            Shape (C, K), for C classes.
+
+        >>> ruin = MarkovChain([0, 1, 0], [[1, 0, 0], [0.3, 0.5, 0.2], [0, 0, 1]])
+        >>> ruin.stationary_distributions().tolist()
+        [[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]
+        """
         return _by_class(self._transition, long_run.class_laws)
 
     @entry_point
     def second_eigenvalue_modulus(self) -> Float[Array, ""]:
-        """The rate at which Pⁿ forgets the start; 1 if it never does."""
+        """|λ₂|, the rate at which Pⁿ forgets the start.
+
+        Returns:
+            A scalar from 0 to 1. It is 1 if the chain never forgets.
+
+        >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+        >>> print(np.asarray(chain.second_eigenvalue_modulus()).round(4))
+        0.6
+        """
         transition = _laws(self._transition)
         return _result(mixing.second_eigenvalue_modulus(namespace(transition), transition))
 
     @entry_point
     def mixing_time(self, distance: float = 0.25) -> Float[Array, ""]:
-        """The least n that brings every row of Pⁿ within `distance` of π, in total variation.
+        """The least n with max_i ½ Σ_j |Pⁿ[i, j] - π[j]| ≤ `distance`, in O(K³ log n).
 
-        It is exact to seven digits, and infinite for a periodic chain or one with several
-        recurrent classes. The cost is O(K³ log n).
+        Args:
+            distance: the distance in total variation.
+
+        Returns:
+            A float scalar, exact to seven digits. It is infinite for a periodic chain, or for one
+            with several recurrent classes.
+
+        Raises:
+            ValueError: if `distance` is not in [1e-5, 0.5).
+
+        >>> print(MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]]).mixing_time(0.01))
+        9.0
         """
         bound = finite_array(distance, "distance")
         require((bound >= 1e-5) & (bound < 0.5), bound, "distance", "it must be in [1e-5, 0.5)")
@@ -151,9 +307,20 @@ class MarkovChain(AbstractModel):
 
     @entry_point
     def hitting_times(self, target: Numbers) -> Float[Array, " K"]:
-        """From each state, the expected moves to `target`, a state or a list of states.
+        """The expected number of steps from each state to `target`.
 
-        It is 0 within the target, and infinite if the target may never be reached.
+        Args:
+            target: a state, or a list of states.
+
+        Returns:
+            Shape (K,). It is 0 within the target, and infinite if that may never be reached.
+
+        Raises:
+            ValueError: if `target` holds anything but states.
+
+        >>> chain = MarkovChain([1, 0], [[0.9, 0.1], [0.3, 0.7]])
+        >>> print(np.asarray(chain.hitting_times(1)).round(4))
+        [10.  0.]
         """
         members = _members(target, self.num_states, "target")
         return _result(long_run.hitting_times(_laws(self._transition), members))
@@ -162,10 +329,20 @@ class MarkovChain(AbstractModel):
     def absorption_probabilities(
         self, targets: "Sequence[Numbers] | None" = None
     ) -> Float[Array, "K C"]:
-        """From each state, the chance of entering each of `targets` before the others.
+        """The chance, from each state, of entering each of `targets` before the others.
 
         Args:
             targets: a list of states, or of lists of states; by default `recurrent_classes()`.
+
+        Returns:
+            Shape (K, C), for C targets.
+
+        Raises:
+            ValueError: if there is no target, one holds anything but states, or two overlap.
+
+        >>> ruin = MarkovChain([0, 1, 0], [[1, 0, 0], [0.3, 0.5, 0.2], [0, 0, 1]])
+        >>> print(np.asarray(ruin.absorption_probabilities())[1].round(4))
+        [0.6 0.4]
         """
         if targets is None:
             return _by_class(self._transition, long_run.absorption)
@@ -185,16 +362,24 @@ class MarkovChain(AbstractModel):
 def fit_chain(
     sequences: Series, num_states: int | None = None, *, pseudo_counts: Numbers = 0.0
 ) -> MarkovChain:
-    """The chain of greatest likelihood: P[i, j] ∝ the moves i → j, pooled over the sequences.
+    """The chain of greatest likelihood: P[i, j] ∝ the count of i → j, pooled over the sequences.
 
     It costs O(T + K²). Missing steps are summed over by EM. A state that is never left gets a
     row that stays put, with a warning.
 
     Args:
-        sequences: one sequence of codes from 0 or a list of them. `Labels` makes codes.
+        sequences: one sequence of codes from 0, or many. `Labels` makes codes.
         num_states: by default, the largest code plus one.
-        pseudo_counts: a number to add to the count of every move and first state, or a (K, K)
-            array to add to the counts of moves.
+        pseudo_counts: a number to add to the count of every transition and first state, or a
+            (K, K) array to add to the counts of transitions.
+
+    Returns:
+        The fitted `MarkovChain`.
+
+    Raises:
+        ValueError: if an entry is neither a state nor missing, no state is observed, `num_states`
+            is not from 1 to 16,384, or `pseudo_counts` is negative or has another shape. Under a
+            transformation, also unless `num_states` is given and the codes are integers.
 
     >>> print(fit_chain([[0, 0, 1, 0], [1, 1, 0]]))
     MarkovChain

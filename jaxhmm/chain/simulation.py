@@ -56,8 +56,8 @@ def sample_states(
 @compiled
 def _simulate(
     key: PRNGKeyArray,
-    initial: Array,
-    transition: Array,
+    initial: AnyArray,
+    transition: AnyArray,
     num_blocks: int,
     block: int,
     parallel: bool,
@@ -89,7 +89,7 @@ def _simulate(
     return jax.lax.scan(run_block, first, jnp.arange(num_blocks))[1].ravel()
 
 
-def _forks(laws: Float[Array, "... K"], depth: int) -> Float[Array, "rows nodes"]:
+def _forks(laws: Float[AnyArray, "... K"], depth: int) -> Float[Array, "rows nodes"]:
     """A heap for each law: the rarer branch's chance, with a minus sign if that is the left."""
     mass = laws.reshape(-1, laws.shape[-1]).astype(float_dtype())
     mass = jnp.pad(mass, ((0, 0), (0, 2**depth - laws.shape[-1])))

@@ -16,7 +16,7 @@ from typer import Argument, Option
 from jaxhmm.cli import config, discrete
 from jaxhmm.cli.demo import run_demo
 from jaxhmm.cli.experiment import run_experiment
-from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.options import ReadOptions
 from jaxhmm.cli.output import FILES, Report, check_folder, write_report
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Markov models in JAX.")
@@ -38,20 +38,20 @@ def _run_on_file(
     seed: Seed = 0,
     float64: Annotated[bool, Option("--float64", help="Compute in double precision.")] = False,
     overwrite: Overwrite = False,
-    **layout: Any,
+    **options: object,
 ) -> None:
     """Runs the experiment that a config with these `sections` and options would give."""
     settings = {"seed": seed, "float64": float64, "data": {"file": str(data)}} | sections
-    settings["data"] |= {name: value for name, value in layout.items() if value is not None}
+    settings["data"] |= {name: value for name, value in options.items() if value is not None}
     settings["sample"] = {"num_steps": draws} if draws else None
     _run(config.check_experiment(settings), Path(), out, overwrite)
 
 
 def _file_command(sections: Callable[..., dict]) -> Callable[..., None]:
-    """A command that takes the options of `sections`, of `_run_on_file` and of `Layout`."""
+    """A command that takes the options of `sections`, of `_run_on_file` and of `ReadOptions`."""
     own = inspect.signature(sections).parameters
     options = [*own.values(), *list(inspect.signature(_run_on_file).parameters.values())[1:-1]]
-    for name, field in Layout.model_fields.items():
+    for name, field in ReadOptions.model_fields.items():
         hint = Annotated[field.annotation, Option(help=field.description)]
         default = None if field.default == [] else field.default
         options.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=hint))
@@ -138,6 +138,6 @@ def _deliver(work: Callable[[], Report], out: Path, overwrite: bool) -> None:
         _complain(f"warning: {caution}", 0)
 
 
-def _complain(message: Any, status: int) -> int:
+def _complain(message: object, status: int) -> int:
     print("jaxhmm:", " ".join(str(message).split()), file=sys.stderr)
     return status

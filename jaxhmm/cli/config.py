@@ -2,12 +2,12 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
-from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.options import ReadOptions
 
 Kind = Literal["hmm", "chain", "ar1", "random-walk"]
 Size = Annotated[int, Field(gt=0, lt=2**31)]
@@ -18,7 +18,7 @@ class _Section(pydantic.BaseModel, extra="forbid", strict=True):
     """A table of a config, in which an unknown key is an error."""
 
 
-class Data(Layout):
+class Data(ReadOptions):
     file: str
 
 
@@ -58,7 +58,7 @@ class Windows(_Section):
 class Map(_Section):
     tol: NonNegativeFloat = 1e-4
     max_steps: Size | None = None
-    solver: dict[str, Any] | None = None
+    solver: dict[str, object] | None = None
     windows: Windows = Windows()
 
 
@@ -66,14 +66,14 @@ class Sample(_Section):
     num_steps: Size = 1000
     burn_in: Count | None = None
     num_chains: Size | None = None
-    sampler: dict[str, Any] | None = None
+    sampler: dict[str, object] | None = None
     windows: Windows = Windows()
 
 
 class Experiment(_Section):
     seed: Count = 0
     float64: bool = False
-    model: dict[str, Any] | None = None
+    model: dict[str, object] | None = None
     data: Data | None = None
     simulate: Simulate | None = None
     fit: Fit | None = None

@@ -35,8 +35,8 @@ def starting_model(table: Table, family: str, random_walk: bool) -> jh.StateSpac
     observation = build(offset=None if random_walk else level, weights=weights)
     if random_walk:
         return jh.StateSpaceModel(dynamics.RandomWalk(0.05 * spread**2), observation)
-    moves = dynamics.LinearGaussian(np.full_like(mean, 0.8), 0.36 * spread**2)
-    return jh.StateSpaceModel(moves, observation)
+    autoregression = dynamics.LinearGaussian(np.full_like(mean, 0.8), 0.36 * spread**2)
+    return jh.StateSpaceModel(autoregression, observation)
 
 
 def decode_path(
@@ -44,11 +44,11 @@ def decode_path(
 ) -> Report:
     """The MAP path, and with `sampling` the posterior's mean and standard deviation."""
     y, inputs = table.y, table.inputs
-    found = jh.map_path(model, y, inputs=inputs, **solving)
-    report, paths = Report(model=model), {"map": found.path}
-    report.lines = [f"MAP path: after {found.steps} steps, {found.reason}."]
-    if np.isfinite(found.error_bound):
-        report.lines[0] += f" Its distance from the exact path is at most {found.error_bound:.2g}."
+    mode = jh.map_path(model, y, inputs=inputs, **solving)
+    report, paths = Report(model=model), {"map": mode.path}
+    report.lines = [f"MAP path: after {mode.steps} steps, {mode.reason}."]
+    if np.isfinite(mode.error_bound):
+        report.lines[0] += f" Its distance from the exact path is at most {mode.error_bound:.2g}."
     report.figure.set_size_inches(9, 5)
     top, bottom = report.figure.subplots(2, sharex=True)
     plot.path(first_sequence(y), label="data", ax=top).set_xlabel("")
@@ -62,7 +62,7 @@ def decode_path(
             report.lines[-1] += f" Median effective sample size {size:.0f}."
         band = first_sequence(samples.mean), first_sequence(samples.std)
         plot.path(*band, label="posterior mean", ax=bottom)
-    plot.path(first_sequence(found.path), label="MAP path", ax=bottom)
+    plot.path(first_sequence(mode.path), label="MAP path", ax=bottom)
     for name, path in paths.items():
         report.columns |= {f"{name}{k}": column for k, column in enumerate(table.per_row(path).T)}
     return report

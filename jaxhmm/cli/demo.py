@@ -21,7 +21,7 @@ def run_demo(seed: int) -> Report:
     report.lines += ["", *lines]
     report.columns |= columns
 
-    shown = {name: column[:_SHOWN] for name, column in report.columns.items()}
+    shown = {name: np.asarray(column[:_SHOWN]) for name, column in report.columns.items()}
     report.figure.set_size_inches(9, 5.5)
     top, bottom = report.figure.subplots(2)
     plot.states(shown["y"], shown["state"], ax=top)
@@ -33,8 +33,8 @@ def run_demo(seed: int) -> Report:
 
 
 def _regimes(data_key: PRNGKeyArray, fit_key: PRNGKeyArray) -> Report:
-    moves = [[0.97, 0.02, 0.01], [0.03, 0.94, 0.03], [0.02, 0.04, 0.94]]
-    truth = jh.HMM([1, 0, 0], moves, emissions.Normal([0.0, 2.5, 5.0], [0.8, 1.0, 1.3]))
+    transition = [[0.97, 0.02, 0.01], [0.03, 0.94, 0.03], [0.02, 0.04, 0.94]]
+    truth = jh.HMM([1, 0, 0], transition, emissions.Normal([0.0, 2.5, 5.0], [0.8, 1.0, 1.3]))
     states, y = map(np.asarray, truth.sample(data_key, _STEPS))
     fit = jh.fit(y, emissions.Normal, num_states=3, key=fit_key)
     decoded = np.asarray(fit.model.viterbi(y).states)
@@ -50,17 +50,17 @@ def _firing_rate(data_key: PRNGKeyArray, sample_key: PRNGKeyArray) -> tuple[list
     model = jh.StateSpaceModel(dynamics.LinearGaussian(0.97, 0.06), observations.Poisson(0.0))
     x, spikes = model.sample(data_key, _STEPS)
     windows, sampler = jh.Windows(length=500), jh.ULA(0.01, leimkuhler_matthews=True)
-    found = jh.map_path(model, spikes, solver=jh.GradientDescent(), windows=windows)
+    result = jh.map_path(model, spikes, solver=jh.GradientDescent(), windows=windows)
     samples = jh.sample_paths(
-        model, spikes, sample_key, 10_000, sampler=sampler, init=found.path, windows=windows
+        model, spikes, sample_key, 10_000, sampler=sampler, init=result.path, windows=windows
     )
-    paths = x, spikes, found.path, samples.mean, samples.std
+    paths = x, spikes, result.path, samples.mean, samples.std
     x, spikes, mode, mean, std = (np.asarray(path)[:, 0] for path in paths)
     covered = np.mean(abs(x - mean) < 1.96 * std)
     lines = [
         f"A hidden log firing rate, from {spikes.sum():,.0f} spikes, in {_STEPS // 500} windows",
-        f"Gradient descent took {found.steps} steps: {found.reason}. "
-        f"The MAP path is proved to be within {found.error_bound:.2g} of the exact one.",
+        f"Gradient descent took {result.steps} steps: {result.reason}. "
+        f"The MAP path is proved to be within {result.error_bound:.2g} of the exact one.",
         f"Its correlation with the true path is {np.corrcoef(mode, x)[0, 1]:.2f}.",
         f"ULA's 95% band covers the true path at {covered:.1%} of the steps.",
     ]

@@ -1,7 +1,6 @@
 """Runs an experiment: finds its model and its data, fits, and decodes."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +16,7 @@ from jaxhmm.runtime.devices import require_memory
 from jaxhmm.storage import load_metadata
 from jaxhmm.storage.descriptions import build, construct
 
+Model = jh.MarkovChain | jh.HMM | jh.StateSpaceModel
 # The results hold the whole transition matrix, as text.
 _MOST_LABELS = 2000
 _METHODS = {
@@ -38,6 +38,7 @@ def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
 
     data_key, fit_key, sample_key = jax.random.split(jax.random.key(experiment.seed), 3)
     if experiment.simulate:
+        assert model is not None
         table = _simulate(model, experiment.simulate, data_key)
     else:
         assert experiment.data is not None
@@ -46,9 +47,10 @@ def run_experiment(experiment: config.Experiment, folder: Path) -> Report:
         raise ValueError("A chain takes no covariates: leave out --input.")
     lines = _introduce(table)
     if fit:
-        model, found = _fit(model, table, fit, fit_key)
-        lines += found
+        model, summary = _fit(model, table, fit, fit_key)
+        lines += summary
 
+    assert model is not None
     if isinstance(model, jh.MarkovChain):
         report = discrete.describe_chain(model, table)
     else:
@@ -78,7 +80,7 @@ def _introduce(table: Table) -> list[str]:
     return lines
 
 
-def _read_model(description: dict | None, folder: Path) -> tuple[Any, config.Saved]:
+def _read_model(description: dict | None, folder: Path) -> tuple[Model | None, config.Saved]:
     """The model, and what was saved with it."""
     match description:
         case None:
@@ -87,7 +89,7 @@ def _read_model(description: dict | None, folder: Path) -> tuple[Any, config.Sav
             model, saved = jh.load(folder / name), load_metadata(folder / name)
         case _:
             model, saved = build(description, "model", {}), {}
-    if not isinstance(model, jh.MarkovChain | jh.HMM | jh.StateSpaceModel):
+    if not isinstance(model, Model):
         raise ValueError("The model must be a MarkovChain, an HMM or a StateSpaceModel.")
     try:
         return model, config.Saved.model_validate(saved)
@@ -115,7 +117,7 @@ def _read_data(
     return table
 
 
-def _simulate(model: Any, size: config.Simulate, key: PRNGKeyArray) -> Table:
+def _simulate(model: Model, size: config.Simulate, key: PRNGKeyArray) -> Table:
     if size.dim and not isinstance(model, jh.StateSpaceModel):
         raise ValueError("simulate.dim is for models with a continuous state.")
     rows = size.steps * size.sequences
@@ -133,7 +135,9 @@ def _simulate(model: Any, size: config.Simulate, key: PRNGKeyArray) -> Table:
     return table
 
 
-def _fit(model: Any, table: Table, fit: config.Fit, key: PRNGKeyArray) -> tuple[Any, list[str]]:
+def _fit(
+    model: Model | None, table: Table, fit: config.Fit, key: PRNGKeyArray
+) -> tuple[Model, list[str]]:
     y, inputs = table.y, table.inputs
     if fit.kind == "hmm":
         return discrete.fit_hmm(table, fit.family, fit.states, fit.stationary, key)

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.runtime.files import atomic_write
 from jaxhmm.storage.archive import write_model
@@ -27,12 +28,12 @@ _ROWS_AT_ONCE = 2**16
 
 @dataclass
 class Report:
-    """What a command found."""
+    """A command's results."""
 
     lines: list[str] = field(default_factory=list)
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, list[str] | np.ndarray] = field(default_factory=dict)
     figure: Figure = field(default_factory=lambda: Figure(layout="constrained"))
-    model: Any = None
+    model: AbstractModel | None = None
     metadata: dict | None = None
 
 
@@ -50,7 +51,7 @@ def check_folder(folder: Path, overwrite: bool) -> None:
 
 def write_report(report: Report, folder: Path, overwrite: bool) -> None:
     """Writes every file in full before any takes its place."""
-    writers: dict[str, Callable[[BinaryIO], Any]] = {
+    writers: dict[str, Callable[[BinaryIO], object]] = {
         "summary.txt": lambda file: file.write("\n".join([*report.lines, ""]).encode()),
         "results.csv": lambda file: _write_csv(file, report.columns),
         "figure.png": lambda file: report.figure.savefig(file, format="png", dpi=120),
@@ -65,7 +66,7 @@ def write_report(report: Report, folder: Path, overwrite: bool) -> None:
             file.flush()
 
 
-def _write_csv(file: BinaryIO, columns: dict[str, Any]) -> None:
+def _write_csv(file: BinaryIO, columns: dict[str, list[str] | np.ndarray]) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
     writer = csv.writer(text)
     writer.writerow(map(_as_text, columns))

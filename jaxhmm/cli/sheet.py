@@ -9,12 +9,16 @@ import itertools
 import operator
 import re
 import unicodedata
+from collections.abc import Container
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.options import ReadOptions
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 NUMBER = re.compile(r"[+−-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _DELIMITERS = (",", ";", "\t", "|")
@@ -29,10 +33,10 @@ class Sheet:
         columns: the cells of every column that has a name or holds something.
     """
 
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.layout = layout
-        with path.open(encoding=layout.encoding, newline="") as file:
-            self._text = file.readlines()[layout.skip_rows :]
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.options = options
+        with path.open(encoding=options.encoding, newline="") as file:
+            self._text = file.readlines()[options.skip_rows :]
         if not all(map(str.isascii, self._text)):
             self._text = [unicodedata.normalize("NFC", line) for line in self._text]
         self.delimiter = self._choose_delimiter()
@@ -50,23 +54,25 @@ class Sheet:
     def refuse(self, index: int | np.integer, problem: str) -> NoReturn:
         raise ValueError(f"line {self.line(index)} {problem}")
 
-    def _reader(self) -> Any:
+    def _reader(self) -> "Reader":
         return csv.reader(self._text, delimiter=self.delimiter, skipinitialspace=True, strict=True)
 
     def _line_of(self, record: int) -> int:
         reader = self._reader()
         next(itertools.islice(reader, record, None))
-        return self.layout.skip_rows + reader.line_num
+        return self.options.skip_rows + reader.line_num
 
     def _choose_delimiter(self) -> str:
-        if self.layout.delimiter is not None:
-            delimiter = {"tab": "\t", "\\t": "\t"}.get(self.layout.delimiter, self.layout.delimiter)
+        if self.options.delimiter is not None:
+            delimiter = {"tab": "\t", "\\t": "\t"}.get(
+                self.options.delimiter, self.options.delimiter
+            )
             if len(delimiter) != 1 or delimiter in '"\r\n':
                 raise ValueError(f"--delimiter is {delimiter!r}; give one character, or 'tab'.")
             return delimiter
         # The one that splits the most lines into the same number of cells.
         scores = {}
-        for delimiter in (each for each in _DELIMITERS if each != self.layout.decimal):
+        for delimiter in (each for each in _DELIMITERS if each != self.options.decimal):
             widths = map(len, csv.reader(self._text[:200], delimiter=delimiter))
             common = collections.Counter(width for width in widths if width > 1).most_common(1)
             scores[delimiter] = common[0][1] if common else 0
@@ -76,12 +82,12 @@ class Sheet:
         return best[0]
 
     def _read_rows(self) -> None:
-        reader, layout = self._reader(), self.layout
+        reader, options = self._reader(), self.options
         try:
             # As tuples, which the garbage collector stops visiting.
             self._records = records = list(map(tuple, reader))
         except csv.Error as error:
-            line = layout.skip_rows + reader.line_num
+            line = options.skip_rows + reader.line_num
             raise ValueError(f"line {line} is not CSV ({error}). Check its quotes.") from None
         self._widths = np.fromiter(map(len, records), int)
         self._blank = ~np.fromiter(map(bool, map(str.strip, map("".join, records))), bool)
@@ -90,26 +96,26 @@ class Sheet:
             reader = self._reader()
             self._blank &= [self._text[reader.line_num - 1].strip() != '""' for _ in reader]
         filled = np.flatnonzero(~self._blank)
-        if len(filled) <= layout.header:
+        if len(filled) <= options.header:
             raise ValueError("it holds no rows of data.")
         self._header = filled[0]
-        self._kept = np.arange(self._header + 1 if layout.header else 0, filled[-1] + 1)
+        self._kept = np.arange(self._header + 1 if options.header else 0, filled[-1] + 1)
         self.names = [cell.strip() for cell in records[self._header]]
-        if not layout.header:
+        if not options.header:
             self.names = [str(index + 1) for index in range(len(self.names))]
-        elif not layout.named <= {*self.names}:
-            asked = {name.casefold(): name for name in layout.named - {*self.names}}
+        elif not options.named <= {*self.names}:
+            asked = {name.casefold(): name for name in options.named - {*self.names}}
             self.names = [asked.get(name.casefold()) or name for name in self.names]
 
     def _check_header(self) -> None:
-        if self.layout.header and all(NUMBER.fullmatch(name) for name in self.names if name):
+        if self.options.header and all(NUMBER.fullmatch(name) for name in self.names if name):
             line = self._line_of(self._header)
             raise ValueError(
                 f"line {line} holds numbers and not names. Give --no-header; the columns are then "
                 f"called 1, 2 and so on. If it is a header, add --skip-rows {line} too."
             )
-        absent = self.layout.named - {*self.names}
-        for record in self._kept[:50] if absent and self.layout.header else []:
+        absent = self.options.named - {*self.names}
+        for record in self._kept[:50] if absent and self.options.header else []:
             if absent <= {cell.strip() for cell in self._records[record]}:
                 line = self._line_of(record)
                 raise ValueError(f"the header is on line {line}. Give --skip-rows {line - 1}.")
@@ -126,23 +132,23 @@ class Sheet:
                 self.refuse(index, f"has {cells}. {remedy}")
 
     def _choose_columns(self) -> list[str]:
-        layout, listing = self.layout, ", ".join(map(repr, self.names[:20]))
-        chosen = layout.column or layout.others(self.names)
-        if not layout.column and len(chosen) != 1:
+        options, listing = self.options, ", ".join(map(repr, self.names[:20]))
+        chosen = options.column or options.others(self.names)
+        if not options.column and len(chosen) != 1:
             raise ValueError(f"choose among its columns with --column: {listing}.")
-        for name in [*chosen, *sorted(layout.named)]:
+        for name in [*chosen, *sorted(options.named)]:
             if self.names.count(name) != 1:
                 count = "more than one" if name in self.names else "no"
-                numeric = layout.header and any(map(NUMBER.fullmatch, self.names))
+                numeric = options.header and any(map(NUMBER.fullmatch, self.names))
                 remedy = " If they are data, give --no-header." * numeric
                 remedy += " If that is several names, give --delimiter." * (len(self.names) == 1)
-                if name == layout.sequence:
+                if name == options.sequence:
                     remedy += " For one sequence, give --sequence ''."
                 raise ValueError(f"it has {count} column {name!r}, among {listing}.{remedy}")
         return chosen
 
     def _settle_blank_rows(self) -> None:
-        blank, choice = self._blank[self._kept], self.layout.blank_rows
+        blank, choice = self._blank[self._kept], self.options.blank_rows
         if choice is None and len(list(filter(None, self.names))) == len(self.chosen):
             # With no other column to show that a step is there, an empty row could be either.
             doubtful = blank & ((self._widths[self._kept] > 1) | (len(self.names) == 1))
@@ -170,7 +176,7 @@ class Sheet:
         return columns
 
 
-def unused(name: str, taken: Any, reserved: Any = ()) -> str:
+def unused(name: str, taken: Container[str], reserved: Container[str] = ()) -> str:
     """`name`, or if that is taken, the first of name_2, name_3, ... that is free."""
     others = (f"{name}_{count}" for count in itertools.count(2))
     free = (each for each in others if each not in taken and each not in reserved)

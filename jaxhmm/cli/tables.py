@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.options import ReadOptions
 from jaxhmm.cli.sheet import NUMBER, Sheet
 from jaxhmm.core.labels import Labels
 from jaxhmm.core.sequences import Sequences
@@ -67,18 +67,18 @@ class Table:
         return Sequences.packed(values[self._order], np.bincount(self.groups))
 
 
-def read_table(path: Path, layout: Layout, labels: Labels | bool = False) -> Table:
+def read_table(path: Path, options: ReadOptions, labels: Labels | bool = False) -> Table:
     """Reads a CSV or .npy file. With `labels`, the data are labels: those given, or any."""
     try:
-        for name, uses in collections.Counter([*layout.column, *layout.input]).items():
+        for name, uses in collections.Counter([*options.column, *options.input]).items():
             if uses > 1:
                 raise ValueError(f"column {name!r} is chosen twice.")
         if path.suffix.lower() == ".npy":
-            return _read_array(path, layout, labels)
-        return _read_sheet(Sheet(path, layout), labels)
+            return _read_array(path, options, labels)
+        return _read_sheet(Sheet(path, options), labels)
     except UnicodeError:
         problem = (
-            f"it is not {layout.encoding} text. Give --encoding, such as cp1252 or utf-16. If it "
+            f"it is not {options.encoding} text. Give --encoding, such as cp1252 or utf-16. If it "
             "is a workbook or an archive, save it as plain CSV."
         )
     except (ValueError, LookupError, csv.Error) as error:
@@ -86,7 +86,7 @@ def read_table(path: Path, layout: Layout, labels: Labels | bool = False) -> Tab
     raise ValueError(f"{path}: {problem}")
 
 
-def _read_array(path: Path, layout: Layout, labels: Labels | bool) -> Table:
+def _read_array(path: Path, options: ReadOptions, labels: Labels | bool) -> Table:
     try:
         array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except OSError:
@@ -98,14 +98,14 @@ def _read_array(path: Path, layout: Layout, labels: Labels | bool) -> Table:
             f"it must hold numbers of shape (T,) or (T, D), not {array.dtype} of {array.shape}."
         )
     columns = {str(k): part for k, part in enumerate(array.reshape(len(array), -1).T, 1)}
-    for name in sorted(layout.named - columns.keys()):
+    for name in sorted(options.named - columns.keys()):
         raise ValueError(f"it has no column {name!r}; they are numbered 1 to {len(columns)}.")
-    data = {name: columns[name] for name in layout.column or layout.others(list(columns))}
+    data = {name: columns[name] for name in options.column or options.others(list(columns))}
     if not data:
         raise ValueError("no column is left for the data.")
-    table = Table({}, data, {name: columns[name] for name in layout.input}, layout.sequence)
-    if layout.sequence is not None:
-        table.columns[layout.sequence] = keys = columns[layout.sequence]
+    table = Table({}, data, {name: columns[name] for name in options.input}, options.sequence)
+    if options.sequence is not None:
+        table.columns[options.sequence] = keys = columns[options.sequence]
         if np.isnan(keys).any():
             raise ValueError(f"row {np.isnan(keys).argmax() + 1} names no sequence. Fill it in.")
         table.groups = np.unique(keys, return_inverse=True)[1]
@@ -116,20 +116,20 @@ def _read_array(path: Path, layout: Layout, labels: Labels | bool) -> Table:
 
 
 def _read_sheet(sheet: Sheet, labels: Labels | bool) -> Table:
-    layout = sheet.layout
-    table = Table(dict(sheet.columns), {}, sequence=layout.sequence)
-    if layout.sequence is not None:
-        keys = sheet.columns[layout.sequence]
+    options = sheet.options
+    table = Table(dict(sheet.columns), {}, sequence=options.sequence)
+    if options.sequence is not None:
+        keys = sheet.columns[options.sequence]
         if "" in keys:
-            sheet.refuse(keys.index(""), f"has no {layout.sequence!r}. Fill it in.")
-        table.groups = Labels(keys, sort=False).encode(keys)
+            sheet.refuse(keys.index(""), f"has no {options.sequence!r}. Fill it in.")
+        table.groups = np.asarray(Labels(keys, sort=False).encode(keys))
     if labels:
         text = {name: _read_labels(sheet, name, labels) for name in sheet.chosen}
         table.data, table.labels = _encode(text, labels)
     else:
         table.data = {name: _read_numbers(sheet, name) for name in sheet.chosen}
         table.columns |= table.data
-    for name in layout.input:
+    for name in options.input:
         table.columns[name] = table.covariates[name] = values = _read_numbers(sheet, name)
         for index in np.flatnonzero(np.isnan(values)):
             sheet.refuse(index, f"has no {name!r}, but a covariate cannot be missing. Fill it in.")
@@ -137,11 +137,11 @@ def _read_sheet(sheet: Sheet, labels: Labels | bool) -> Table:
 
 
 def _read_numbers(sheet: Sheet, name: str) -> np.ndarray:
-    cells, layout = sheet.columns[name], sheet.layout
-    mark, other_mark = ",." if layout.decimal == "," else ".,"
-    words = _TRUTH | dict.fromkeys(_MISSING_NUMBERS | set(layout.missing), "nan")
+    cells, options = sheet.columns[name], sheet.options
+    mark, other_mark = ",." if options.decimal == "," else ".,"
+    words = _TRUTH | dict.fromkeys(_MISSING_NUMBERS | set(options.missing), "nan")
     figures = list(itertools.filterfalse(words.__contains__, cells))
-    if sheet.delimiter == ";" and not layout.decimal:
+    if sheet.delimiter == ";" and not options.decimal:
         dotted = [cell for cell in figures if "." in cell]
         if dotted and all(map(_THOUSANDS.fullmatch, dotted)):
             remedy = "Give --decimal . if that is a decimal point, or else remove it."
@@ -149,7 +149,7 @@ def _read_numbers(sheet: Sheet, name: str) -> np.ndarray:
     # Of what holds only these characters, `float` takes just what NUMBER does.
     if not re.search(f"[^\\deE{mark}+−-]", "".join(figures)):
         with contextlib.suppress(ValueError):
-            return _to_floats(list(map(words.get, cells, cells)))  # pyright: ignore
+            return _to_floats(list(map(words.get, cells, cells)))  # pyright: ignore[reportArgumentType]
     cell = next(cell for cell in figures if other_mark in cell or not NUMBER.fullmatch(cell))
     index = cells.index(cell)
     remedy = f"Write it plainly, or give --missing {cell[:40]!r} if it marks a gap."
@@ -167,9 +167,9 @@ def _to_floats(cells: list[str]) -> np.ndarray:
 
 
 def _read_labels(sheet: Sheet, name: str, known: Labels | bool) -> list[str | None]:
-    cells, layout = sheet.columns[name], sheet.layout
-    counts, missing = collections.Counter(cells), {"", *layout.missing}
-    if layout.header and name in counts:
+    cells, options = sheet.columns[name], sheet.options
+    counts, missing = collections.Counter(cells), {"", *options.missing}
+    if options.header and name in counts:
         remedy = "If the file has no header, give --no-header; or else rename the column."
         sheet.refuse(cells.index(name), f"repeats the header {name!r}. {remedy}")
     for cell in (cell for cell in counts if cell not in missing):
@@ -177,10 +177,10 @@ def _read_labels(sheet: Sheet, name: str, known: Labels | bool) -> list[str | No
             if cell not in known.names:
                 remedy = f"If it marks a missing value, give --missing {cell[:40]!r}."
                 sheet.refuse(cells.index(cell), f"has a label that the model lacks. {remedy}")
-        elif cell in _MISSING_NUMBERS and not layout.missing:
+        elif cell in _MISSING_NUMBERS and not options.missing:
             remedy = f"Give --missing {cell!r} if it marks a gap, or --missing '' if a label."
             sheet.refuse(cells.index(cell), f"has {cell!r}. {remedy}")
-    if known is True and layout.header and not layout.column and counts[cells[0]] == 1:
+    if known is True and options.header and not options.column and counts[cells[0]] == 1:
         remedy = f"If so give --skip-rows {sheet.line(0) - 1}, or else --column {name!r}."
         sheet.refuse(0, f"could be the header, since {cells[0]!r} comes only once. {remedy}")
     return [None if cell in missing else cell for cell in cells]

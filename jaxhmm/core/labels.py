@@ -1,11 +1,11 @@
 """Labelled data to integer codes, and back."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 import numpy as np
 
 from jaxhmm.core.sequences import Sequences, read_sequences, require_entries, split_sequences
+from jaxhmm.core.types import Series
 
 
 class Labels:
@@ -20,17 +20,19 @@ class Labels:
         sort: whether to number the labels in sorted order, or else as they first appear. The
             categories of a pandas object always keep their own order.
 
-    >>> days = ["wet", "dry", None, "wet"]
-    >>> labels = Labels(days)
-    >>> labels.names, labels.encode(days).tolist()
-    (('dry', 'wet'), [1.0, 0.0, nan, 1.0])
-    >>> labels.decode([0, 0, 1]).tolist()
-    ['dry', 'dry', 'wet']
+    Attributes:
+        names: the label of each code.
+
+    Raises:
+        ValueError: if `data` does not hold sequences of labels, or they cannot be sorted.
+
+    >>> Labels(["wet", "dry", None, "wet"]).names
+    ('dry', 'wet')
     """
 
     names: tuple[Hashable, ...]
 
-    def __init__(self, data: Any, *, sort: bool = True) -> None:
+    def __init__(self, data: Series, *, sort: bool = True) -> None:
         parts = _parts(data) or [data]
         declared = [name for part in parts for name in _categories(part)]
         seen = dict.fromkeys(name for part in parts for name in _distinct(_entries(part)))
@@ -44,14 +46,41 @@ class Labels:
                 "sort=False."
             ) from None
 
-    def encode(self, data: Any) -> Any:
-        """Codes in the shape of `data`: integers, or floats with NaN if a label is missing."""
+    def encode(self, data: Series) -> np.ndarray | list[np.ndarray]:
+        """Turns labels into codes.
+
+        Args:
+            data: one sequence of labels, or many.
+
+        Returns:
+            An array in the shape of `data`, or a list of them for many sequences. It holds
+            integers, or floats with NaN if a label is missing.
+
+        Raises:
+            ValueError: if a label is not among `names`.
+
+        >>> Labels(["wet", "dry"]).encode(["wet", "dry", None]).tolist()
+        [1.0, 0.0, nan]
+        """
         if parts := _parts(data):
             return [self._encode(part, f"data[{index}]") for index, part in enumerate(parts)]
         return self._encode(data, "data")
 
-    def decode(self, codes: Any) -> Any:
-        """The labels of `codes`, with `None` for NaN. Many sequences come back as a list."""
+    def decode(self, codes: Series) -> np.ndarray | list[np.ndarray]:
+        """Turns codes into labels.
+
+        Args:
+            codes: one sequence of codes, or many.
+
+        Returns:
+            An array of objects, with `None` for NaN, or a list of them for many sequences.
+
+        Raises:
+            ValueError: if an entry is neither a code nor missing.
+
+        >>> Labels(["wet", "dry"]).decode([0, 0, 1]).tolist()
+        ['dry', 'dry', 'wet']
+        """
         batch, many = read_sequences(codes, "codes")
         values = np.asarray(batch.values)
         missing = np.isnan(values)
@@ -68,7 +97,7 @@ class Labels:
     def __repr__(self) -> str:
         return f"Labels({list(self.names)}, sort=False)"
 
-    def _encode(self, sequence: Any, name: str) -> np.ndarray:
+    def _encode(self, sequence: object, name: str) -> np.ndarray:
         entries = _entries(sequence)
         code = {label: index for index, label in enumerate(self.names)}
         flat = entries.ravel().tolist()
@@ -83,21 +112,21 @@ class Labels:
         return np.where(codes < 0, np.nan, codes) if np.any(codes < 0) else codes
 
 
-def _parts(data: Any) -> list:
+def _parts(data: Series) -> list[object]:
     """The sequences of `data`, or none if it is one sequence itself."""
     return list(data) if isinstance(data, Sequences) else split_sequences(data) or []
 
 
-def _categories(sequence: Any) -> Iterable[Hashable]:
+def _categories(sequence: object) -> Iterable[Hashable]:
     """Those that a column declares. A polars `Categorical` lists other columns' values too."""
     kind = getattr(sequence, "dtype", None)
     return () if type(kind).__name__ == "Categorical" else getattr(kind, "categories", ())
 
 
-def _entries(sequence: Any) -> np.ndarray:
+def _entries(sequence: object) -> np.ndarray:
     if isinstance(sequence, str):
         sequence = list(sequence)
-    elif np.ma.isMaskedArray(sequence):
+    elif isinstance(sequence, np.ma.MaskedArray):
         sequence = sequence.tolist()
     entries = np.asarray(sequence, object)
     if entries.ndim == 0:
@@ -105,7 +134,7 @@ def _entries(sequence: Any) -> np.ndarray:
     return entries
 
 
-def _distinct(entries: np.ndarray) -> list[Any]:
+def _distinct(entries: np.ndarray) -> list:
     """The labels in order of appearance. Every kind of NaN fails to equal itself."""
     try:
         labels = dict.fromkeys(entries.ravel().tolist())

@@ -3,10 +3,10 @@
 import dataclasses
 import inspect
 import textwrap
-from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import ArrayLike, PyTree
 
 from jaxhmm.core.parameters import AbstractParameter
 from jaxhmm.runtime.arrays import is_traced
@@ -15,7 +15,7 @@ from jaxhmm.runtime.arrays import is_traced
 _MOST_ROWS, _MOST_COLUMNS = 12, 10
 
 
-def arguments(part: Any) -> dict[str, Any]:
+def arguments(part: PyTree) -> dict[str, PyTree]:
     """The arguments that rebuild `part`, or its fields if it does not keep them."""
     names = list(inspect.signature(type(part).__init__).parameters)[1:]
     fields = [field.name for field in dataclasses.fields(part)]
@@ -25,7 +25,7 @@ def arguments(part: Any) -> dict[str, Any]:
     return {n: v.value if isinstance(v, AbstractParameter) else v for n, v in values.items()}
 
 
-def describe(part: Any, errors: Any = None) -> str:
+def describe(part: PyTree, errors: PyTree = None) -> str:
     """A short table of `part`. Its standard `errors`, if given, are read by the same names."""
     if is_traced(part):
         return eqx.tree_pformat(part)
@@ -36,7 +36,7 @@ def describe(part: Any, errors: Any = None) -> str:
         return eqx.tree_pformat(part)
 
 
-def _entry(name: str | None, value: Any, errors: Any) -> str:
+def _entry(name: str | None, value: PyTree, errors: PyTree) -> str:
     label = "" if name is None else f"{name}: "
     if isinstance(value, eqx.Module):
         given = {n: v for n, v in arguments(value).items() if v is not None and v is not False}
@@ -50,7 +50,7 @@ def _entry(name: str | None, value: Any, errors: Any) -> str:
     return label + str(getattr(value, "__name__", value))
 
 
-def _table(values: np.ndarray, errors: Any) -> str:
+def _table(values: np.ndarray, errors: ArrayLike | None) -> str:
     if values.size == 0:
         return f"empty, of shape {values.shape}"
     shown = np.s_[:_MOST_ROWS, :_MOST_COLUMNS]

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, cast
 
 import equinox as eqx
 import jax
@@ -69,7 +69,19 @@ class AbstractEmission(eqx.Module):
     """The law of one step's observation in each of K states.
 
     A family needs `num_states`, `event_shape` and `log_density`. With those alone it can be
-    decoded, and fitted by gradients or by EM with a numerical M-step.
+    decoded, and fitted by gradients or by EM with a numerical M-step. The other methods are
+    optional. Those that take a block of data, with time last, run under `jit`.
+
+    >>> class Laplace(AbstractEmission):
+    ...     location: jax.Array
+    ...     num_states, event_shape = 2, ()
+    ...
+    ...     def log_density(self, y, inputs=None):
+    ...         terms = -abs(y - self.location[:, None]) - np.log(2)
+    ...         return jnp.where(jnp.isnan(y), 0, terms)
+    >>> print(Laplace(np.array([0.0, 4.0])).log_density(np.array([[1.0, np.nan]])))
+    [[-1.6931472  0.       ]
+     [-3.6931472  0.       ]]
     """
 
     # Equinox would make a pytree of each bound method, which takes longer than a short call's work.
@@ -78,7 +90,7 @@ class AbstractEmission(eqx.Module):
     @property
     @abc.abstractmethod
     def num_states(self) -> int:
-        """K."""
+        """The number of states, K."""
 
     @property
     @abc.abstractmethod
@@ -92,23 +104,65 @@ class AbstractEmission(eqx.Module):
 
     @abc.abstractmethod
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
-        """log p(y_t | state). NaN entries are marginalised; an invalid entry gives NaN.
+        """log p(y_t | state k), with NaN entries marginalised.
 
         Every column is a step of the data, so y holds NaN only if the data does.
+
+        Args:
+            y: a block of data, of shape (D, T).
+            inputs: its covariates, of shape (F, T), or `None`.
+
+        Returns:
+            Shape (K, T). It is NaN at a step that has an invalid entry.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> print(Normal([0.0, 4.0], 1.0).log_density(np.array([[0.0, np.nan]])))
+        [[-0.9189385  0.       ]
+         [-8.918939   0.       ]]
         """
 
     def check(self, data: Sequences, name: str) -> None:
-        """Raises `ValueError` for the first invalid entry of `data.values`, of shape (N, D)."""
+        """Checks known data against `rules`.
+
+        Args:
+            data: sequences whose `values` have shape (N, D).
+            name: what the message calls them.
+
+        Raises:
+            ValueError: for the first entry that breaks a rule and is not NaN.
+        """
         y = np.asarray(data.values)
         for valid, rule in self.rules(y):
             require_entries(valid | np.isnan(y), data, name, rule)
 
     def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
-        """For each demand on the data, the entries that meet it and the demand in words."""
+        """The demands that the family makes of its data.
+
+        Args:
+            y: known data, of shape (N, D).
+
+        Returns:
+            For each demand, which entries meet it, of shape (N, D), and the demand in words.
+
+        >>> from jaxhmm.emissions import Poisson
+        >>> [(valid, rule)] = Poisson([2.0, 10.0]).rules(np.array([[3.0], [0.5]]))
+        >>> valid.tolist()
+        [[True], [False]]
+        >>> rule
+        'it must be a whole number of at least 0; mark a missing entry with NaN'
+        """
         return [(np.isfinite(y), "it must be finite; mark a missing entry with NaN")]
 
     def why_impossible(self, data: Sequences, inputs: Sequences | None = None) -> str:
-        """Names the first step of `data` that no state can emit, or is empty if there is none."""
+        """Explains a log-likelihood of -inf, if one observation is the cause.
+
+        Args:
+            data: known observations.
+            inputs: their covariates, if the family reads any.
+
+        Returns:
+            A sentence that names the first step that no state can emit, or "" if there is none.
+        """
         for start in range(0, len(data.values), _SEARCHED):
             rows = slice(start, start + _SEARCHED)
             y = np.asarray(data.values[rows])
@@ -132,34 +186,111 @@ class AbstractEmission(eqx.Module):
     def sample(
         self, key: PRNGKeyArray, states: States, inputs: InputRows = None
     ) -> Float[Array, "T *event"]:
-        """One observation for each of `states`."""
+        """Draws one observation in each of `states`.
+
+        Args:
+            key: a JAX random key.
+            states: shape (T,).
+            inputs: covariates of shape (T, F), with time first, or `None`.
+
+        Returns:
+            Shape (T, *event_shape).
+
+        Raises:
+            NotImplementedError: unless the family defines it.
+        """
         raise self._lacks("sample", "simulation")
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        """P(Y < y) and P(Y ≤ y), for each state and column."""
+        """The distribution function of each column in each state, for pseudo-residuals.
+
+        Args:
+            y: a block of data, of shape (D, T).
+            inputs: its covariates, of shape (F, T), or `None`.
+
+        Returns:
+            P(Y < y) and P(Y ≤ y), each of shape (K, D, T).
+
+        Raises:
+            NotImplementedError: unless the family defines it.
+        """
         raise self._lacks("cdf", "pseudo-residuals")
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        """Each column's mean and variance in each state. T is 1 if `inputs` play no part."""
+        """The moments of each column in each state, for forecasts.
+
+        Args:
+            inputs: covariates of shape (F, T), or `None`.
+
+        Returns:
+            The means and the variances, each of shape (K, D, T). T is 1 where they are constant.
+
+        Raises:
+            NotImplementedError: unless the family defines it.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> mean, variance = Normal([0.0, 4.0], [1.0, 2.0]).moments()
+        >>> mean.tolist(), variance.tolist()
+        ([[[0.0]], [[4.0]]], [[[1.0]], [[4.0]]])
+        """
         raise self._lacks("moments", "forecasts of observations")
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> PyTree:
-        """What `m_step` needs of a block. The statistics of several blocks add."""
+        """The sufficient statistics of a block, for `m_step`.
+
+        Args:
+            y: a block of data, of shape (D, T).
+            weights: each state's weight at each step, of shape (K, T).
+            inputs: its covariates, of shape (F, T), or `None`.
+
+        Returns:
+            A pytree of arrays that adds over blocks. By default it holds the first two
+            derivatives of Σ weights · log_density.
+
+        Raises:
+            ValueError: by default, if the family has more than 500 parameters.
+        """
         return numerical.derivatives(self, lambda e: e.log_density(y, inputs), weights)
 
     def m_step(self, statistics: PyTree, frozen: Frozen = frozenset()) -> Self:
-        """Parameters that raise Σ weights · log_density, given that those in `frozen` stay.
+        """Raises Σ weights · log_density: by default, with one Newton step.
 
-        The caller puts the frozen parameters back. A state of no weight keeps its parameters.
+        Args:
+            statistics: the sum of `statistics` over the blocks.
+            frozen: the names of parameters that stay. The caller puts their values back.
+
+        Returns:
+            The family with new parameters. A state of no weight keeps its own.
+
+        >>> from jaxhmm.emissions import Bernoulli
+        >>> coin, tosses = Bernoulli([0.5, 0.5]), np.array([[0.0, 1.0]])
+        >>> statistics = coin.statistics(tosses, weights=np.array([[1.0, 1.0], [0.0, 1.0]]))
+        >>> coin.m_step(statistics).probs.tolist()
+        [0.5, 1.0]
         """
         return numerical.newton_step(self, statistics, frozen)
 
     def collapsed(self, statistics: PyTree) -> Bool[Array, " K"]:
-        """The states whose spread `m_step` would hold at a floor."""
+        """Finds the states whose spread `m_step` would hold at a floor.
+
+        Args:
+            statistics: as for `m_step`.
+
+        Returns:
+            Booleans of shape (K,).
+        """
         return jnp.zeros(self.num_states, bool)
 
     def with_floor(self, statistics: PyTree, floor: Float[Array, " D"]) -> PyTree:
-        """`statistics` that also tell `m_step` the least spread to allow in each column."""
+        """Tells `m_step` the least spread to allow.
+
+        Args:
+            statistics: the sum of `statistics` over the blocks.
+            floor: the least standard deviation of each column, of shape (D,).
+
+        Returns:
+            `statistics`, with the floor set in each part that is a `Floored`.
+        """
 
         def is_floored(part: PyTree) -> bool:
             return isinstance(part, Floored)
@@ -171,44 +302,122 @@ class AbstractEmission(eqx.Module):
         )
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
-        """The size of the numbers that `log_density` subtracts, in units of the noise.
+        """The condition number of `log_density`. Above 1,000, a plain call works in float64.
 
-        Above 1,000, a plain call works in float64. By default it is judged from the data.
+        Args:
+            y: known data, of shape (N, D).
+            inputs: its covariates, of shape (N, F), or `None`.
+
+        Returns:
+            The size of the numbers that are subtracted, in units of the noise. By default it is
+            judged from the data.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> Normal([0.0, 101325.0], 1.0).condition(np.zeros((0, 1)), None)
+        101325.0
         """
         read = [y, inputs] if self.reads_inputs and inputs is not None else [y]
         return max(map(data_condition, read))
 
     def rebased(self, basis: Basis) -> Self | None:
-        """The same law as a function of other covariates, or `None` if the family cannot tell."""
+        """Changes the basis of the covariates, so that a fit is well conditioned.
+
+        Args:
+            basis: the new covariates in terms of the old.
+
+        Returns:
+            The same law as a function of the new ones, or `None` if the family cannot tell.
+        """
         return None if self.reads_inputs else self
 
     def whitened(self, basis: Basis) -> Self | None:
-        """The law of the data in another basis, or `None` if that is not in the family."""
+        """Changes the basis of the observations, so that a fit is well conditioned.
+
+        Args:
+            basis: the new columns in terms of the old.
+
+        Returns:
+            The law of the new columns, or `None` if that is not in the family.
+        """
         return None
 
     def pinned(self, frozen: Frozen) -> Self:
-        """The same law, stored so that holding the `frozen` leaves holds those parameters."""
+        """Prepares the family for a fit that holds some parameters.
+
+        Args:
+            frozen: their names.
+
+        Returns:
+            The same law, stored so that holding those leaves holds those parameters.
+        """
         return self
 
     def seeded(self, key: PRNGKeyArray, y: Block, weights: Weights, inputs: Inputs) -> PyTree:
-        """`statistics` for a starting value, with any symmetry inside a state broken."""
+        """The statistics for a starting value, with any symmetry inside a state broken.
+
+        Args:
+            key: a JAX random key.
+            y: a block of data, of shape (D, T).
+            weights: each state's weight at each step, of shape (K, T).
+            inputs: its covariates, of shape (F, T), or `None`.
+
+        Returns:
+            What `m_step` takes: by default, `statistics`.
+        """
         return self.statistics(y, weights, inputs)
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
-        """The data of a prior of strength 1, given a `sample` of the real data of weight 1."""
+        """The pseudo-observations of a prior of strength 1.
+
+        Args:
+            sample: steps of the real data, whose weights sum to 1.
+
+        Returns:
+            The observations and their weights: by default, `sample`.
+        """
         return sample
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
-        """Coordinates in which to cluster the data for starting values."""
+        """The coordinates in which to cluster the data for starting values.
+
+        Args:
+            y: known data, of shape (N, D).
+
+        Returns:
+            Shape (N, E): by default, `y`.
+
+        >>> from jaxhmm.emissions import Poisson
+        >>> Poisson([2.0, 10.0]).embed(np.array([[4.0], [9.0]])).tolist()
+        [[2.0], [3.0]]
+        """
         return y
 
     def sort_keys(self) -> Float[np.ndarray, "K N"]:
-        """Numbers by which to put the states in order: by default, the first parameter."""
+        """The numbers by which a fit puts its states in order.
+
+        Returns:
+            Shape (K, N): by default, the first parameter.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> Normal([4.0, 0.0], 1.0).sort_keys().tolist()
+        [[4.0], [0.0]]
+        """
         by_state = (x for x in jax.tree.leaves(self) if np.shape(x)[:1] == (self.num_states,))
         return np.reshape(next(by_state, np.arange(self.num_states)), (self.num_states, -1))
 
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
-        """The same family, with the old state `order[k]` as state k."""
+        """Renumbers the states.
+
+        Args:
+            order: a permutation, of shape (K,).
+
+        Returns:
+            The same family, with the old state `order[k]` as state k.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> Normal([4.0, 0.0], 1.0).reorder(np.array([1, 0])).mean.tolist()
+        [0.0, 4.0]
+        """
 
         def permute(leaf: AnyArray) -> AnyArray:
             by_state = np.shape(leaf)[:1] == (self.num_states,)
@@ -218,7 +427,23 @@ class AbstractEmission(eqx.Module):
 
     @classmethod
     def template(cls, y: HostRows, num_states: int, inputs: HostRows | None) -> Self:
-        """A member of the family that fits the shape and scale of `y`, which has time first."""
+        """Sizes the family from data, so that `jaxhmm.fit` can take the class.
+
+        Args:
+            y: known data, of shape (N,) or (N, D).
+            num_states: K.
+            inputs: its covariates, of shape (N, F), or `None`.
+
+        Returns:
+            A member of the family with the shape and the scale of `y`.
+
+        Raises:
+            ValueError: unless the family defines it.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> Normal.template(np.array([1.0, 5.0]), 2, None).mean.tolist()
+        [3.0, 3.0]
+        """
         raise ValueError(
             f"{cls.__name__} has no `template` method to size it from the data. "
             f"Pass an instance, {cls.__name__}(...), in place of the class."
@@ -226,7 +451,19 @@ class AbstractEmission(eqx.Module):
 
     @classmethod
     def family(cls, *arguments: object, **options: object) -> Callable[..., Self]:
-        """The family with options, for `jaxhmm.fit`: `Binomial.family(trials=10)`, for one."""
+        """The family with options, for `jaxhmm.fit`.
+
+        Args:
+            *arguments: further arguments of `template`.
+            **options: its keyword arguments, such as `trials` or `tied`.
+
+        Returns:
+            A function of `y`, `num_states` and `inputs` that calls `template`.
+
+        >>> from jaxhmm.emissions import Binomial
+        >>> Binomial.family(trials=10)(np.array([3, 7]), 2, None).trials
+        10
+        """
         return lambda *data: cls.template(*data, *arguments, **options)
 
     def __repr__(self) -> str:
@@ -244,8 +481,8 @@ def scores_on_host(
 ) -> Float[np.ndarray, "K N"]:
     """`log_density` for known data with time first."""
 
-    def block(rows: HostRows) -> AnyArray:
-        return repeat_rows(rows.reshape(len(rows), -1), bucket(len(rows))).T
+    def block(rows: HostRows) -> Block:
+        return cast(Block, repeat_rows(rows.reshape(len(rows), -1), bucket(len(rows))).T)
 
     scores = _log_density(emission, block(y), None if inputs is None else block(inputs))
     return np.asarray(scores)[:, : len(y)]
@@ -272,4 +509,4 @@ def make_template(
             f"family is {family!r}, but it must be one like emissions.Normal, or a list with one "
             "for each column."
         )
-    return build(y, num_states, inputs)
+    return cast(AbstractEmission, build(y, num_states, inputs))

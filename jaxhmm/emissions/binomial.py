@@ -61,14 +61,15 @@ class AbstractTrials(AbstractEntrywise):
         def below(count: Array) -> PerColumn:
             logit = self.columns(self._probs.raw)
             chances = jax.nn.sigmoid(-logit), jax.nn.sigmoid(logit)
-            inside = beta_cdf(self._trials - count + 1, count, *chances)
+            inside = beta_cdf(1 - count + self._trials, count, *chances)
             return jnp.where(count > self._trials, 1, inside)
 
         return count_cdf(below, y)
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         probs = self.columns(self.probs)
-        return self._trials * probs, self._trials * probs * (1 - probs)
+        mean = probs * self._trials
+        return mean, mean * (1 - probs)
 
     def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
         # Failures are counted too, because 1 - p would round a rare failure away.
@@ -98,8 +99,12 @@ class Bernoulli(AbstractTrials):
     Args:
         probs: shape (K,) or (K, D).
 
-    >>> Bernoulli([0.5, 1.0]).probs.tolist()
-    [0.5, 1.0]
+    Raises:
+        ValueError: if an entry is not from 0 to 1, or `probs` has another shape.
+
+    >>> mean, variance = Bernoulli([0.5, 1.0]).moments()
+    >>> print(np.ravel(mean), np.ravel(variance))
+    [0.5 1. ] [0.25 0.  ]
     """
 
     _probs: Chance
@@ -132,8 +137,13 @@ class Binomial(AbstractTrials):
         probs: shape (K,) or (K, D).
         trials: a whole number, or one for each column. It is never fitted.
 
-    >>> Binomial([0.25, 0.5], trials=8).trials
-    8
+    Raises:
+        ValueError: if a probability is not from 0 to 1, `trials` is not 1, 2, 3, ..., or a shape
+            does not fit.
+
+    >>> mean, variance = Binomial([0.5, 1.0], trials=8).moments()
+    >>> print(np.ravel(mean), np.ravel(variance))
+    [4. 8.] [2. 0.]
     """
 
     _probs: Chance

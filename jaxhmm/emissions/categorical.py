@@ -40,8 +40,13 @@ class Categorical(AbstractEmission):
     Args:
         probs: shape (K, V). Its zeros stay zero under any fitting.
 
-    >>> Categorical([[0.5, 0.5], [0.0, 1.0]]).probs.tolist()
-    [[0.5, 0.5], [0.0, 1.0]]
+    Raises:
+        ValueError: if `probs` is not a matrix whose rows are probabilities that sum to 1.
+
+    >>> Categorical([[0.5, 0.5], [0.0, 1.0]])
+    Categorical
+      probs: 0.5  0.5
+             0    1
     """
 
     _probs: Probabilities
@@ -82,7 +87,7 @@ class Categorical(AbstractEmission):
 
     def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         rule = f"it must be a whole number from 0 to {self.num_symbols - 1}, or NaN if missing"
-        return [(self._supports(y.astype(np.float64)), rule)]
+        return [(np.asarray(self._supports(y.astype(np.float64))), rule)]
 
     def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         return jax.lax.map(

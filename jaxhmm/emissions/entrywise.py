@@ -41,16 +41,38 @@ class AbstractEntrywise(AbstractEmission):
     Attributes:
         stand_in: a value in the support, which `log_prob` sees in place of a missing entry. By
             default it sees another entry of the same column.
+
+    >>> class Exponential(AbstractEntrywise):
+    ...     log_rate: jax.Array
+    ...
+    ...     def log_prob(self, y):
+    ...         return self.log_rate - jnp.exp(self.log_rate) * y
+    >>> Exponential(np.zeros(2)).log_density(np.array([[3.0, np.nan]])).tolist()
+    [[-3.0, 0.0], [-3.0, 0.0]]
     """
 
     stand_in: ClassVar[float | None] = None
 
     @abc.abstractmethod
     def log_prob(self, y: Array) -> Array:
-        """The log-density of each entry."""
+        """The log-density of each entry in each state.
+
+        Args:
+            y: shape (1, D, T), with no NaN. The parameters have shape (K, D, 1) here.
+
+        Returns:
+            Shape (K, D, T).
+        """
 
     def supports(self, y: Entries) -> Bool[Entries, "..."]:
-        """Whether each entry is a possible value. It must serve NumPy and JAX arrays."""
+        """Tests entries for being possible values: by default, finite ones.
+
+        Args:
+            y: a NumPy or JAX array, of shape (1, D, T).
+
+        Returns:
+            Booleans of the same shape.
+        """
         return abs(y) < math.inf
 
     @property
@@ -81,13 +103,36 @@ class AbstractEntrywise(AbstractEmission):
         return [(valid, f"it must be {self.support}; mark a missing entry with NaN")]
 
     def columns(self, parameter: Array) -> Float[Array, "K D 1"]:
-        """A parameter, shaped to broadcast against a block."""
+        """Shapes a parameter to broadcast against a block.
+
+        Args:
+            parameter: shape (K,), (K, D) or ().
+
+        Returns:
+            Shape (K, D, 1), or (1, 1, 1) for one number.
+
+        >>> from jaxhmm.emissions import Normal
+        >>> Normal([0.0, 4.0], 1.0).columns(np.ones(2)).shape
+        (2, 1, 1)
+        """
         if np.ndim(parameter) == 0:
             return jnp.reshape(parameter, (1, 1, 1))
         return parameter.reshape(-1, math.prod(self.event_shape), 1)
 
     def observed(self, y: Block) -> tuple[Bool[Array, "1 D T"], Float[Array, "1 D T"]]:
-        """Which entries are seen, and y with `stand_in` in the others, for finite gradients."""
+        """Fills the gaps of a block, so that gradients stay finite.
+
+        Args:
+            y: a block of data, of shape (D, T).
+
+        Returns:
+            Which entries are seen, and y with `stand_in` in the others: each of shape (1, D, T).
+
+        >>> from jaxhmm.emissions import Normal
+        >>> seen, y = Normal([0.0, 4.0], 1.0).observed(np.array([[3.0, np.nan]]))
+        >>> seen.tolist(), y.tolist()
+        ([[[True, False]]], [[[3.0, 1.0]]])
+        """
         y, stand_in = jax.lax.expand_dims(y, [0]), self.stand_in
         seen = y == y
         if stand_in is None:
@@ -95,9 +140,18 @@ class AbstractEntrywise(AbstractEmission):
             stand_in = jax.lax.stop_gradient(jnp.where(jnp.isnan(first), 0.5, first))
         return seen, jnp.where(seen, y, stand_in)
 
-    def totals(self, weights: Weights, seen: Array, *terms: Array) -> Sums:
-        """The seen entries' weight, then their weighted sum of each term: each (K, *event)."""
-        masked = [seen.astype(weights.dtype), *(jnp.where(seen, term, 0) for term in terms)]
+    def totals(self, weights: Weights, seen: Array, *terms: ArrayLike) -> Sums:
+        """Weighted sums over the seen entries, for `statistics`.
+
+        Args:
+            weights: each state's weight at each step, of shape (K, T).
+            seen: as `observed` gives it.
+            *terms: arrays of shape (1, D, T) or (K, D, T).
+
+        Returns:
+            The total weight, and then the sum of each term: each of shape (K, *event_shape).
+        """
+        masked = [seen.astype(float), *(jnp.where(seen, term, 0) for term in terms)]
         if len(weights) * seen.shape[1] * seen.shape[2] > SMALL_BLOCK:
             sums = [weighted_sum(weights, term) for term in masked]
         else:

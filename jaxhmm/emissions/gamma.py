@@ -43,7 +43,9 @@ _TINY, _SAMPLE = 1e-30, 1024
 
 
 class Gamma(AbstractEntrywise):
-    """Gamma amounts of mean μ = mean[k] and variance μ² / shape[k]. The cost is O(KD) a step.
+    """Amounts of density ∝ y^(a - 1) exp(-ay / μ), for μ = mean[k] and a = shape[k].
+
+    The variance is μ² / a. The cost is O(KD) a step.
 
     Args:
         mean: shape (K,) or (K, D), for independent columns.
@@ -51,8 +53,13 @@ class Gamma(AbstractEntrywise):
         zero_probability: likewise: the chance of an exact 0 instead. Without it, 0 is invalid.
             `jaxhmm.fit` includes it if the data holds a 0.
 
-    >>> Gamma([1.0, 4.0], 2.0).zero_probability is None
-    True
+    Raises:
+        ValueError: if `mean` or `shape` is not positive and finite, `zero_probability` is not from
+            0 to 1, or the arrays do not match.
+
+    >>> mean, variance = Gamma([1.0, 4.0], shape=2.0).moments()
+    >>> print(np.ravel(variance).round(3))
+    [0.5 8. ]
     """
 
     _mean: Positive

@@ -1,5 +1,6 @@
 """The arithmetic of normal vectors with missing entries, and the floors on their spread."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -152,7 +153,7 @@ def _mahalanobis(y: Block, mean: PerColumn, cholesky: Matrices) -> Float[Array, 
             for e, earlier in enumerate(white):
                 rest -= factor[:, d, e] * earlier
             white.append(rest * inverse[:, d])
-        return sum((z * z for z in white[1:]), white[0] * white[0])
+        return functools.reduce(jnp.add, [z * z for z in white])
     identity = jnp.broadcast_to(jnp.eye(len(y), dtype=y.dtype), cholesky.shape)
     inverse = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
     if mean.shape[2] > 1:

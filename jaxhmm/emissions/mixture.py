@@ -46,8 +46,13 @@ class Mixture(AbstractEmission):
         weights: shape (K, M).
         components: any emission with KM states: those of state 0, then those of state 1, ...
 
-    >>> Mixture([[0.5, 0.5], [0.9, 0.1]], Normal([-1.0, 1.0, 5.0, 9.0], 1.0)).num_states
-    2
+    Raises:
+        ValueError: if the rows of `weights` are not probabilities that sum to 1, or `components`
+            is not one emission with KM states.
+
+    >>> mean, variance = Mixture([[0.5, 0.5], [0, 1]], Normal([-1, 1, 5, 9], 1.0)).moments()
+    >>> print(np.ravel(mean), np.ravel(variance))
+    [0. 9.] [2. 1.]
     """
 
     _weights: Probabilities

@@ -119,8 +119,16 @@ class MultivariateNormal(AbstractGaussian):
         mean: shape (K, D).
         covariance: shape (K, D, D), or (D, D) for one that the states share.
 
-    >>> MultivariateNormal([[0, 0], [3, 3]], [[1, 0.5], [0.5, 1]]).tied
-    True
+    Raises:
+        ValueError: if an entry is not finite, a covariance is not symmetric and positive definite,
+            or a shape does not fit.
+
+    >>> MultivariateNormal([[0, 0], [3, 3]], [[1, 0.5], [0.5, 1]])
+    MultivariateNormal
+      mean: 0  0
+            3  3
+      covariance: 1    0.5
+                  0.5  1
     """
 
     mean: Float[Array, "K D"]

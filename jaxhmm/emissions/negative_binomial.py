@@ -33,16 +33,21 @@ from jaxhmm.runtime.programs import compiled
 
 
 class NegativeBinomial(AbstractCounts):
-    """Counts of mean μ = mean[k] and variance μ + μ² / shape[k]. The cost is O(KD) a step.
+    """Counts with P(y) ∝ Γ(y + r) / y! · (μ / (μ + r))^y, for μ = mean[k] and r = shape[k].
+
+    The variance is μ + μ² / r. The cost is O(KD) a step.
 
     Args:
         mean: shape (K,) or (K, D), for independent columns.
         shape: like `mean`, or one number. The law tends to Poisson's as it grows.
 
-    >>> NegativeBinomial([2.0, 4.0], 3.0)
-    NegativeBinomial
-      mean: 2  4
-      shape: 3  3
+    Raises:
+        ValueError: if an entry is not finite, `mean` is negative, `shape` is not positive, or the
+            arrays do not match.
+
+    >>> mean, variance = NegativeBinomial([2.0, 4.0], shape=2.0).moments()
+    >>> print(np.ravel(variance).round(3))
+    [ 4. 12.]
     """
 
     _mean: NonNegative

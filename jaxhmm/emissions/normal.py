@@ -46,8 +46,14 @@ class Normal(AbstractEntrywise):
         scale: the standard deviations, shaped like `mean`, or one number for them all.
         tied: whether the states share their scale, which then has shape () or (D,).
 
-    >>> Normal([0.0, 4.0], 1.0).scale.tolist()
-    [1.0, 1.0]
+    Raises:
+        ValueError: if an entry is not finite, a scale is not positive, or a shape does not fit.
+
+    >>> Normal([0.0, 4.0], 1.5, tied=True)
+    Normal
+      mean: 0  4
+      scale: 1.5
+      tied: True
     """
 
     mean: Float[Array, "K *event"]

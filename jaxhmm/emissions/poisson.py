@@ -67,13 +67,18 @@ class AbstractCounts(AbstractEntrywise):
 
 
 class Poisson(AbstractCounts):
-    """y ~ Poisson(rate[k]), independently in each column. The cost is O(KD) a step.
+    """P(y | state k) = λ^y e^-λ / y! for λ = rate[k], in independent columns, at O(KD) a step.
 
     Args:
-        rate: shape (K,) or (K, D).
+        rate: shape (K,) or (K, D). A rate of 0 allows only the count 0.
 
-    >>> Poisson([2.0, 10.0]).num_states
-    2
+    Raises:
+        ValueError: if a rate is negative or not finite, or `rate` has another shape.
+
+    >>> Poisson([[2.0, 0.0], [10.0, 0.5]])
+    Poisson
+      rate: 2   0
+            10  0.5
     """
 
     _rate: NonNegative

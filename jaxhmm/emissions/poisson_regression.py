@@ -48,8 +48,13 @@ class PoissonRegression(AbstractEmission):
         intercept: shape (K,) or (K, D), for independent columns.
         coefficients: shape (K, F) or (K, D, F).
 
-    >>> PoissonRegression([0.0, 2.0], [[0.5], [-0.5]]).num_states
-    2
+    Raises:
+        ValueError: if an entry is not finite, or a shape does not fit.
+
+    >>> counts = PoissonRegression([0.0, np.log(10)], [[np.log(2)], [0.0]])
+    >>> print(np.round(counts.moments(np.array([[0.0, 1.0]]))[0][:, 0], 3))
+    [[ 1.  2.]
+     [10. 10.]]
     """
 
     intercept: Float[Array, "K *event"]

@@ -31,14 +31,22 @@ from jaxhmm.runtime.buckets import stays_on_device
 
 
 class Product(AbstractEmission):
-    """Emissions that are independent given the state, each reading the next of the columns.
+    """p(y | state) = Π_i p(y_i | state), where each part reads the next of the columns.
 
     Args:
         parts: emissions with the same states. It costs what they do together.
 
+    Raises:
+        ValueError: if `parts` is empty, holds anything but emissions, or they differ in K.
+
     >>> from jaxhmm.emissions import Bernoulli, Normal
-    >>> Product([Normal([5.5, 6.4], 0.2), Bernoulli([0.5, 0.9])]).event_shape
-    (2,)
+    >>> Product([Normal([5.5, 6.4], 0.2), Bernoulli([0.5, 0.9])])
+    Product
+      parts[0]: Normal
+        mean: 5.5  6.4
+        scale: 0.2  0.2
+      parts[1]: Bernoulli
+        probs: 0.5  0.9
     """
 
     parts: tuple[AbstractEmission, ...]
@@ -145,7 +153,25 @@ class Product(AbstractEmission):
         inputs: HostRows | None,
         *families: "Family | tuple[Family, int]",
     ) -> Self:
-        """Each of `families` takes one column, or as many as it is paired with: (Normal, 3)."""
+        """Sizes each part from its own columns.
+
+        Args:
+            y: known data, of shape (N, D).
+            num_states: K.
+            inputs: its covariates, of shape (N, F), or `None`.
+            *families: each takes one column, or as many as it is paired with: (Normal, 3).
+
+        Returns:
+            The product of the families' templates.
+
+        Raises:
+            ValueError: if the families do not cover the D columns, or one cannot be sized.
+
+        >>> from jaxhmm.emissions import Normal, Poisson
+        >>> product = Product.template(np.ones((5, 4)), 2, None, (Normal, 3), Poisson)
+        >>> [part.event_shape for part in product.parts]
+        [(3,), ()]
+        """
         y, parts, start = y.reshape(len(y), -1), [], 0
         pairs = [family if isinstance(family, tuple) else (family, 1) for family in families]
         if sum(width for _, width in pairs) != y.shape[1]:

@@ -59,8 +59,13 @@ class Regression(AbstractGaussian):
         covariance: the variances, of shape (K,), or matrices of shape (K, D, D). Without the
             axis K, the states share it.
 
-    >>> Regression([0.0, 1.0], [[0.5], [-0.5]], [1.0, 4.0]).scale.round(3).tolist()
-    [1.0, 2.0]
+    Raises:
+        ValueError: if an entry is not finite, a covariance is not symmetric and positive definite,
+            or a shape does not fit.
+
+    >>> lines = Regression([0.0, 1.0], [[0.5], [-0.5]], [1.0, 4.0])
+    >>> lines.moments(np.array([[0.0, 1.0]]))[0][:, 0].tolist()
+    [[0.0, 0.5], [1.0, 0.5]]
     """
 
     # The mean at `_origin`. EM moves the origin into the data, where float32 can see the slopes.
@@ -96,7 +101,7 @@ class Regression(AbstractGaussian):
 
     @property
     def scale(self) -> Float[Array, "K *event"]:
-        """The standard deviation of the noise in each column."""
+        """The standard deviation of the noise, of shape (K,) or (K, D)."""
         return jnp.linalg.norm(self._cholesky, axis=-1).reshape(self._intercept.shape)
 
     @property
@@ -114,9 +119,22 @@ class Regression(AbstractGaussian):
     def simulate(
         self, key: PRNGKeyArray, states: States, start: Float[Array, " F"] | None = None
     ) -> Float[Array, "T *event"]:
-        """An autoregressive series: each step's inputs are the last outputs, as in `lagged`.
+        """Draws an autoregressive series: each step's inputs are the last outputs, as in `lagged`.
 
-        `start` holds the inputs of the first step, which are zeros by default.
+        Args:
+            key: a JAX random key.
+            states: the state at each step, of shape (T,).
+            start: the inputs of the first step, of shape (F,). By default, zeros.
+
+        Returns:
+            Shape (T,) or (T, D).
+
+        Raises:
+            ValueError: if F is not a multiple of D.
+
+        >>> halving = Regression([0.0], [[0.5]], 1e-12)
+        >>> print(np.round(halving.simulate(jax.random.key(0), [0, 0, 0], start=[8.0]), 3))
+        [4. 2. 1.]
         """
         columns, features = self._slopes.shape[1:]
         if features % columns:
@@ -198,7 +216,7 @@ class Regression(AbstractGaussian):
             y = now[1].ravel() + einsum("df,f->d", self._slopes[now[0]], past)
             return jnp.concatenate([y, past])[: len(first)], y
 
-        return jax.lax.scan(step, first, (states, shocks))[1].reshape(shocks.shape)
+        return jax.lax.scan(step, jnp.asarray(first), (states, shocks))[1].reshape(shocks.shape)
 
     def _centred(self, inputs: Inputs) -> Float[Array, "K F T"]:
         return require_inputs(inputs, self.coefficients)[None] - self._origin.value[..., None]
@@ -266,11 +284,21 @@ def require_inputs(inputs: Given | None, coefficients: Array | None = None) -> G
 
 
 def lagged(y: Series, order: int = 1) -> tuple[AnyArray, AnyArray] | tuple[Sequences, Sequences]:
-    """`y` and its past as inputs, for an autoregressive HMM with `Regression` emissions.
+    """Makes the inputs of an autoregressive HMM with `Regression` emissions.
 
-    Row t of the inputs is y[t - 1], ..., y[t - order] side by side. The likelihood is conditional
-    on the past, so a step whose past is not all known becomes missing; that includes the first
-    `order` steps of each sequence. Both results keep the times and the form of `y`.
+    The likelihood is conditional on the past, so a step whose past is not all known becomes
+    missing. That includes the first `order` steps of each sequence.
+
+    Args:
+        y: one sequence, of shape (T,) or (T, D), or many.
+        order: the number of lags.
+
+    Returns:
+        `y` with NaN at those steps, and inputs of shape (T, order · D), whose row t is y[t - 1],
+        ..., y[t - order] side by side. For many sequences both are `Sequences`.
+
+    Raises:
+        ValueError: if `order` is not 1, 2, 3, ..., or `y` cannot be read as sequences of numbers.
 
     >>> y, inputs = lagged([1.0, 2.0, 3.0])
     >>> y.tolist(), inputs.tolist()

@@ -50,8 +50,13 @@ class StudentT(AbstractEntrywise):
         scale: like `location`, or one number. The variance is scale² · df / (df - 2).
         df: the degrees of freedom, likewise. The law tends to the normal one as they grow.
 
-    >>> StudentT([0.0, 0.0], [1.0, 3.0], df=4.0).num_states
-    2
+    Raises:
+        ValueError: if an entry is not finite, `scale` or `df` is not positive, or a shape does not
+            fit.
+
+    >>> mean, variance = StudentT([0.0, 0.0], 1.0, df=[4.0, 1.0]).moments()
+    >>> print(np.ravel(variance).round(3))
+    [ 2. inf]
     """
 
     location: Float[Array, "K *event"]

@@ -45,8 +45,13 @@ class VonMises(AbstractEntrywise):
         mean: shape (K,) or (K, D), for independent columns. It reads back in [-π, π].
         concentration: κ, like `mean`, or one number.
 
-    >>> VonMises([0.0, 3.0], 2.0).num_states
-    2
+    Raises:
+        ValueError: if an entry is not finite, κ is not positive, or a shape does not fit.
+
+    >>> VonMises([0.0, 1.5 * np.pi], 2.0)
+    VonMises
+      mean: 0  -1.571
+      concentration: 2  2
     """
 
     _mean: Float[Array, "K *event"]

@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -12,6 +11,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_rgba_array
 
 from jaxhmm.core.sequences import read_sequences
+from jaxhmm.core.types import Numbers, Series
 
 # The colours of Okabe and Ito, which stay apart under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000")
@@ -20,7 +20,7 @@ BINS = 1000
 _MOST_IN_LEGEND = 12
 
 
-def read_series(values: Any, name: str, length: int | None = None) -> np.ndarray:
+def read_series(values: Series, name: str, length: int | None = None) -> np.ndarray:
     data, _ = read_sequences(values, name)
     series = np.asarray(data.values, float)
     if len(data) != 1 or not 0 < series.size == len(series) == (length or len(series)):
@@ -50,23 +50,22 @@ def new_axes(width: float, height: float) -> Axes:
     return ax
 
 
-def time_axes(ax: Axes | None, time: Any, length: int) -> tuple[Axes, np.ndarray]:
-    if time is not None and len(time) != length:
-        raise ValueError(f"time has {len(time)} entries, but the series has {length} steps.")
+def time_axes(ax: Axes | None, time: "Numbers | None", length: int) -> tuple[Axes, np.ndarray]:
+    # pandas' periods, such as months, are drawn where they begin.
+    starts = getattr(getattr(time, "dt", time), "start_time", time)
+    places = np.arange(length) if time is None else np.asarray(starts)
+    if len(places) != length:
+        raise ValueError(f"time has {len(places)} entries, but the series has {length} steps.")
     ax = ax or new_axes(8, 2.8)
     ax.set_xmargin(0.005)
-    if time is not None:
-        # pandas' periods, such as months, are drawn where they begin.
-        index = getattr(time, "dt", time)
-        time = np.asarray(getattr(index, "start_time", time))
-        if time.dtype.kind == "M" or isinstance(time[0], datetime.date):
-            ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
-            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-        return ax, time
-    ax.set_xlabel("step")
-    ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    ax.xaxis.set_major_formatter("{x:,.0f}")
-    return ax, np.arange(length)
+    if time is None:
+        ax.set_xlabel("step")
+        ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        ax.xaxis.set_major_formatter("{x:,.0f}")
+    elif places.dtype.kind == "M" or isinstance(places[0], datetime.date):
+        ax.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    return ax, places
 
 
 def state_colours(count: int) -> np.ndarray:
@@ -92,7 +91,7 @@ def state_legend(ax: Axes, colours: np.ndarray, names: Sequence | None) -> Axes:
     return ax
 
 
-def side_legend(ax: Axes, *entries: Any) -> Axes:
+def side_legend(ax: Axes, *entries: Sequence) -> Axes:
     legend = ax.legend(*entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # A name with dollar signs is not a formula.

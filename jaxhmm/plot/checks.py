@@ -1,12 +1,13 @@
 """Figures that check a fit or an approximation."""
 
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from matplotlib.axes import Axes
 from scipy import special
 
 from jaxhmm.core.sequences import read_sequences
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.plot.canvas import (
     BINS,
     COLOURS,
@@ -19,24 +20,52 @@ from jaxhmm.plot.canvas import (
 )
 
 
-def history(fit: Any, *, ax: Axes | None = None) -> Axes:
-    """The log-likelihood at each step of a fit.
+@runtime_checkable
+class HasHistory(Protocol):
+    """The result of a fit."""
 
-    >>> history([-30.0, -12.0, -11.5]).get_ylabel()
-    'log-likelihood'
+    @property
+    def history(self) -> Numbers: ...
+
+
+def history(fit: "Numbers | HasHistory", *, ax: Axes | None = None) -> Axes:
+    """Draws the log-likelihood at each step of a fit.
+
+    Args:
+        fit: a `Fit`, or its `history`.
+        ax: the axes to draw on; by default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if the history is empty, or is not one series.
+
+    >>> history([-30.0, -12.0, -11.5]).lines[0].get_ydata().tolist()
+    [-30.0, -12.0, -11.5]
     """
-    values = read_series(getattr(fit, "history", fit), "history")
+    values = read_series(fit.history if isinstance(fit, HasHistory) else fit, "history")
     ax, steps = time_axes(ax, None, len(values))
     ax.plot(*outline(steps, values), color=COLOURS[0], marker="." if len(values) < 50 else "")
     ax.set(ylabel="log-likelihood", xmargin=0.02)
     return ax
 
 
-def residuals(values: Any, *, ax: Axes | None = None) -> Axes:
-    """Pseudo-residuals against normal quantiles, with the 95% band of a model that is right.
+def residuals(values: Series, *, ax: Axes | None = None) -> Axes:
+    """Draws pseudo-residuals against normal quantiles, with the 95% band of a model that is right.
 
-    >>> residuals([-1.2, 0.1, 0.4, 1.5]).get_xlabel()
-    'normal quantile'
+    Args:
+        values: what `HMM.residuals` gives. All sequences and columns are pooled.
+        ax: the axes to draw on; by default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if every residual is missing.
+
+    >>> residuals([1.5, -1.2]).lines[-1].get_xydata().round(2).tolist()
+    [[-0.67, -1.2], [0.67, 1.5]]
     """
     values = np.asarray(read_sequences(values, "values")[0].values, float)
     ordered = np.sort(values[~np.isnan(values)])
@@ -62,17 +91,30 @@ def residuals(values: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def window_error(
-    overlaps: Any,
-    errors: Any,
+    overlaps: Numbers,
+    errors: Numbers,
     *,
     rate: float | None = None,
-    bounds: Any = None,
+    bounds: "Numbers | None" = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The error of windows against their overlap δ, beside `bounds` and a fall like `rate`^δ.
+    """Draws the error of windows against their overlap δ, on a logarithmic scale.
 
-    >>> window_error([0, 5, 10], [1.0, 0.1, 0.01], rate=0.63).get_yscale()
-    'log'
+    Args:
+        overlaps: the values of δ, of shape (N,).
+        errors: the error at each, of shape (N,).
+        rate: if given, a line falls like rate^δ from the first error.
+        bounds: a bound at each overlap, of shape (N,).
+        ax: the axes to draw on; by default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `overlaps` is not one series, or `errors` or `bounds` does not match it.
+
+    >>> window_error([0, 2, 4], [1.0, 0.2, 0.05], rate=0.5).lines[-1].get_ydata().tolist()
+    [1.0, 0.25, 0.0625]
     """
     overlaps = read_series(overlaps, "overlaps")
     errors = read_series(errors, "errors", len(overlaps))

@@ -9,19 +9,36 @@ from matplotlib import patches, pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 
+from jaxhmm.core.models import AbstractModel
+from jaxhmm.core.types import Numbers
 from jaxhmm.plot.canvas import COLOURS, state_colours, state_names
 
 
 def transitions(
-    model: Any, *, names: Sequence | None = None, least: float = 0.001, ax: Axes | None = None
+    model: "Numbers | AbstractModel",
+    *,
+    names: Sequence[object] | None = None,
+    least: float = 0.001,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The moves of a chain, an HMM or a (K, K) matrix.
+    """Draws a transition matrix as a graph.
 
-    The diagram leaves out moves less likely than `least`, but never a state's likeliest way out.
-    Beyond eight states, or eight moves between them, a heat map takes its place.
+    Beyond eight states, or eight arrows between them, a heat map takes its place.
 
-    >>> transitions([[0.9, 0.1], [0.3, 0.7]], names=["dry", "wet"]).axison
-    False
+    Args:
+        model: a chain, an HMM or a (K, K) matrix.
+        names: a name for each state.
+        least: rarer transitions are left out, but never a state's likeliest way out.
+        ax: the axes to draw on; by default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `model` does not have one square matrix, or `names` does not match it.
+
+    >>> [text.get_text() for text in transitions([[0.9, 0.1], [0, 1]], names=["up", "down"]).texts]
+    ['up', 'down', '0.900', '0.100', '1.000']
     """
     matrix = np.asarray(getattr(model, "transition", model))
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
@@ -71,19 +88,19 @@ def _diagram(ax: Axes, matrix: np.ndarray, names: list[str], drawn: np.ndarray) 
         style = {"connectionstyle": f"arc3,rad={bend}", "arrowstyle": "-|>", "mutation_scale": 12}
         colour, width = COLOURS[source], 0.8 + 2.2 * chance
         ax.add_patch(patches.FancyArrowPatch(_xy(tail), _xy(head), color=colour, lw=width, **style))
-        ax.text(*_xy(caption), _caption(chance), fontsize=8, bbox=box, **centred)
+        ax.text(*_xy(complex(caption)), _caption(float(chance)), fontsize=8, bbox=box, **centred)
     height = 1.62 * abs(np.imag(places)).max() + 0.45
     ax.set(xlim=(-1.85, 1.85), ylim=(-height, height), aspect="equal")
     ax.set_axis_off()
     return ax
 
 
-def _caption(chance: Any) -> str:
-    """Three decimals, unless they would pass a rare move off as impossible or as certain."""
+def _caption(chance: float) -> str:
+    """Three decimals, unless they would pass a rare transition off as impossible or as certain."""
     if 0 < chance < 0.001:
         return f"{chance:.1g}"
     return ">0.999" if 0.999 < chance < 1 else f"{chance:.3f}"
 
 
-def _xy(point: Any) -> tuple[float, float]:
+def _xy(point: complex) -> tuple[float, float]:
     return point.real, point.imag

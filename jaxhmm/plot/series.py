@@ -1,11 +1,12 @@
 """Figures against time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.plot.canvas import (
     BINS,
     COLOURS,
@@ -20,15 +21,40 @@ from jaxhmm.plot.canvas import (
 )
 
 
+class HasProbs(Protocol):
+    """The result of filtering or smoothing."""
+
+    @property
+    def probs(self) -> Series: ...
+
+
 def states(
-    y: Any, states: Any, *, time: Any = None, names: Sequence | None = None, ax: Axes | None = None
+    y: Numbers,
+    states: Numbers,
+    *,
+    time: "Numbers | None" = None,
+    names: Sequence[object] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """One column of data, `y`, coloured by `states`. Both have shape (T,).
+    """Draws one column of data, coloured by state.
 
-    `time` gives the horizontal positions, such as dates, and `names` the states' names.
+    Args:
+        y: shape (T,).
+        states: the state of each step, of shape (T,).
+        time: the horizontal positions, such as dates, of shape (T,).
+        names: a name for each state.
+        ax: the axes to draw on; by default, new ones.
 
-    >>> states([0.1, 0.3, 2.0, 2.2], [0, 0, 1, 1], names=["calm", "wild"]).get_xlabel()
-    'step'
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `y` is not one series, another argument does not match it, or a state is not
+            0, 1, 2, ...
+
+    >>> ax = states([0.1, 0.3, 2.0, 2.2], [0, 0, 1, 1], names=["calm", "wild"])
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['calm', 'wild']
     """
     y = read_series(y, "y")
     states = read_series(states, "states", len(y))
@@ -53,12 +79,29 @@ def states(
 
 
 def state_probabilities(
-    probs: Any, *, time: Any = None, names: Sequence | None = None, ax: Axes | None = None
+    probs: "Numbers | HasProbs",
+    *,
+    time: "Numbers | None" = None,
+    names: Sequence[object] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Filtered or smoothed probabilities, of shape (T, K), as stacked areas.
+    """Draws filtered or smoothed probabilities as stacked areas.
 
-    >>> state_probabilities([[0.9, 0.1], [0.2, 0.8]]).get_ylabel()
-    'probability'
+    Args:
+        probs: shape (T, K), or a result that has `.probs`.
+        time: the horizontal positions, such as dates, of shape (T,).
+        names: a name for each state.
+        ax: the axes to draw on; by default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `probs` has another shape, or `time` or `names` does not match it.
+
+    >>> ax = state_probabilities([[0.9, 0.1], [0.2, 0.8]])
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['state 0', 'state 1']
     """
     probs = np.asarray(getattr(probs, "probs", probs))
     if probs.ndim != 2 or probs.size == 0:
@@ -73,18 +116,33 @@ def state_probabilities(
 
 
 def path(
-    mean: Any,
-    std: Any = None,
+    mean: Numbers,
+    std: "Numbers | None" = None,
     *,
-    truth: Any = None,
-    time: Any = None,
+    truth: "Numbers | None" = None,
+    time: "Numbers | None" = None,
     label: str = "estimate",
     ax: Axes | None = None,
 ) -> Axes:
-    """One coordinate of a path, with a band of 1.96 `std` on each side. All have shape (T,).
+    """Draws one coordinate of a path, with a band of 1.96 `std` on each side.
 
-    >>> path([0.0, 0.5, 0.2], [0.1, 0.1, 0.2], truth=[0.1, 0.4, 0.3]).get_ylabel()
-    'state'
+    Args:
+        mean: shape (T,).
+        std: its standard deviation, of shape (T,).
+        truth: a path to compare it with, of shape (T,).
+        time: the horizontal positions, such as dates, of shape (T,).
+        label: the path's name in the legend.
+        ax: the axes to draw on; by default, new ones.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if `mean` is not one series, or another argument does not match it.
+
+    >>> ax = path([0.0, 0.5, 0.2], [0.1, 0.1, 0.2], truth=[0.1, 0.4, 0.3])
+    >>> [text.get_text() for text in ax.get_legend().get_texts()]
+    ['95% band', 'truth', 'estimate']
     """
     mean = read_series(mean, "mean")
     ax, time = time_axes(ax, time, len(mean))

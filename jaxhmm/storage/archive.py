@@ -6,12 +6,13 @@ import tokenize
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxhmm.runtime.files import atomic_write
 from jaxhmm.storage.descriptions import Arrays, build, describe
@@ -34,7 +35,7 @@ UNREADABLE = (
 )
 
 
-def save(model: Any, path: str | os.PathLike, *, metadata: dict | None = None) -> None:
+def save(model: PyTree, path: str | os.PathLike, *, metadata: dict | None = None) -> None:
     """Writes a model to `path`. The file appears whole or not at all.
 
     `numpy.load` reads it too: its arrays have names like "model.emission.rate", and natural units.
@@ -42,13 +43,20 @@ def save(model: Any, path: str | os.PathLike, *, metadata: dict | None = None) -
     Args:
         model: a chain, an HMM, a state-space model or a part of one. Of your own parts, only the
             arrays are saved.
+        path: the file to write. No suffix is added.
         metadata: a dictionary that JSON can hold, for `jaxhmm.storage.load_metadata`.
+
+    Raises:
+        ValueError: if `model` is not a valid model or part, `path` is not a path, or JSON cannot
+            hold `metadata`.
+        OSError: if the file cannot be written.
 
     >>> import tempfile, jaxhmm as jh
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(jh.MarkovChain([1, 0], [[0, 1], [1, 0]]), f"{folder}/chain.npz")
-    ...     load(f"{folder}/chain.npz").period()
-    2
+    ...     save(jh.emissions.Normal([0.0, 4.0], 1.0), f"{folder}/normal.npz")
+    ...     with np.load(f"{folder}/normal.npz") as arrays:
+    ...         print(arrays["model.mean"])
+    [0. 4.]
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"path is a {type(path).__name__}. The call is save(model, path).")
@@ -56,7 +64,7 @@ def save(model: Any, path: str | os.PathLike, *, metadata: dict | None = None) -
         write_model(model, file, metadata)
 
 
-def write_model(model: Any, file: BinaryIO, metadata: dict | None) -> None:
+def write_model(model: PyTree, file: BinaryIO, metadata: dict | None) -> None:
     arrays: Arrays = {}
     # In float32 a logit of -200 would read back as probability 0, and be lost.
     with jax.enable_x64(True):
@@ -79,12 +87,27 @@ def write_model(model: Any, file: BinaryIO, metadata: dict | None) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def load(path: str | os.PathLike, *, like: Any = None) -> Any:
+def load(path: str | os.PathLike, *, like: PyTree = None) -> PyTree:
     """Reads a model that `save` wrote, in JAX's present precision. It runs no code from the file.
 
     Args:
+        path: the file to read.
         like: for a model with your own parts, such as a network or a family, a model of the same
             form. It supplies the code, and the file supplies the numbers.
+
+    Returns:
+        The model or part that was saved.
+
+    Raises:
+        ValueError: if the file is damaged, is not from `save` or has a newer format, or if `like`
+            is needed and is missing or does not match.
+        OSError: if the file cannot be opened.
+
+    >>> import tempfile, jaxhmm as jh
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jh.save(jh.emissions.Normal([0.0, 4.0], 1.0), f"{folder}/normal.npz")
+    ...     load(f"{folder}/normal.npz").mean.tolist()
+    [0.0, 4.0]
     """
     with _open(path) as (archive, header):
         arrays = {}
@@ -98,7 +121,24 @@ def load(path: str | os.PathLike, *, like: Any = None) -> Any:
 
 
 def load_metadata(path: str | os.PathLike) -> dict:
-    """The `metadata` that was given to `save`."""
+    """Reads the `metadata` that was given to `save`, and not the model.
+
+    Args:
+        path: the file to read.
+
+    Returns:
+        The dictionary, which is empty if none was given.
+
+    Raises:
+        ValueError: if the file is damaged, is not from `save` or has a newer format.
+        OSError: if the file cannot be opened.
+
+    >>> import tempfile, jaxhmm as jh
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jh.save(jh.emissions.Normal([0.0, 4.0], 1.0), f"{folder}/a", metadata={"unit": "m"})
+    ...     load_metadata(f"{folder}/a")
+    {'unit': 'm'}
+    """
     with _open(path) as (_, header):
         return dict(header["metadata"] or {})
 
@@ -128,6 +168,6 @@ def _open(path: str | os.PathLike) -> Iterator[tuple[zipfile.ZipFile, dict]]:
             raise ValueError(f"Cannot load {path}: {error}") from None
 
 
-def _widen(leaf: Any) -> Any:
+def _widen(leaf: PyTree) -> PyTree:
     floating = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
     return jax.device_put(np.asarray(leaf, np.float64)) if floating else leaf

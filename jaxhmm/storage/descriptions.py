@@ -8,12 +8,13 @@ and what is read passes every check that a typed model would.
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike, PyTree
 
 from jaxhmm import emissions
 from jaxhmm.chain import MarkovChain
@@ -23,6 +24,7 @@ from jaxhmm.statespace import StateSpaceModel, dynamics, observations
 from jaxhmm.statespace.dynamics.laws import AbstractLaw
 
 Arrays = dict[str, np.ndarray]
+Description: TypeAlias = "dict[str, Description] | list[Description] | str | float | None"
 _PARTS = (
     emissions.AbstractEmission,
     transitions.AbstractTransition,
@@ -43,7 +45,7 @@ def built_in() -> dict[str, type]:
     return classes
 
 
-def describe(part: Any, place: str, arrays: Arrays) -> Any:
+def describe(part: PyTree, place: str, arrays: Arrays) -> Description:
     """`part` as data for JSON. Its arrays go into `arrays`, named after their places."""
     if part is None or isinstance(part, bool | int | str):
         return part
@@ -62,13 +64,13 @@ def describe(part: Any, place: str, arrays: Arrays) -> Any:
     return {"own": getattr(part, "__name__", type(part).__name__), "arrays": list(leaves)}
 
 
-def build(description: Any, place: str, arrays: Arrays, like: Any = None) -> Any:
+def build(description: Description, place: str, arrays: Arrays, like: PyTree = None) -> PyTree:
     """The part that `description` stands for. The user's own parts take their form from `like`."""
     match description:
         case {"array": str(name)} if name in arrays:
             return arrays[name]
         case {"own": str(kind), "arrays": list(names)} if set(map(str, names)) <= set(arrays):
-            return _fill(like, kind, place, {name: arrays[name] for name in names})
+            return _fill(like, kind, place, {name: arrays[name] for name in map(str, names)})
         case {"type": kind, **given}:
             values = {
                 name: build(value, f"{place}.{name}", arrays, getattr(like, name, None))
@@ -86,7 +88,7 @@ def build(description: Any, place: str, arrays: Arrays, like: Any = None) -> Any
     return description
 
 
-def construct(choices: Mapping[str, Callable], kind: Any, values: dict, place: str) -> Any:
+def construct(choices: Mapping[str, Callable], kind: object, values: dict, place: str) -> PyTree:
     """`choices[kind](**values)`, with errors that name the place and the argument."""
     if not isinstance(kind, str) or kind not in choices:
         raise ValueError(f"{place}.type is {kind!r}, but it must be one of: {', '.join(choices)}.")
@@ -100,7 +102,7 @@ def construct(choices: Mapping[str, Callable], kind: Any, values: dict, place: s
         raise ValueError(f"{place} is not a valid {kind}: {error}") from None
 
 
-def _leaves(part: Any, place: str) -> dict[str, Any]:
+def _leaves(part: PyTree, place: str) -> dict[str, ArrayLike]:
     return {
         place + jax.tree_util.keystr(path): leaf
         for path, leaf in jax.tree.leaves_with_path(part)
@@ -108,7 +110,7 @@ def _leaves(part: Any, place: str) -> dict[str, Any]:
     }
 
 
-def _fill(like: Any, kind: str, place: str, saved: Arrays) -> Any:
+def _fill(like: PyTree, kind: str, place: str, saved: Arrays) -> PyTree:
     found = getattr(like, "__name__", type(like).__name__)
     if found != kind:
         raise ValueError(
@@ -125,7 +127,7 @@ def _fill(like: Any, kind: str, place: str, saved: Arrays) -> Any:
             f"{sorted(theirs - ours)[:3]}."
         )
 
-    def fill(path: tuple, leaf: Any) -> Any:
+    def fill(path: tuple, leaf: PyTree) -> PyTree:
         if not eqx.is_array_like(leaf):
             return leaf
         value = saved[place + jax.tree_util.keystr(path)]

@@ -1,5 +1,6 @@
-"""Runs the ```python blocks of each page of the manual, top to bottom in one namespace."""
+"""The manual: its examples run, its links lead somewhere, and its reference is complete."""
 
+import inspect
 import re
 import runpy
 import sys
@@ -16,10 +17,13 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
+API = types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "build_api.py")))
+RESULTS = API.result_types()
 
 
 @pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    """A page's ```python blocks run from top to bottom in one namespace."""
     text, module = page.read_text("utf-8"), types.ModuleType(page.stem + "_page")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -40,7 +44,38 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_covers_every_public_name():
-    reference = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["build"]()
+    reference = API.build()
     headings = set(re.findall(r"^##+ (\w+)$", reference, re.MULTILINE))
     assert headings >= set(jaxhmm.__all__)
     assert " at 0x" not in reference
+
+
+def undocumented_arguments(function, text):
+    entries = re.findall(r"^ {4}([\w*, ]+):", text, re.MULTILINE)
+    known = {"self", "cls", *re.findall(r"\w+", " ".join(entries))}
+    return [name for name in inspect.signature(function).parameters if name not in known]
+
+
+def omissions(value, needs_example):
+    """What the docstring of a function or a class leaves out."""
+    text, is_class = inspect.getdoc(value) or "", inspect.isclass(value)
+    if not inspect.isabstract(value) and value not in RESULTS:
+        has_init = is_class and inspect.isfunction(value.__init__)
+        yield from undocumented_arguments(value.__init__ if has_init else value, text)
+    returns = not is_class and inspect.signature(value).return_annotation not in (None, "None")
+    if returns and "\nReturns:\n" not in text:
+        yield "Returns"
+    if needs_example and ">>> " not in text:
+        yield "an example"
+
+
+@pytest.mark.parametrize("title", API.namespaces())
+def test_docstrings_give_arguments_results_and_examples(title):
+    missing = {}
+    for name, value in API.public(API.namespaces()[title]).items():
+        if callable(value):
+            missing[name] = list(omissions(value, needs_example=True))
+            for member, function, is_property in API.members(value):
+                if not is_property:
+                    missing[f"{name}.{member}"] = list(omissions(function, needs_example=False))
+    assert not [f"{name}: {', '.join(parts)}" for name, parts in missing.items() if parts]

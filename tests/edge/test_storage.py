@@ -20,21 +20,21 @@ from jaxhmm.storage import load_metadata
 from jaxhmm.storage.descriptions import built_in
 
 VERSION_1 = Path(__file__).parent / "version_1"
-MOVES, SPREAD = [[0.9, 0.1], [0.0, 1.0]], [[1.0, 0.5], [0.5, 2.0]]
+TRANSITION, SPREAD = [[0.9, 0.1], [0.0, 1.0]], [[1.0, 0.5], [0.5, 2.0]]
 LOADING = [[1.0, 0.0], [0.5, 1.0], [0.0, 2.0]]
 
 
-def hmm(emission, transition=MOVES):
+def hmm(emission, transition=TRANSITION):
     return jh.HMM([1, 0], transition, emission)
 
 
-def state_space(observation, moves=None):
-    return jh.StateSpaceModel(moves or dynamics.LinearGaussian(0.95, 0.1), observation)
+def state_space(observation, law=None):
+    return jh.StateSpaceModel(law or dynamics.LinearGaussian(0.95, 0.1), observation)
 
 
 # Between them these hold every built-in class whose arguments are all data.
 MODELS = {
-    "chain": lambda: jh.MarkovChain([0.25, 0.75], MOVES),
+    "chain": lambda: jh.MarkovChain([0.25, 0.75], TRANSITION),
     "categorical": lambda: hmm(emissions.Categorical([[0.5, 0.5, 0], [0.1, 0.2, 0.7]])),
     "product": lambda: hmm(
         emissions.Product(
@@ -50,7 +50,7 @@ MODELS = {
         )
     ),
     "mixture": lambda: hmm(
-        emissions.Mixture(MOVES, emissions.MultivariateNormal(np.eye(4, 2), SPREAD))
+        emissions.Mixture(TRANSITION, emissions.MultivariateNormal(np.eye(4, 2), SPREAD))
     ),
     "covariates": lambda: hmm(
         emissions.Regression([0.0, 1.0], [[0.5], [-0.5]], [1.0, 4.0]),
@@ -124,8 +124,8 @@ def test_own_parts_load_against_a_template(tmp_path):
     def model(seed, width=3):
         network = eqx.nn.MLP(2, 2, width, 1, key=jax.random.key(seed))
         noise = dynamics.Density(jax.scipy.stats.logistic.logpdf, scale=1.0 + seed)
-        moves = dynamics.Nonlinear(network, noise, dynamics.Gaussian([1.0, 2.0 + seed]))
-        return state_space(observations.Custom(squared_error), moves)
+        law = dynamics.Nonlinear(network, noise, dynamics.Gaussian([1.0, 2.0 + seed]))
+        return state_space(observations.Custom(squared_error), law)
 
     def squared_error(x, y):
         return -jnp.sum((x - y) ** 2)

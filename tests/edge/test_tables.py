@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxhmm.cli.layout import Layout
+from jaxhmm.cli.options import ReadOptions
 from jaxhmm.cli.tables import read_table
 
 CLEAN = "day,level\n1,1.5\n2,\n3,-2.25\n"
@@ -20,7 +20,7 @@ def read(tmp_path):
     def read(content, labels=False, **options):
         path = tmp_path / "data.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, Layout(**options), labels)
+        return read_table(path, ReadOptions(**options), labels)
 
     return read
 
@@ -111,11 +111,11 @@ def test_interleaved_sequences_and_numeric_labels(read):
 def test_arrays(tmp_path):
     path = tmp_path / "data.npy"
     np.save(path, [[7, 1.5], [9, 2.5], [7, 3.5]])
-    assert read_table(path, Layout(sequence="1")).y[0].tolist() == [1.5, 3.5]
-    assert read_table(path, Layout(column=["1"]), labels=True).labels.names == ("7", "9")
+    assert read_table(path, ReadOptions(sequence="1")).y[0].tolist() == [1.5, 3.5]
+    assert read_table(path, ReadOptions(column=["1"]), labels=True).labels.names == ("7", "9")
     np.save(path, np.array([{}]))
     with pytest.raises(ValueError, match=r"data\.npy"):
-        read_table(path, Layout())
+        read_table(path, ReadOptions())
 
 
 @pytest.mark.filterwarnings("ignore:Reading `.npy`")  # NumPy takes some damage for an old header.
@@ -136,9 +136,9 @@ def test_a_spoilt_file_is_read_or_refused_by_name(seed, tmp_path):
         for place in rng.integers(min(len(clean), 70), size=rng.integers(1, 5)):
             content[place : place + rng.integers(3)] = junk[rng.integers(len(junk))]
         (tmp_path / name).write_bytes(content)
-        layout = Layout(**options[rng.integers(len(options))])
+        chosen = ReadOptions(**options[rng.integers(len(options))])
         try:
-            table = read_table(tmp_path / name, layout, bool(rng.integers(2)))
+            table = read_table(tmp_path / name, chosen, bool(rng.integers(2)))
         except ValueError as error:
             assert name in str(error) and "index out of" not in str(error)
         else:

@@ -42,11 +42,13 @@ class Case(NamedTuple):
 
     def build(self, rng):
         """A model, and sequences of its observations, inputs and labels."""
-        moves = np.array([[0.98, 0.02], [0.0, 1.0]] if self.zeros else [[0.9, 0.1], [0.3, 0.7]])
+        transition = np.array(
+            [[0.98, 0.02], [0.0, 1.0]] if self.zeros else [[0.9, 0.1], [0.3, 0.7]]
+        )
         if self.covariates:
-            moves = jh.transitions.Logistic(moves, rng.normal(size=(2, 2, 2)) / 2)
+            transition = jh.transitions.Logistic(transition, rng.normal(size=(2, 2, 2)) / 2)
         initial = [1, 0] if self.zeros and not self.ragged else [0.4, 0.6]
-        hmm = jh.HMM(initial, moves, FAMILIES[self.family]())
+        hmm = jh.HMM(initial, transition, FAMILIES[self.family]())
         inputs = np.float64(np.float32(rng.normal(size=(self.steps, 2))))
         states, y = hmm.sample(jax.random.key(rng.integers(2**31)), self.steps, inputs=inputs)
         y = np.array(y, float).reshape(self.steps, -1)
@@ -57,14 +59,14 @@ class Case(NamedTuple):
 
 def recursions(hmm, y, inputs, labels):
     """One sequence's log-likelihood, smoothed laws, and best path's log-probability."""
-    moves, known = hmm.transition, labels[:, None]
+    transition, known = hmm.transition, labels[:, None]
     scores = np.where((known < 0) | (known == [0, 1]), reference(hmm.emission, y, inputs), -np.inf)
     with np.errstate(divide="ignore"):
-        if isinstance(moves, jh.transitions.Logistic):
-            effects = np.einsum("ijf,tf->tij", np.asarray(moves.coefficients), inputs)
-            logs = special.log_softmax(np.log(np.float64(moves.baseline)) + effects, -1)
+        if isinstance(transition, jh.transitions.Logistic):
+            effects = np.einsum("ijf,tf->tij", np.asarray(transition.coefficients), inputs)
+            logs = special.log_softmax(np.log(np.float64(transition.baseline)) + effects, -1)
         else:
-            logs = np.broadcast_to(np.log(np.float64(moves)), (len(y), 2, 2))
+            logs = np.broadcast_to(np.log(np.float64(transition)), (len(y), 2, 2))
         forward, backward = [np.log(np.float64(hmm.initial)) + scores[0]], [np.zeros(2)]
     best = forward[0]
     for t in range(1, len(y)):

@@ -6,7 +6,7 @@ import pydantic
 from pydantic import Field
 
 
-class Layout(pydantic.BaseModel, extra="forbid", strict=True):
+class ReadOptions(pydantic.BaseModel, extra="forbid", strict=True):
     """Each field is an option of the command line, and a key of a config's [data]."""
 
     column: list[str] = Field(default=[], description="A column of data. Repeat it for more.")
