@@ -110,7 +110,7 @@ def execute(arguments: list[str]) -> int:
     try:
         return app(arguments or ["--help"], prog_name="jaxhmm", standalone_mode=False) or 0
     except typer.TyperException as error:
-        return _complain(error.format_message(), 2)  # pyright: ignore
+        return _complain(error.format_message(), 2)
     except OSError as error:
         return _complain(f"{error.filename}: {error.strerror}." if error.filename else error, 1)
     except (ValueError, MemoryError) as error:

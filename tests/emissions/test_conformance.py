@@ -18,6 +18,8 @@ WEIGHTS = np.float32(np.eye(2)[:, STATES])
 RANDOM = np.random.default_rng(0)
 INPUTS = np.float32(RANDOM.normal(1, 1, (STEPS, 2)))
 HOLES = RANDOM.random((STEPS, 2)) < 0.2
+# For large programs that run once. It saves a third of their compilation.
+jit_once = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
@@ -25,7 +27,7 @@ every_family = pytest.mark.parametrize("name", FAMILIES)
 def drawn(name):
     """The family, a sample of shape (T, D), and the same with holes."""
     emission = FAMILIES[name]()
-    y = jax.jit(type(emission).sample)(emission, jax.random.key(1), STATES, INPUTS)
+    y = jit_once(type(emission).sample)(emission, jax.random.key(1), STATES, INPUTS)
     assert y.shape == (STEPS, *emission.event_shape)
     y = np.float32(y).reshape(STEPS, -1)
     return emission, y, np.where(HOLES[:, : y.shape[1]], np.nan, y)
@@ -103,7 +105,7 @@ def test_cdf_and_moments_agree_with_the_sampler(name):
     def chosen(arrays):
         return [np.broadcast_to(x, (2, *y.T.shape))[STATES, :, np.arange(STEPS)] for x in arrays]
 
-    @jax.jit
+    @jit_once
     def summaries(emission, y, inputs):
         return emission.cdf(y, inputs), None if name == "von_mises" else emission.moments(inputs)
 
