@@ -27,11 +27,7 @@ from jaxhmm.emissions.base import (
     Sums,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    AbstractEntrywise,
-    Entries,
-    count_cdf,
-)
+from jaxhmm.emissions.entrywise import AbstractEntrywise, Entries, count_cdf
 from jaxhmm.emissions.parameters import Chance, per_state
 
 

@@ -12,15 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxhmm.core.linalg import einsum
-from jaxhmm.emissions.base import (
-    AbstractEmission,
-    Block,
-    Inputs,
-    PerColumn,
-    Rules,
-    Sums,
-    Weights,
-)
+from jaxhmm.emissions.base import AbstractEmission, Block, Inputs, PerColumn, Rules, Sums, Weights
 
 Entries = Array | np.ndarray
 # Products this short, and sums twice as long, are written out so that they fuse into one loop.

@@ -27,13 +27,7 @@ from jaxhmm.emissions.base import (
     Sums,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    NO_WEIGHT,
-    AbstractEntrywise,
-    Entries,
-    in_any_column,
-    ratio,
-)
+from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, Entries, in_any_column, ratio
 from jaxhmm.emissions.parameters import Chance, largest, location_condition, per_state, pooled
 from jaxhmm.runtime.devices import sample_rows
 from jaxhmm.runtime.programs import compiled

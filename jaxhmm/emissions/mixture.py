@@ -29,12 +29,7 @@ from jaxhmm.emissions.base import (
     Weights,
     make_template,
 )
-from jaxhmm.emissions.entrywise import (
-    NO_WEIGHT,
-    count_seen,
-    over_time,
-    sum_columns,
-)
+from jaxhmm.emissions.entrywise import NO_WEIGHT, count_seen, over_time, sum_columns
 from jaxhmm.emissions.normal import Normal
 from jaxhmm.emissions.parameters import select_rows
 

@@ -30,10 +30,7 @@ from jaxhmm.emissions.base import (
     Units,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    NO_WEIGHT,
-    ratio,
-)
+from jaxhmm.emissions.entrywise import NO_WEIGHT, ratio
 from jaxhmm.emissions.parameters import pooled
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.precision import condition_number, host_exp, stored

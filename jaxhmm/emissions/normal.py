@@ -27,12 +27,7 @@ from jaxhmm.emissions.base import (
     Units,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    SMALL_BLOCK,
-    AbstractEntrywise,
-    in_any_column,
-    ratio,
-)
+from jaxhmm.emissions.entrywise import SMALL_BLOCK, AbstractEntrywise, in_any_column, ratio
 from jaxhmm.emissions.parameters import location_condition, per_state, pooled
 from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.runtime.programs import compiled

@@ -29,11 +29,7 @@ from jaxhmm.emissions.base import (
     Units,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    multiply,
-    sum_columns,
-    under_ones,
-)
+from jaxhmm.emissions.entrywise import multiply, sum_columns, under_ones
 from jaxhmm.emissions.parameters import per_state, pooled
 from jaxhmm.emissions.poisson import COUNT, poisson_cdf
 from jaxhmm.emissions.regression import largest_effects, read_coefficients, require_inputs

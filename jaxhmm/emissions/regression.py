@@ -29,10 +29,7 @@ from jaxhmm.emissions.base import (
     Units,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    multiply,
-    ratio,
-)
+from jaxhmm.emissions.entrywise import multiply, ratio
 from jaxhmm.emissions.multivariate import AbstractGaussian
 from jaxhmm.emissions.parameters import per_state, pooled
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device

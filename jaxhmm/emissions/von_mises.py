@@ -26,13 +26,7 @@ from jaxhmm.emissions.base import (
     Sums,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    NO_WEIGHT,
-    AbstractEntrywise,
-    Entries,
-    in_any_column,
-    ratio,
-)
+from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, Entries, in_any_column, ratio
 from jaxhmm.emissions.parameters import largest, per_state
 from jaxhmm.runtime.precision import exact_namespace, stored
 from jaxhmm.runtime.programs import compiled
