@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,16 @@ from jaxhmm.core.names import within
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
+    Family,
     Frozen,
+    HostRows,
     Imaginary,
+    InputRows,
     Inputs,
     PerColumn,
     Rows,
+    Rules,
+    States,
     Weights,
     make_template,
 )
@@ -26,14 +31,22 @@ from jaxhmm.runtime.buckets import stays_on_device
 
 
 class Product(AbstractEmission):
-    """Emissions that are independent given the state, each reading the next of the columns.
+    """p(y | state) = Π_i p(y_i | state), where each part reads the next of the columns.
 
     Args:
         parts: emissions with the same states. It costs what they do together.
 
+    Raises:
+        ValueError: if `parts` is empty, holds anything but emissions, or they differ in K.
+
     >>> from jaxhmm.emissions import Bernoulli, Normal
-    >>> Product([Normal([5.5, 6.4], 0.2), Bernoulli([0.5, 0.9])]).event_shape
-    (2,)
+    >>> Product([Normal([5.5, 6.4], 0.2), Bernoulli([0.5, 0.9])])
+    Product
+      parts[0]: Normal
+        mean: 5.5  6.4
+        scale: 0.2  0.2
+      parts[1]: Bernoulli
+        probs: 0.5  0.9
     """
 
     parts: tuple[AbstractEmission, ...]
@@ -62,7 +75,7 @@ class Product(AbstractEmission):
         terms = [part.log_density(y[own], inputs) for part, own in self._columns()]
         return sum(terms[1:], terms[0])
 
-    def rules(self, y: Float[np.ndarray, "N D"]) -> list[tuple[Bool[np.ndarray, "N D"], str]]:
+    def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         return [
             (
                 np.pad(valid, ((0, 0), (own.start, y.shape[1] - own.stop)), constant_values=True),
@@ -72,7 +85,7 @@ class Product(AbstractEmission):
             for valid, rule in part.rules(y[:, own])
         ]
 
-    def sample(self, key: PRNGKeyArray, states: Int[Array, " T"], inputs: Any = None) -> Array:
+    def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
         keys = jax.random.split(key, len(self.parts))
         draws = [part.sample(k, states, inputs) for part, k in zip(self.parts, keys, strict=True)]
         return jnp.column_stack(draws).astype(float)
@@ -133,8 +146,32 @@ class Product(AbstractEmission):
         return type(self)(part.reorder(order) for part in self.parts)
 
     @classmethod
-    def template(cls, y: np.ndarray, num_states: int, inputs: Any, *families: Any) -> Self:
-        """Each of `families` takes one column, or as many as it is paired with: (Normal, 3)."""
+    def template(
+        cls,
+        y: HostRows,
+        num_states: int,
+        inputs: HostRows | None,
+        *families: "Family | tuple[Family, int]",
+    ) -> Self:
+        """Sizes each part from its own columns.
+
+        Args:
+            y: known data, of shape (N, D).
+            num_states: K.
+            inputs: its covariates, of shape (N, F), or `None`.
+            *families: each takes one column, or as many as it is paired with: (Normal, 3).
+
+        Returns:
+            The product of the families' templates.
+
+        Raises:
+            ValueError: if the families do not cover the D columns, or one cannot be sized.
+
+        >>> from jaxhmm.emissions import Normal, Poisson
+        >>> product = Product.template(np.ones((5, 4)), 2, None, (Normal, 3), Poisson)
+        >>> [part.event_shape for part in product.parts]
+        [(3,), ()]
+        """
         y, parts, start = y.reshape(len(y), -1), [], 0
         pairs = [family if isinstance(family, tuple) else (family, 1) for family in families]
         if sum(width for _, width in pairs) != y.shape[1]:
