@@ -16,15 +16,17 @@ settings.register_profile("long", max_examples=300, **_COMMON)
 settings.load_profile("quick")
 
 
-_folders_seen = set()
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimise", action="store_true", help="let XLA optimise every program, as for users"
+    )
 
 
-@pytest.fixture(scope="module", autouse=True)
-def fresh_programs(request):
-    """Drops the compiled programs in each new folder: a process has room for only so many."""
-    if request.path.parent not in _folders_seen and "tests" in request.path.parts:
-        _folders_seen.add(request.path.parent)
-        jax.clear_caches()
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    """Most tests spend their time compiling, so only those that compute for long optimise."""
+    wanted = request.config.getoption("optimise") or request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not wanted)
 
 
 @pytest.fixture(params=["float32", "float64"])

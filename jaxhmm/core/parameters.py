@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.records import AbstractPart
 from jaxhmm.runtime.arrays import is_traced, namespace, to_device, to_jax
 from jaxhmm.runtime.buckets import stays_on_device
 from jaxhmm.runtime.fusion import select
@@ -26,7 +27,7 @@ _LOG_ZERO = -1e4
 _ROW_SUM_TOLERANCE = 5e-3
 
 
-class AbstractParameter(eqx.Module):
+class AbstractParameter(AbstractPart):
     """An unconstrained array and the map from it to valid values."""
 
     raw: eqx.AbstractVar[Array]

@@ -1,12 +1,21 @@
 """Immutable pytrees: defining one, and copying one with changes."""
 
-import copy
 import dataclasses
 from typing import TypeVar, dataclass_transform
 
+import equinox as eqx
 import jax
 
 Record = TypeVar("Record")
+
+
+class AbstractPart(eqx.Module):
+    """A part of a model, whose bound methods are plain ones.
+
+    Equinox would make a pytree of each, which takes longer than a short call's work.
+    """
+
+    __getattribute__ = object.__getattribute__
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -20,7 +29,6 @@ def record(cls: type[Record]) -> type[Record]:
 
 def replace(part: Record, /, **fields: object) -> Record:
     """`part` with other values in the named fields. Its constructor does not run."""
-    new = copy.copy(part)
-    for name, value in fields.items():
-        object.__setattr__(new, name, value)
+    new = object.__new__(type(part))
+    vars(new).update(vars(part), **fields)
     return new

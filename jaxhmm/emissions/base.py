@@ -4,13 +4,13 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeAlias, cast
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.basis import Basis
+from jaxhmm.core.records import AbstractPart
 from jaxhmm.core.sequences import Sequences, require_entries
 from jaxhmm.core.summary import describe
 from jaxhmm.emissions import numerical
@@ -65,7 +65,7 @@ class Floored(NamedTuple):
         return cls(sums, np.zeros(len(y), y.dtype))
 
 
-class AbstractEmission(eqx.Module):
+class AbstractEmission(AbstractPart):
     """The law of one step's observation in each of K states.
 
     A family needs `num_states`, `event_shape` and `log_density`. With those alone it can be
@@ -83,9 +83,6 @@ class AbstractEmission(eqx.Module):
     [[-1.6931472  0.       ]
      [-3.6931472  0.       ]]
     """
-
-    # Equinox would make a pytree of each bound method, which takes longer than a short call's work.
-    __getattribute__ = object.__getattribute__
 
     @property
     @abc.abstractmethod

@@ -29,11 +29,12 @@ from jaxhmm.emissions.base import (
 )
 from jaxhmm.emissions.entrywise import NO_WEIGHT, AbstractEntrywise, Entries, in_any_column, ratio
 from jaxhmm.emissions.parameters import Chance, largest, location_condition, per_state, pooled
-from jaxhmm.runtime.devices import sample_rows
+from jaxhmm.runtime import mapped
+from jaxhmm.runtime.devices import local_parts
 from jaxhmm.runtime.programs import compiled
 
-# Amounts this small need float64, and so many rows are searched for them.
-_TINY, _SAMPLE = 1e-30, 1024
+# Amounts this small need float64.
+_TINY = 1e-30
 
 
 class Gamma(AbstractEntrywise):
@@ -138,12 +139,10 @@ class Gamma(AbstractEntrywise):
         return in_any_column(low & (statistics[0] > NO_WEIGHT))
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
-        # Amounts below float32's range have logarithms that still count. A sample shows whether
-        # they are common. If it leaves rows out, a small shape tells whether to expect a few.
-        sample = sample_rows(y, _SAMPLE)
-        chance = _TINY ** math.exp(min(float(np.asarray(self._shape.raw).min()), 0))
-        if ((sample > 0) & (sample < _TINY)).any() or (len(y) - len(sample)) * chance > 0.01:
-            return math.inf
+        # Amounts below float32's range have logarithms that still count, so even one matters.
+        for _, part in local_parts(y):
+            if any(np.any((part[rows] > 0) & (part[rows] < _TINY)) for rows in mapped.blocks(part)):
+                return math.inf
         return max(self._condition, location_condition(np.zeros(()), self._mean))
 
     def imaginary(self, sample: Imaginary) -> Imaginary:

@@ -86,7 +86,8 @@ def prepare(
         steps = Steps(rows, np.int32(len(y.values)), np.bool_(entry is None), entry=entry)
         return Batch(steps, y.lengths if by_sequence else None, plan, mesh, by_sequence)
     starts = None if by_sequence else find_starts(data, resumed=entry is not None)
-    steps = replace(cut(data, starts, 0, plan, mesh, brief=use == "once"), entry=entry)
+    steps = cut(data, starts, 0, plan, mesh, brief=use == "once")
+    steps = steps if entry is None else replace(steps, entry=entry)
     lengths = pad_rows(y.lengths, bucket(len(y), 64), np.dtype(np.int32)) if by_sequence else None
     return Batch(steps, lengths, plan, mesh, by_sequence)
 

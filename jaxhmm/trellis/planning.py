@@ -55,6 +55,11 @@ def choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
             f"schedule is {schedule!r}, but it must be Sequential(), Associative(), Windows() "
             "or None."
         )
+    return _choose_plan(schedule, problem, tuning)
+
+
+@functools.lru_cache(4096)
+def _choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
     if isinstance(schedule, Sequential | Associative) and problem.devices is not None:
         raise ValueError(f"{schedule} runs on one device: with a mesh, use Windows() or None.")
     if schedule is None and problem.devices is None and not _windows_pay(problem, tuning):
@@ -72,7 +77,6 @@ def differentiable_plan(steps: int, states: int, width: int, tuning: Tuning) -> 
     return Plan(_one_lane(problem, tuning, elastic=False), kept_arrays=2, differentiable=True)
 
 
-@functools.lru_cache(1024)
 def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -> Plan:
     if isinstance(schedule, Associative):
         what = f"An associative scan over {problem.steps:,} steps of {problem.states} states"
@@ -125,7 +129,9 @@ def _windows_pay(problem: Problem, tuning: Tuning) -> bool:
 def _one_lane(problem: Problem, tuning: Tuning, elastic: bool) -> Layout:
     # The blank step does not get a block to itself.
     blocks = max(math.ceil((problem.steps - 1) / _block_columns(problem, tuning)), 1)
-    return Layout(1, blocks, math.ceil(problem.steps / blocks), elastic=elastic)
+    steps = math.ceil(problem.steps / blocks)
+    # XLA vectorises an exponential only over whole vectors.
+    return Layout(1, blocks, -(-steps // 16) * 16 if elastic else steps, elastic=elastic)
 
 
 def _windowed(windows: Windows, problem: Problem, tuning: Tuning, elastic: bool) -> Layout:

@@ -4,7 +4,6 @@ import abc
 from collections.abc import Callable
 from typing import Self
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.reader import Data
+from jaxhmm.core.records import AbstractPart
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers
@@ -26,7 +26,7 @@ Inputs = Float[Array, "F T"] | None
 Rows = Float[AnyArray, "N F"]
 
 
-class AbstractTransition(eqx.Module):
+class AbstractTransition(AbstractPart):
     """The law of each step's state given the one before. The inputs of step t drive it.
 
     A transition needs `num_states` and `log_matrices`. With those alone it can be decoded,
