@@ -12,7 +12,7 @@ from benchmarks import report
 
 HELPERS = {"__main__", "harness", "report"}
 # These run only by name: they need Linux, and some need minutes and gigabytes of disk.
-HEAVY = {"discrete_scale", "full_scale", "two_cores"}
+HEAVY = {"discrete_scale", "full_scale", "many_fits", "two_cores"}
 
 
 def main():

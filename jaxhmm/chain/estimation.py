@@ -4,16 +4,16 @@ A chain is one array of K + 1 laws here: the rows of the transition matrix, then
 """
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float
-from scipy import special
 
 from jaxhmm.chain.likelihood import expected_counts, has_gaps, read_states
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
 
 # The transition matrix is dense: this many states take 2 GB for each copy of it.
@@ -33,7 +33,9 @@ class StandardErrors(NamedTuple):
     transition: Float[Array, "K K"]
 
 
-def estimate(sequences: Any, size: int | None, pseudo_counts: Any) -> Float[AnyArray, "K+1 K"]:
+def estimate(
+    sequences: Series, size: int | None, pseudo_counts: Numbers
+) -> Float[AnyArray, "K+1 K"]:
     """The laws that maximise the likelihood of the data and the pseudo-counts."""
     if size is not None and not (isinstance(size, numbers.Integral) and 0 < size <= _MOST_STATES):
         raise ValueError(f"num_states is {size!r}, but it must be from 1 to {_MOST_STATES}.")
@@ -73,7 +75,7 @@ def standard_errors(laws: Float[np.ndarray, "K+1 K"], data: Sequences) -> Standa
     return StandardErrors(to_device(errors[-1]), to_device(errors[:-1]))
 
 
-def _prior(pseudo_counts: Any, size: int) -> Float[AnyArray, "K+1 K"]:
+def _prior(pseudo_counts: Numbers, size: int) -> Float[AnyArray, "K+1 K"]:
     counts = finite_array(pseudo_counts, "pseudo_counts")
     require(counts >= 0, counts, "pseudo_counts", "it cannot be negative")
     if counts.ndim == 0:
@@ -94,6 +96,8 @@ def _normalise(counts: Float[AnyArray, "K+1 K"]) -> Float[AnyArray, "K+1 K"]:
 
 
 def _counts_by_em(data: Sequences, prior: Float[AnyArray, "K+1 K"]) -> Float[AnyArray, "K+1 K"]:
+    from scipy import special
+
     # What follows a sequence's last observed state says nothing, and would only slow EM.
     parts = [part[: np.flatnonzero(part == part).max(initial=-1) + 1] for part in data]
     data = Sequences.packed(np.concatenate(parts), np.array([len(part) for part in parts]))

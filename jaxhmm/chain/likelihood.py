@@ -1,7 +1,5 @@
 """The likelihood of observed states, and its gradient: the counts of starts and moves."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,14 +8,16 @@ from jaxtyping import Array, Float, Int
 from jaxhmm import trellis
 from jaxhmm.chain.long_run import precisely
 from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
+from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.runtime.programs import compiled
 
 # Terms are added in runs of this many, since one long running sum loses digits in float32.
 _RUN = 1024
 
 
-def read_states(states: Any, num_states: int, name: str) -> tuple[Sequences, bool]:
+def read_states(states: Series, num_states: int, name: str) -> tuple[Sequences, bool]:
     """Checked codes with NaN where missing, and whether they were given as many sequences."""
     data, many = read_sequences(states, name)
     if data.values.shape[1:] not in ((), (1,)):
@@ -58,7 +58,7 @@ def log_likelihoods(
 
 
 def expected_counts(laws: Float[AnyArray, "K+1 K"], data: Sequences) -> Float[AnyArray, "K+1 K"]:
-    """The counts of moves, and of first states in a last row. `laws` matter only with gaps."""
+    """The counts of transitions, and of first states in a last row. `laws` matter only with gaps."""
     if has_gaps(data):
         with np.errstate(divide="ignore"):
             return precisely(_counts_with_gaps, np.log(laws), _padded(data), data.lengths)
@@ -81,7 +81,7 @@ def _padded(data: Sequences) -> AnyArray:
     return pad_rows(data.values, bucket(len(data.values)), float_dtype())
 
 
-@jax.jit
+@compiled
 def _score_with_gaps(table: Float[Array, "K+1 K"], states: Array, lengths: Array) -> Array:
     """With gaps the chain is a hidden one, whose observed steps rule out all but one state."""
     possible = (states[:, None] == np.arange(table.shape[1])[None]) | jnp.isnan(states)[:, None]
@@ -89,10 +89,10 @@ def _score_with_gaps(table: Float[Array, "K+1 K"], states: Array, lengths: Array
     return trellis.log_likelihood(jnp.exp(table[-1]), jnp.exp(table[:-1]), evidence)
 
 
-_counts_with_gaps = jax.jit(jax.grad(lambda *arguments: _score_with_gaps(*arguments).sum()))
+_counts_with_gaps = compiled(jax.grad(lambda *arguments: _score_with_gaps(*arguments).sum()))
 
 
-@jax.jit
+@compiled
 def _sum_traced(table: Float[Array, "K+1 K"], data: Sequences) -> Float[Array, " B"]:
     """Traced lengths leave spare rows after the last sequence, and traced states are unchecked."""
     states, count, steps = data.values.astype(int), len(data), jnp.arange(len(data.values))

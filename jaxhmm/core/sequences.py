@@ -10,9 +10,12 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxhmm.core.checks import require
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 from jaxhmm.runtime.devices import without_explicit_axes
 
+# pandas and polars are optional, so their objects are known only by their attributes.
+Table = Any
 _NUMBERS_ONLY = "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
 
 
@@ -24,6 +27,9 @@ class Sequences:
         padded: shape (B, T, ...). Whatever lies beyond a sequence's length is ignored.
         lengths: shape (B,); by default every sequence has T steps.
 
+    Raises:
+        ValueError: if `padded` is not an array of numbers, or a length does not fit it.
+
     >>> batch = Sequences([[1, 2, 3], [4, 0, 0]], lengths=[3, 1])
     >>> len(batch), batch[1].tolist()
     (2, [4])
@@ -33,7 +39,7 @@ class Sequences:
     lengths: Int[AnyArray, " B"]
     max_length: int
 
-    def __init__(self, padded: Any, lengths: Any = None) -> None:
+    def __init__(self, padded: Numbers, lengths: Numbers | None = None) -> None:
         # A memory map is read where it lies. Any other array may be overwritten by its owner.
         borrowed = type(padded) is np.ndarray and padded.flags.writeable and lengths is None
         padded = as_array(padded.copy() if borrowed else padded, "padded")
@@ -55,18 +61,27 @@ class Sequences:
 
     @classmethod
     def packed(cls, values: AnyArray, lengths: AnyArray, max_length: int | None = None) -> Self:
-        """Sequences that already lie end to end in `values`."""
+        """Sequences that already lie end to end.
+
+        Args:
+            values: shape (N, ...), for N steps in all.
+            lengths: shape (B,).
+            max_length: the longest, which must be given if `lengths` is traced.
+
+        Returns:
+            Sequences that share the memory of `values`.
+        """
         self = object.__new__(cls)
         self.values, self.lengths = values, lengths
         self.max_length = int(np.max(lengths, initial=0)) if max_length is None else max_length
         return self
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, AnyArray]], int]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, AnyArray]], int]:
         key = jax.tree_util.GetAttrKey
         return [(key("values"), self.values), (key("lengths"), self.lengths)], self.max_length
 
     @classmethod
-    def tree_unflatten(cls, max_length: int, children: Any) -> Self:
+    def tree_unflatten(cls, max_length: int, children: tuple[AnyArray, AnyArray]) -> Self:
         values, lengths = children
         return cls.packed(values, lengths, max_length)
 
@@ -74,7 +89,14 @@ class Sequences:
         return f"Sequences({len(self)} of up to {self.max_length} steps, {np.shape(self.values)})"
 
     def with_values(self, values: AnyArray) -> Self:
-        """Other values for the same steps."""
+        """Other values for the same steps.
+
+        Args:
+            values: shape (N, ...).
+
+        Returns:
+            Sequences of the same lengths.
+        """
         return self.packed(values, self.lengths, self.max_length)
 
     @property
@@ -110,14 +132,14 @@ class Sequences:
         return namespace(self.values).asarray(self.values), np.asarray(self.lengths)
 
     def place(self, row: int, name: str) -> str:
-        """Where `values[row]` lies, in the words of an error message."""
+        # Where `values[row]` lies, in the words of an error message.
         ends = np.cumsum(np.asarray(self.lengths))
         index = int(np.searchsorted(ends, row, side="right"))
         step = row - int(ends[index] - self.lengths[index])
         return f"{name}[{step}]" if len(self) == 1 else f"{name}[{index}][{step}]"
 
 
-def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
+def read_sequences(data: Series, name: str = "y") -> tuple[Sequences, bool]:
     """Users' data as `Sequences`, and whether it was given as many sequences.
 
     Missing entries become NaN. Plain arrays keep their type, so a memory map is not read.
@@ -133,7 +155,7 @@ def read_sequences(data: Any, name: str = "y") -> tuple[Sequences, bool]:
     return _concatenate(parts, name), True
 
 
-def as_array(data: Any, name: str) -> AnyArray:
+def as_array(data: Table, name: str) -> AnyArray:
     """One array of real numbers, with NaN for masked entries, `None` and pandas' `NA`."""
     if _is_plain(data):
         return data
@@ -157,7 +179,7 @@ def as_array(data: Any, name: str) -> AnyArray:
             array = np.where(np.asarray(find_missing()), np.nan, array)
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        columns: Any = getattr(data, "items", tuple) if hasattr(data, "columns") else tuple
+        columns: Table = getattr(data, "items", tuple) if hasattr(data, "columns") else tuple
         for label, column in columns():  # of pandas' DataFrame
             as_array(column, f"The column {label!r} of {name}")
         raise ValueError(
@@ -175,7 +197,7 @@ def require_entries(valid: np.ndarray, data: Sequences, name: str, rule: str) ->
     raise ValueError(f"{data.place(int(row), name)}{within} is {value:.10g}, but {rule}.")
 
 
-def require_same_order(y: Any, other: Any, name: str) -> None:
+def require_same_order(y: Series, other: Series, name: str) -> None:
     """Refuses pandas objects whose rows have the same labels in different orders."""
     for ours, theirs in zip(_indexes(y), _indexes(other), strict=False):
         shuffled = len(ours) == len(theirs) and not ours.equals(theirs)
@@ -186,7 +208,7 @@ def require_same_order(y: Any, other: Any, name: str) -> None:
             )
 
 
-def split_sequences(data: Any) -> list | None:
+def split_sequences(data: Table) -> list | None:
     """The sequences of `data`, or `None` if it is one sequence itself."""
     if hasattr(data, "ngroups"):  # pandas' groupby
         return [_without_keys(group, data.keys) for _, group in data]
@@ -198,7 +220,7 @@ def split_sequences(data: Any) -> list | None:
     return list(data) if listed else None
 
 
-def _without_keys(group: Any, keys: Any) -> Any:
+def _without_keys(group: Table, keys: object) -> Table:
     """A group of a whole frame still holds the columns that it was grouped by."""
     keys = keys if isinstance(keys, list) else [keys]
     names = [key.key if hasattr(key, "freq") and hasattr(key, "key") else key for key in keys]
@@ -206,17 +228,17 @@ def _without_keys(group: Any, keys: Any) -> Any:
     return group.drop(columns=names, errors="ignore") if hasattr(group, "columns") else group
 
 
-def _indexes(data: Any) -> list:
+def _indexes(data: Table) -> list:
     """The pandas index of `data`, and those of its sequences."""
     parts = [data, *(split_sequences(data) or ())]
     return [part.index for part in parts if hasattr(getattr(part, "index", None), "equals")]
 
 
-def _is_plain(data: Any) -> bool:
+def _is_plain(data: object) -> bool:
     return type(data) is np.ndarray and data.dtype.kind in "biuf"
 
 
-def _is_sequence(item: Any) -> bool:
+def _is_sequence(item: Table) -> bool:
     return isinstance(item, list | tuple) or np.ndim(item) > 0
 
 
@@ -237,7 +259,7 @@ def _concatenate(parts: list[AnyArray], name: str) -> Sequences:
     return Sequences.packed(namespace(parts).concatenate(parts), lengths)
 
 
-def _check_lengths(lengths: Any, count: int, longest: int) -> Int[AnyArray, " B"]:
+def _check_lengths(lengths: Table, count: int, longest: int) -> Int[AnyArray, " B"]:
     lengths = namespace(lengths).asarray(lengths)
     if lengths.shape != (count,):
         raise ValueError(f"lengths has shape {lengths.shape}, but there are {count} sequences.")

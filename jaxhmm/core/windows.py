@@ -14,6 +14,9 @@ class Windows:
         exchange: whether neighbours swap edges until the result is the unwindowed one. Without
             it the windows run once, independently, and the result reports the error.
 
+    Raises:
+        ValueError: if `length` or `overlap` is not a whole number, or is too small.
+
     >>> Windows(length=1000, overlap=20, exchange=False)
     Windows(length=1000, overlap=20, exchange=False)
     """

@@ -14,7 +14,15 @@ from jaxhmm.runtime.settings import entry_point
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Fits with different numbers of states. It prints as a table, and `fits[K]` is one of them."""
+    """Fits with different numbers of states. It prints as a table, and `fits[K]` is one of them.
+
+    >>> import jax
+    >>> import jaxhmm as jh
+    >>> y = [1, 0, 2, 1, 30, 32, 28, 0, 2]
+    >>> table = jh.compare_states(y, jh.emissions.Poisson, [1, 2], jax.random.key(0))
+    >>> table.fits[2].bic < table.fits[1].bic
+    True
+    """
 
     fits: dict[int, Fit]
 
@@ -42,7 +50,17 @@ class Comparison:
 def compare_states(
     y: Series, family: Family, num_states: Iterable[int], key: PRNGKeyArray, **options: Any
 ) -> Comparison:
-    """Runs `fit`, with its `options`, for each number of states, and sets AIC and BIC side by side.
+    """Runs `fit` for each number of states, and sets AIC and BIC side by side.
+
+    Args:
+        y, family, key, options: as for `fit`.
+        num_states: the numbers to try, such as `range(1, 6)`.
+
+    Returns:
+        A `Comparison`.
+
+    Raises:
+        ValueError: as for `fit`, or if `num_states` is empty.
 
     >>> import jax
     >>> from jaxhmm import emissions

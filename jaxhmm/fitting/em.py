@@ -46,8 +46,7 @@ def fit_em(
 
     Args:
         hmm: the start. Its zeros stay zero.
-        y: one sequence or many, as for `HMM.smooth`; so too `inputs`, `labels`, `schedule` and
-            `mesh`. A memory map is read a chunk at a time.
+        y, inputs, labels, schedule, mesh: as for `HMM`. A memory map is read a chunk at a time.
         max_steps: the most M-steps. Reaching it is not convergence, and warns unless `tol` is 0.
         tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
         frozen: names of parameters to hold, such as "transition" or ["emission.scale"].
@@ -55,6 +54,13 @@ def fit_em(
         stationary: whether to tie the initial law to the transition's stationary law.
         progress: whether to show a bar. By default it appears on long work, on a terminal.
         checkpoint: a file that keeps the state of the fit. The same call resumes from it.
+
+    Returns:
+        A `Fit`.
+
+    Raises:
+        ValueError: if the data is invalid, all missing or impossible under the start, or if
+            the checkpoint is another run's.
 
     >>> from jaxhmm import emissions
     >>> start = HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emissions.Poisson([1.0, 5.0]))

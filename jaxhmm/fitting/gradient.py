@@ -66,16 +66,23 @@ def fit_gradient(
 
     Args:
         model: the start.
-        y: the data. It and the arguments not listed here are as for `fit_em`.
+        y, inputs, labels, frozen, stationary, max_steps: as for `fit_em`.
+        schedule, mesh, progress, checkpoint: likewise.
         optimizer: any of optax's; L-BFGS by default. Reusing the object reuses the compiled loop.
         tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
-        method: for a `StateSpaceModel`. "laplace" climbs Laplace's approximation. "sampling" climbs
-            the exact likelihood by Fisher's identity, with Adam in place of a line search. "auto"
-            does one and then the other, each within `max_steps`, and keeps the first unless the
-            second is better by more than a standard error.
+        method: for a `StateSpaceModel`. "laplace" maximises Laplace's approximation. "sampling"
+            maximises the exact likelihood by Fisher's identity, with Adam in place of a line
+            search. "auto" does one and then the other, each within `max_steps`, and keeps the
+            first unless the second is better by more than a standard error.
         prior: as for `fit_em`, or a function from a model to its log prior.
         batch_size: the sequences in a minibatch. A step is then one pass over the data.
         key: the source of randomness, for the order of minibatches or for samples.
+
+    Returns:
+        A `Fit`.
+
+    Raises:
+        ValueError: as for `fit_em`, or if the optimiser diverges.
 
     >>> from jaxhmm import emissions
     >>> start = HMM([1.0], [[1.0]], emissions.Poisson([1.0]))

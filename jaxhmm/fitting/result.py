@@ -32,6 +32,13 @@ class Fit:
         frozen: the names of the parameters that were not fitted.
         notes: what went wrong on the way, if anything. Each is also a warning.
         collapsed: whether a state's spread is held at a floor, which inflates the likelihood.
+
+    >>> import jax
+    >>> import jaxhmm as jh
+    >>> y = [1, 0, 2, 1, 30, 32, 28, 0, 2]
+    >>> fit = jh.fit(y, jh.emissions.Poisson, 2, jax.random.key(0))
+    >>> fit.converged, fit.num_parameters
+    (True, 5)
     """
 
     model: Any
@@ -73,13 +80,19 @@ class Fit:
         """Standard errors in natural units, read like the model: `.emission.mean`, for one.
 
         They come from the observed information, at two gradients for each parameter, or two short
-        chains after a fit by samples. A fixed parameter has 0. NaN marks an estimate on a boundary,
-        or one that the data leaves open.
+        chains after a fit by samples.
+
+        Returns:
+            An array for each parameter, in its shape. A fixed parameter has 0. NaN marks an
+            estimate on a boundary, or one that the data leaves open.
+
+        Raises:
+            ValueError: beyond 5,000 parameters, or if data too large to copy has changed.
         """
         return self._standard_errors
 
     def report(self, limit: bool = True) -> Self:
-        """Warns of the notes, and of reaching the step `limit` unless that was the intention."""
+        # Warns of the notes, and of reaching the step `limit` unless that was the intention.
         for note in self._cautions if limit else self.notes:
             warn(note)
         return self

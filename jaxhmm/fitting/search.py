@@ -65,7 +65,8 @@ def fit(
     sample if the data is long.
 
     Args:
-        y: the data. It and the arguments not listed here are as for `fit_em`.
+        y, inputs, labels, stationary, prior, tol: as for `fit_em`.
+        schedule, mesh, progress, checkpoint: likewise.
         family: a class such as `emissions.Poisson`; one with options, such as
             `emissions.Binomial.family(trials=10)`; a list with a family for each column; or an
             emission or a whole `HMM` as a pattern, whose zeros stay zero.
@@ -76,6 +77,12 @@ def fit(
         frozen: names of parameters that keep the pattern's values.
         num_starts: by default, more for small data and for many states.
         max_steps: the most steps of any one start.
+
+    Returns:
+        A `Fit`.
+
+    Raises:
+        ValueError: as for `fit_em`, or if `family` does not suit the data.
 
     >>> from jaxhmm import emissions
     >>> result = fit([1, 0, 2, 1, 30, 32, 28, 0, 2], emissions.Poisson, 2, jax.random.key(0))

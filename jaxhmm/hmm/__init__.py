@@ -2,6 +2,7 @@
 
 from jaxhmm.hmm import transitions
 from jaxhmm.hmm.model import HMM
+from jaxhmm.hmm.prediction import Forecast
 from jaxhmm.hmm.segmentation import segments
 
-__all__ = ["HMM", "segments", "transitions"]
+__all__ = ["HMM", "Forecast", "segments", "transitions"]

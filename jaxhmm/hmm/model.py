@@ -30,8 +30,11 @@ class HMM(AbstractModel):
         initial: shape (K,).
         transition: shape (K, K), with rows that sum to one. Its zeros stay zero in any fit. It may
             instead have shape (T, K, K), or be a `transitions.Logistic` of covariates; then entry
-            t drives the move into step t.
+            t leads into step t.
         emission: one of `jaxhmm.emissions`, or a family of your own.
+
+    Raises:
+        ValueError: if the shapes disagree, or a law is negative or does not sum to one.
 
     The inference methods cost O(TK²), and share these arguments:
         y: one sequence with time first, or a list of sequences, or `Sequences`. NaN is missing.
@@ -104,7 +107,22 @@ class HMM(AbstractModel):
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Float[Array, "*B"]:
-        """log p(y): one number for each sequence, and -inf for one that is impossible."""
+        """log p(y) = log Σ_x p(x, y), by the forward algorithm.
+
+        Args:
+            y, inputs, labels, schedule, mesh: as the class describes them.
+
+        Returns:
+            One number for each sequence, and -inf for one that is impossible.
+
+        Raises:
+            ValueError: if the data has the wrong shape, or an entry that the emission cannot hold.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> round(float(hmm.log_likelihood([0.0])), 3)
+        -1.612
+        """
         return infer(self, y, inputs, labels, schedule, mesh).log_likelihood()
 
     @entry_point
@@ -118,9 +136,22 @@ class HMM(AbstractModel):
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Filtered:
-        """P(x_t | y_0, ..., y_t).
+        """P(x_t | y_0, ..., y_t), by the forward algorithm.
 
-        Given the `previous` result, y continues that sequence, and the log-likelihood covers both.
+        Args:
+            y, inputs, labels, schedule, mesh: as the class describes them.
+            previous: the result for the steps before these. The log-likelihood then covers both.
+
+        Returns:
+            A `Filtered`, whose `probs` have shape (T, K).
+
+        Raises:
+            ValueError: if the data has the wrong shape, or an entry that the emission cannot hold.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> [round(p, 2) for p in hmm.filter([2.0, 2.0]).probs[:, 0].tolist()]
+        [0.5, 0.55]
         """
         return infer(self, y, inputs, labels, schedule, mesh, previous is not None).filter(previous)
 
@@ -136,7 +167,24 @@ class HMM(AbstractModel):
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Smoothed:
-        """P(x_t | y), with the `backward` messages and the laws of `pairs` on request."""
+        """P(x_t | y), by the forward-backward algorithm.
+
+        Args:
+            y, inputs, labels, schedule, mesh: as the class describes them.
+            backward: whether to give the backward messages too, at the cost of a second pass.
+            pairs: whether to give the laws of consecutive states too.
+
+        Returns:
+            A `Smoothed`, whose `probs` have shape (T, K).
+
+        Raises:
+            ValueError: if the data has the wrong shape, or an entry that the emission cannot hold.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> [round(p, 2) for p in hmm.smooth([2.0, 4.0]).probs[:, 1].tolist()]
+        [0.89, 1.0]
+        """
         return infer(self, y, inputs, labels, schedule, mesh).smooth(backward, pairs)
 
     @entry_point
@@ -149,14 +197,48 @@ class HMM(AbstractModel):
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> Decoded:
-        """The likeliest path of states, argmax_x p(x, y)."""
+        """The likeliest path of states, argmax_x p(x, y).
+
+        Args:
+            y, inputs, labels, schedule, mesh: as the class describes them.
+
+        Returns:
+            A `Decoded`, whose `states` have shape (T,).
+
+        Raises:
+            ValueError: if the data has the wrong shape, or an entry that the emission cannot hold.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> hmm.viterbi([0.0, 2.1, 0.0, 4.0]).states.tolist()
+        [0, 0, 0, 1]
+        """
         return infer(self, y, inputs, labels, schedule, mesh).path()
 
     @entry_point
     def sample(
         self, key: PRNGKeyArray, num_steps: int, *, inputs: Series | None = None
     ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
-        """A path of states and its observations, drawn from the model."""
+        """A path of states and its observations, drawn from the model.
+
+        Args:
+            key: the source of randomness.
+            num_steps: T.
+            inputs: covariates of shape (T, F), if the model reads any.
+
+        Returns:
+            The states, of shape (T,), and the observations, of shape (T,) or (T, D).
+
+        Raises:
+            ValueError: if `inputs` are needed, and are missing or not finite.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> import jax
+        >>> states, y = hmm.sample(jax.random.key(0), 100)
+        >>> bool((abs(y - 4 * states) < 5).all())
+        True
+        """
         return simulate(self, key, num_steps, inputs)
 
     @entry_point
@@ -170,7 +252,24 @@ class HMM(AbstractModel):
         schedule: Schedule = None,
         mesh: Mesh | None = None,
     ) -> PerStep:
-        """A path drawn exactly from p(x | y), shaped like `viterbi`'s. For many, `vmap` it."""
+        """A path drawn exactly from p(x | y). For many, `vmap` it over keys.
+
+        Args:
+            key: the source of randomness.
+            y, inputs, labels, schedule, mesh: as the class describes them.
+
+        Returns:
+            The states, of shape (T,).
+
+        Raises:
+            ValueError: if the data has the wrong shape, or an entry that the emission cannot hold.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> import jax
+        >>> hmm.sample_posterior(jax.random.key(0), [-3.0, 7.0]).tolist()
+        [0, 1]
+        """
         return infer(self, y, inputs, labels, schedule, mesh).path(key).states
 
     @entry_point
@@ -182,9 +281,23 @@ class HMM(AbstractModel):
         inputs: Series | None = None,
         future_inputs: Series | None = None,
     ) -> Forecast:
-        """The laws of the states and observations of the `num_steps` steps after one sequence.
+        """The laws of the states and observations of the steps after one sequence.
 
-        `future_inputs` are the covariates of those steps.
+        Args:
+            y, inputs: as the class describes them.
+            num_steps: H, the steps ahead.
+            future_inputs: the covariates of those steps, of shape (H, F).
+
+        Returns:
+            A `Forecast`.
+
+        Raises:
+            ValueError: for many sequences, or for only one of `inputs` and `future_inputs`.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> [round(mean, 2) for mean in hmm.forecast([-3.0], 2).mean.tolist()]
+        [0.4, 0.68]
         """
         return forecast(self, y, num_steps, inputs, future_inputs)
 
@@ -192,10 +305,25 @@ class HMM(AbstractModel):
     def residuals(
         self, y: Series, *, inputs: Series | None = None, key: PRNGKeyArray | None = None
     ) -> PerStep:
-        """Forecast pseudo-residuals, Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})), shaped like y.
+        """Forecast pseudo-residuals, Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})).
 
-        Under the model, each column's are independent and standard normal. A discrete value spans
-        an interval of probability: its middle is taken, or with `key` a uniform draw from it.
+        Under the model, each column's are independent and standard normal.
+
+        Args:
+            y, inputs: as the class describes them.
+            key: a discrete value spans an interval of probability. With a key the residual is a
+                uniform draw from it, and otherwise its middle.
+
+        Returns:
+            An array shaped like y, with NaN where y is missing.
+
+        Raises:
+            NotImplementedError: if the emission has no `cdf`.
+
+        >>> from jaxhmm import emissions
+        >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
+        >>> abs(round(float(hmm.residuals([2.0])[0]), 3))
+        0.0
         """
         return residuals(self, y, inputs, key)
 

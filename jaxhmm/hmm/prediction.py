@@ -40,6 +40,11 @@ class Forecast:
     """The next H steps. `probs`, of shape (H, K), are the laws of the states.
 
     An observation's law is the mixture of the states' emissions with those weights.
+
+    >>> import jaxhmm as jh
+    >>> hmm = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Normal([0.0, 4.0], 1.0))
+    >>> round(float(hmm.forecast([-3.0], 2).std[0]), 2)
+    1.56
     """
 
     probs: Float[Array, "H K"]
@@ -56,7 +61,17 @@ class Forecast:
 
     @entry_point
     def log_prob(self, y: Numbers) -> Float[Array, " H"]:
-        """The log-density of y[h] at each step h, given the data but not the other rows of y."""
+        """The log-density of y[h] at each step h, given the data but not the other rows of y.
+
+        Args:
+            y: shape (H,) or (H, D).
+
+        Returns:
+            Shape (H,).
+
+        Raises:
+            ValueError: if y has another shape.
+        """
         values = as_array(y, "y")
         shape = (len(self.probs), *self.emission.event_shape)
         if values.shape != shape:

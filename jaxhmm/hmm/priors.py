@@ -31,6 +31,9 @@ class Prior:
             family sees this many of every outcome; the others see this many in all, spread like
             the data, with something in each column of counts.
 
+    Raises:
+        ValueError: if a count is negative or not finite.
+
     >>> Prior(emission=0.5)
     Prior(initial=0.0, transition=0.0, emission=0.5)
     """

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.special import softmax
 
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.emissions import AbstractEmission
@@ -86,7 +85,8 @@ def _shared_out(scores: Float[np.ndarray, "K N"]) -> tuple[np.ndarray, np.ndarra
     Giving a row to its likeliest state alone would hide the tails of states that overlap.
     """
     finite = np.nan_to_num(scores).clip(-1e30, 1e30)
-    return finite, softmax(finite, 0) * ~np.isnan(scores).all(0)
+    weights = np.exp(finite - finite.max(0))
+    return finite, weights / weights.sum(0) * ~np.isnan(scores).all(0)
 
 
 def _excursions(terms: Float[np.ndarray, " N"], least: float) -> list[tuple]:

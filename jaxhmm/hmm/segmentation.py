@@ -1,17 +1,24 @@
 """A path of states as a table of its runs."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxhmm.core.sequences import read_sequences, require_entries
+from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import is_traced
 
 
-def segments(states: Any) -> np.recarray:
+def segments(states: Series) -> np.recarray:
     """A row for each run of one state: its `state`, `start`, `stop` (exclusive) and `length`.
 
-    For many sequences a first column gives the `sequence`. `pandas.DataFrame` accepts the table.
+    Args:
+        states: a path, or many.
+
+    Returns:
+        A record array, which `pandas.DataFrame` accepts. For many sequences a first column gives
+        the `sequence`.
+
+    Raises:
+        ValueError: if a state is not a whole number, or under a transformation.
 
     >>> segments([0, 0, 1, 1, 1, 0]).tolist()
     [(0, 0, 2, 2), (1, 2, 5, 3), (0, 5, 6, 1)]

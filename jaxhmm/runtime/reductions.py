@@ -24,11 +24,10 @@ def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
 
 
 def largest(x: Float[Array, "K ..."], least: float = -np.inf) -> Float[Array, "..."]:
-    """The maximum, or `least` if that is larger. Only without `least` has it a derivative."""
-    least = x.dtype.type(least)
-    if not _short(x):
-        return lax.reduce(x, least, lax.max, (0,))
-    return stored(functools.reduce(lax.max, _unstacked(x) + [least] * bool(least > -np.inf)))
+    """The maximum, or `least` if that is larger."""
+    top = functools.reduce(lax.max, _unstacked(x)) if _short(x) else lax.reduce_max(x, (0,))
+    top = top if least == -np.inf else lax.max(top, x.dtype.type(least))
+    return stored(top) if _short(x) else top
 
 
 def best(x: Float[Array, "K ..."]) -> Float[Array, "..."]:

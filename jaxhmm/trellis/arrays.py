@@ -40,11 +40,18 @@ def log_likelihood(
 
     Args:
         initial: ρ, shape (K,).
-        transition: P, shape (K, K). With shape (T, K, K), `transition[t]` drives the move into
+        transition: P, shape (K, K). With shape (T, K, K), `transition[t]` leads into
             step t, so `transition[0]` is not used; (T − 1, K, K) leaves it out.
         log_likelihoods: shape (T, K), or many such sequences. A row of NaN is a missing step.
         schedule: `Sequential()`, `Associative()` or `Windows()`; by default, the fastest.
         mesh: devices over which to spread the steps.
+
+    Returns:
+        One number for each sequence, and -inf for one that is impossible.
+
+    Raises:
+        ValueError: if the shapes disagree, a law does not sum to one, or a score is +inf or a NaN
+            in a row that has numbers too.
 
     >>> scores = np.log([[0.5, 0.5], [0.2, 0.2]])
     >>> round(float(jnp.exp(log_likelihood([1, 0], np.eye(2), scores))), 6)
@@ -63,9 +70,17 @@ def filter(
     schedule: Schedule = None,
     mesh: Mesh | None = None,
 ) -> Filtered:
-    """P(x_t | y_0, ..., y_t), in O(TK²). `previous` is the result for the steps before these.
+    """P(x_t | y_0, ..., y_t), in O(TK²).
 
-    The other arguments are those of `log_likelihood`.
+    Args:
+        initial, transition, log_likelihoods, schedule, mesh: as for `log_likelihood`.
+        previous: the result for the steps before these.
+
+    Returns:
+        A `Filtered`, whose `probs` have shape (T, K).
+
+    Raises:
+        ValueError: as for `log_likelihood`.
 
     >>> filter([0.5, 0.5], np.eye(2), np.array([[0, -np.inf], [0, 0]])).probs.tolist()
     [[1.0, 0.0], [1.0, 0.0]]
@@ -84,9 +99,18 @@ def smooth(
     schedule: Schedule = None,
     mesh: Mesh | None = None,
 ) -> Smoothed:
-    """P(x_t | y), in O(TK²), with the `backward` messages and the laws of `pairs` on request.
+    """P(x_t | y), in O(TK²).
 
-    The other arguments are those of `log_likelihood`.
+    Args:
+        initial, transition, log_likelihoods, schedule, mesh: as for `log_likelihood`.
+        backward: whether to give the backward messages too, at the cost of a second pass.
+        pairs: whether to give the laws of consecutive states too.
+
+    Returns:
+        A `Smoothed`, whose `probs` have shape (T, K).
+
+    Raises:
+        ValueError: as for `log_likelihood`.
 
     >>> smooth([0.5, 0.5], np.eye(2), np.array([[0, 0], [0, -np.inf]])).probs.tolist()
     [[1.0, 0.0], [1.0, 0.0]]
@@ -103,7 +127,16 @@ def viterbi(
     schedule: Schedule = None,
     mesh: Mesh | None = None,
 ) -> Decoded:
-    """argmax_x p(x, y), in O(TK²). The arguments are those of `log_likelihood`.
+    """argmax_x p(x, y), in O(TK²).
+
+    Args:
+        initial, transition, log_likelihoods, schedule, mesh: as for `log_likelihood`.
+
+    Returns:
+        A `Decoded`, whose `states` have shape (T,).
+
+    Raises:
+        ValueError: as for `log_likelihood`.
 
     >>> viterbi([0.5, 0.5], np.eye(2), np.array([[0, -1], [-3, 0]])).states.tolist()
     [1, 1]

@@ -19,6 +19,12 @@ class Filtered:
         log_likelihood: log p(y), one number for each sequence.
         log_last: (K,), the log filter at the last step of the data, where `previous=` resumes.
         seam_error: the largest mismatch of log messages between windows; 0 with `exchange`.
+
+    >>> import numpy as np
+    >>> from jaxhmm import trellis
+    >>> scores = np.array([[0, 0], [0, -np.inf]])
+    >>> trellis.filter([0.5, 0.5], np.eye(2), scores).probs.tolist()
+    [[0.5, 0.5], [1.0, 0.0]]
     """
 
     probs: PerStep
@@ -37,6 +43,12 @@ class Smoothed:
         log_backward: on request, (T, K), scaled so that smoothed = filtered · exp(log_backward).
         pair_probs: on request, (T − 1, K, K), P(x_t = i, x_{t+1} = j | y).
         seam_error: the largest mismatch of log messages between windows; 0 with `exchange`.
+
+    >>> import numpy as np
+    >>> from jaxhmm import trellis
+    >>> scores = np.array([[0, 0], [0, -np.inf]])
+    >>> trellis.smooth([0.5, 0.5], np.eye(2), scores).probs.tolist()
+    [[1.0, 0.0], [1.0, 0.0]]
     """
 
     probs: PerStep
@@ -62,6 +74,12 @@ class Decoded:
         states: (T,), a likeliest path. It is -1 throughout if no path exists.
         log_prob: log p(states, y), one number for each sequence.
         seam_error: the largest mismatch of scores between windows; 0 with `exchange`.
+
+    >>> import numpy as np
+    >>> from jaxhmm import trellis
+    >>> scores = np.array([[0, 0], [0, -np.inf]])
+    >>> trellis.viterbi([0.5, 0.5], np.eye(2), scores).states.tolist()
+    [0, 0]
     """
 
     states: PerStep

@@ -5,7 +5,9 @@ import math
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
+import jaxhmm as jh
 from jaxhmm import emissions
 from tests.emissions.families import FAMILIES
 
@@ -32,8 +34,9 @@ def test_constructors_and_conditions_compile_nothing(compilations):
     assert not compilations
 
 
-def test_a_small_gamma_shape_asks_for_float64_where_the_sample_cannot_tell():
-    y = np.ones((100_000, 1))
-    assert emissions.Gamma([1.0], 0.1).condition(y, None) == math.inf
-    assert emissions.Gamma([1.0], 0.1).condition(y[:500], None) < 1e3
-    assert emissions.Gamma([1.0], 0.5).condition(y, None) < 1e3
+def test_one_tiny_gamma_amount_counts():
+    y = np.ones(5000)
+    y[1234] = 1e-40
+    hmm = jh.HMM([1.0], [[1.0]], emissions.Gamma([1.0], 2.0))
+    expected = stats.gamma.logpdf(y, 2, scale=0.5).sum()
+    assert hmm.log_likelihood(y) == pytest.approx(expected, rel=1e-6)

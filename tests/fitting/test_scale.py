@@ -12,7 +12,7 @@ import pytest
 import jaxhmm as jh
 from jaxhmm import emissions
 from jaxhmm.runtime.checkpoint import Checkpoint
-from jaxhmm.trellis import streaming
+from jaxhmm.runtime.tuning import tuned
 
 OPTIONS = {"max_steps": 4, "tol": 0}
 
@@ -35,11 +35,12 @@ def test_a_mesh_that_does_not_divide_the_data(start, noisy):
     assert_same(jh.fit_em(start, y, mesh=mesh, **OPTIONS), jh.fit_em(start, y, **OPTIONS))
 
 
-def test_a_memory_map_is_read_in_chunks(start, noisy, tmp_path, monkeypatch):
+def test_a_memory_map_is_read_in_chunks(start, noisy, tmp_path):
+    noisy = np.tile(noisy, 3)
     whole = jh.fit_em(start, noisy, **OPTIONS)
     np.save(tmp_path / "y.npy", noisy)
-    monkeypatch.setattr(streaming, "CHUNK_NUMBERS", {"cpu": 128, "accelerator": 128})
-    assert_same(jh.fit_em(start, np.load(tmp_path / "y.npy", mmap_mode="r"), **OPTIONS), whole)
+    with tuned(chunk_numbers=512, thread_steps=128, cores=1):
+        assert_same(jh.fit_em(start, np.load(tmp_path / "y.npy", mmap_mode="r"), **OPTIONS), whole)
 
 
 def test_gradients_refuse_data_beyond_memory(start):
@@ -61,7 +62,7 @@ def test_an_interrupted_fit_resumes_to_the_same_result(
     }[method]
     save, saves = Checkpoint.save, []
 
-    def save_and_die(self, state):
+    def save_and_die(self, state, force):
         save(self, state, force=True)
         saves.append(state)
         if len(saves) == 2:

@@ -32,6 +32,7 @@ class AbstractTransition(AbstractPart):
     A transition needs `num_states` and `log_matrices`. With those alone it can be decoded,
     simulated, and fitted by gradients or by EM with a numerical M-step.
 
+    >>> import jax
     >>> class Switch(AbstractTransition):
     ...     slope: jax.Array
     ...     num_states = 2
