@@ -58,7 +58,7 @@ def log_likelihoods(
 
 
 def expected_counts(laws: Float[AnyArray, "K+1 K"], data: Sequences) -> Float[AnyArray, "K+1 K"]:
-    """The counts of transitions, and of first states in a last row. `laws` matter only with gaps."""
+    """The counts of transitions, with first states in a last row. `laws` matter only with gaps."""
     if has_gaps(data):
         with np.errstate(divide="ignore"):
             return precisely(_counts_with_gaps, np.log(laws), _padded(data), data.lengths)

@@ -150,7 +150,7 @@ def _fit(
         if len(set(fit.family)) > 1:
             raise ValueError(f"The families are {fit.family}, but a continuous state takes one.")
         model = continuous.starting_model(table, fit.family[0], fit.kind == "random-walk")
-    if isinstance(model, jh.MarkovChain):
+    if model is None or isinstance(model, jh.MarkovChain):
         raise ValueError('A chain is fitted from the data alone: give kind = "chain" under [fit].')
     if isinstance(model, jh.HMM):
         result = jh.fit_em(model, y, inputs=inputs, frozen=fit.frozen)

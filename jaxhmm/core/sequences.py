@@ -42,7 +42,7 @@ class Sequences:
     def __init__(self, padded: Numbers, lengths: Numbers | None = None) -> None:
         # A memory map is read where it lies. Any other array may be overwritten by its owner.
         borrowed = type(padded) is np.ndarray and padded.flags.writeable and lengths is None
-        padded = as_array(padded.copy() if borrowed else padded, "padded")
+        padded = as_array(np.array(padded) if borrowed else padded, "padded")
         if padded.ndim < 2:
             raise ValueError(f"padded must have shape (sequences, steps, ...), not {padded.shape}.")
         count, self.max_length = padded.shape[:2]
@@ -220,7 +220,7 @@ def split_sequences(data: Table) -> list | None:
     return list(data) if listed else None
 
 
-def _without_keys(group: Table, keys: object) -> Table:
+def _without_keys(group: Table, keys: Table) -> Table:
     """A group of a whole frame still holds the columns that it was grouped by."""
     keys = keys if isinstance(keys, list) else [keys]
     names = [key.key if hasattr(key, "freq") and hasattr(key, "key") else key for key in keys]

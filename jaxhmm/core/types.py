@@ -1,10 +1,10 @@
-"""The types of what users pass in."""
+"""The types of what users pass in, and of constants."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, DTypeLike
 
 
 class SupportsArray(Protocol):
@@ -18,3 +18,8 @@ Numbers: TypeAlias = ArrayLike | SupportsArray | Sequence["Numbers"]
 
 Series: TypeAlias = Numbers | Iterable[object]
 """One sequence with time first, or many: a list, `Sequences`, or a pandas `groupby`."""
+
+
+def constant(values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """A NumPy array for a place where a program will see a JAX one. It adds no operation."""
+    return cast(Array, np.asarray(values, dtype))

@@ -30,7 +30,7 @@ from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.schedules import Schedule
 
 Family = (
-    type[AbstractEmission] | Callable[..., AbstractEmission] | AbstractEmission | HMM | Sequence
+    type[AbstractEmission] | Callable[..., AbstractEmission] | AbstractEmission | HMM | list | tuple
 )
 Driving = bool | Sequence[int] | None
 _MOST_STATES = 4096
@@ -150,8 +150,8 @@ def _template(
             raise ValueError(f"num_states is {size}, but family has {family.num_states} states.")
         return family
     values, covariates = _on_host(y), None if inputs is None else _on_host(inputs)
-    family = Product.family(*family) if isinstance(family, list | tuple) else family
-    emission = make_template(family, values, size, covariates)
+    one = Product.family(*family) if isinstance(family, list | tuple) else family
+    emission = make_template(one, values, size, covariates)
     uniform = np.full((size, size), 1 / size)
     return HMM(uniform[0], _transition(uniform, emission, covariates, driving), emission)
 

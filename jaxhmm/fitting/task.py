@@ -19,7 +19,7 @@ from jaxhmm.core.names import leaf_names, within
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import replace
-from jaxhmm.core.types import Series
+from jaxhmm.core.types import Series, constant
 from jaxhmm.emissions.gaussian import resolution_floor
 from jaxhmm.fitting import parameterisation, uncertainty
 from jaxhmm.fitting.notes import unseen_outcomes
@@ -122,7 +122,7 @@ class Task:
             raise ValueError(
                 "EM takes a jaxhmm.Prior or a number as prior; a function needs fit_gradient."
             )
-        sizes = resolution_floor(self.data["y"].values), np.float64(self.observed)
+        sizes = constant(resolution_floor(self.data["y"].values)), np.float64(self.observed)
         return EMProblem(self.start, self.prior, *sizes, self.frozen, self.stationary)
 
     def em(self) -> EMLoop:

@@ -1,6 +1,6 @@
 """Baum-Welch: the M-step, and an iteration that never accepts a step downhill."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -36,7 +36,7 @@ class EMProblem(eqx.Module):
 
     template: HMM
     prior: ImaginaryData | None
-    floor: Float[ArrayLike, " D"]  # the least spread in each column
+    floor: Float[Array, " D"]  # the least spread in each column
     observed: Int[ArrayLike, ""]  # the steps at which something was seen
     frozen: frozenset[str] = eqx.field(static=True)
     stationary: bool = eqx.field(static=True)
@@ -150,7 +150,9 @@ def m_step(hmm: HMM, counts: Counts, problem: EMProblem) -> HMM:
 
 def tie_start(hmm: HMM) -> HMM:
     """`hmm`, starting from the stationary law of its transition."""
-    return replace(hmm, _initial=Probabilities(stationary_distribution(hmm.transition), "initial"))
+    return replace(
+        hmm, _initial=Probabilities(stationary_distribution(cast(Array, hmm.transition)), "initial")
+    )
 
 
 def _judge_convergence(state: EMState, value: Array, rounding: Array) -> EMState:

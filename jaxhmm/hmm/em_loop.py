@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.flat import ravel, unravel
 from jaxhmm.core.reader import Data
+from jaxhmm.core.types import constant
 from jaxhmm.hmm import baum_welch
 from jaxhmm.hmm.baum_welch import EMProblem, EMState
 from jaxhmm.hmm.e_step import EStep
@@ -87,7 +88,7 @@ def _advance(
         return ravel(state, flat.dtype), values, jnp.where(void, -1, done + 1)
 
     values = jnp.zeros(MOST_STEPS_PER_VISIT, flat.dtype)
-    return jax.lax.while_loop(going, turn, (flat, values, np.int32(0)))
+    return jax.lax.while_loop(going, turn, (flat, values, constant(0, np.int32)))
 
 
 def _zeros_like(leaf: object) -> object:

@@ -1,5 +1,7 @@
 """The hidden Markov model."""
 
+from typing import cast
+
 import equinox as eqx
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
@@ -95,7 +97,7 @@ class HMM(AbstractModel):
                 "The transition changes from step to step, so there is no one chain. Build a "
                 "MarkovChain from one of its matrices."
             )
-        return MarkovChain(self.initial, self.transition)
+        return MarkovChain(self.initial, cast(Array, self.transition))
 
     @entry_point
     def log_likelihood(
@@ -217,7 +219,7 @@ class HMM(AbstractModel):
 
     @entry_point
     def sample(
-        self, key: PRNGKeyArray, num_steps: int, *, inputs: Series | None = None
+        self, key: PRNGKeyArray, num_steps: int, *, inputs: Numbers | None = None
     ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
         """A path of states and its observations, drawn from the model.
 
@@ -279,7 +281,7 @@ class HMM(AbstractModel):
         num_steps: int,
         *,
         inputs: Series | None = None,
-        future_inputs: Series | None = None,
+        future_inputs: Numbers | None = None,
     ) -> Forecast:
         """The laws of the states and observations of the steps after one sequence.
 

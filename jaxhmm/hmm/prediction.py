@@ -29,6 +29,7 @@ from jaxhmm.trellis.kernels import blocks
 from jaxhmm.trellis.kernels.forward import Filter, Forward
 from jaxhmm.trellis.kernels.seams import Outputs
 from jaxhmm.trellis.kernels.semirings import AbstractSemiring
+from jaxhmm.trellis.model import AbstractTrellis
 from jaxhmm.trellis.results import PerStep
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Forecast:
 
     probs: Float[Array, "H K"]
     emission: AbstractEmission
-    inputs: Float[AnyArray, "F H"] | None
+    inputs: Float[Array, "F H"] | None
 
     @property
     def mean(self) -> Float[Array, "H *event"]:
@@ -127,7 +128,7 @@ def forecast(
     previous = past.filter() if len(past.y.values) else None
     chain = replace(hmm, emission=_Unseen(hmm.num_states))
     probs = infer(chain, np.zeros(num_steps), future_inputs).filter(previous).probs
-    columns = None if future_inputs is None else future_inputs.T.copy()
+    columns = None if future_inputs is None else cast(Array, future_inputs).T.copy()
     return Forecast(probs, hmm.emission, columns)
 
 
@@ -155,7 +156,7 @@ class _Unseen(AbstractEmission):
 def residuals(hmm: HMM, y: Series, inputs: Series | None, key: PRNGKeyArray | None) -> PerStep:
     inference = infer(hmm, y, inputs)
 
-    def normal_scores(model: Potentials, key: PRNGKeyArray | None) -> Float[Array, "T *event"]:
+    def normal_scores(model: AbstractTrellis, key: PRNGKeyArray | None) -> Float[Array, "T *event"]:
         solution = (exact := replace(inference, model=model)).run(_PredictiveCDF())
         exact.per_sequence(solution)
         return _normal_scores(*solution.per_step, key, hmm.emission.event_shape)

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.reader import Data
-from jaxhmm.emissions.base import Imaginary
+from jaxhmm.core.types import constant
+from jaxhmm.emissions.base import Block, Imaginary, Inputs
 from jaxhmm.hmm.e_step import Counts
 from jaxhmm.hmm.model import HMM
 from jaxhmm.runtime.arrays import float_dtype
@@ -53,7 +54,9 @@ class ImaginaryData(eqx.Module):
 
     initial: Float[Array, ""]
     transition: Float[Array, ""]
-    emission: Imaginary
+    y: Block
+    weights: Float[Array, " M"]
+    emission_inputs: Inputs
     inputs: Float[Array, "F M"] | None  # the transition's
 
     def __call__(self, hmm: HMM) -> Float[Array, ""]:
@@ -64,13 +67,13 @@ class ImaginaryData(eqx.Module):
     def counts(self, hmm: HMM) -> Counts:
         """What the imaginary data adds to an E-step's sums. It visits no state."""
         first, pairs, weights = self._terms(hmm)[0]
-        emission = hmm.emission.statistics(self.emission.y, weights, self.emission.inputs)
+        emission = hmm.emission.statistics(self.y, weights, self.emission_inputs)
         transition = hmm._transition.statistics(pairs, self.inputs)
         return Counts(first, 0 * first, 0 * first, transition, emission)
 
     def _terms(self, hmm: HMM) -> tuple[PyTree, PyTree]:
         """The weights and the log-probabilities of the starts, transitions and observations."""
-        seen = hmm.emission.log_density(self.emission.y, self.emission.inputs)
+        seen = hmm.emission.log_density(self.y, self.emission_inputs)
         logs = hmm._initial.log_value, hmm._transition._structure(self.inputs), seen
         transition = self.transition / (_SAMPLE if hmm._transition._varies else 1)
 
@@ -78,9 +81,7 @@ class ImaginaryData(eqx.Module):
             # What the model forbids, the prior leaves forbidden.
             return jax.tree.map(lambda x: jnp.where(x > -jnp.inf, weight, 0), logs)
 
-        return tuple(
-            map(weigh, (self.initial, transition, self.emission.weights[None]), logs)
-        ), logs
+        return tuple(map(weigh, (self.initial, transition, self.weights[None]), logs)), logs
 
 
 def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryData | None:
@@ -95,5 +96,5 @@ def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryDa
     y, inputs = sample["y"], sample.get("inputs")
     seen = hmm.emission.imaginary(Imaginary(y, np.full(_SAMPLE, 1 / _SAMPLE), inputs))  # pyright: ignore
     seen = seen._replace(weights=prior.emission * seen.weights)
-    concrete = ImaginaryData(prior.initial, prior.transition, seen, hmm._potentials.drivers(sample))  # pyright: ignore
-    return jax.tree.map(lambda x: np.asarray(x, float_dtype()), concrete)
+    parts = prior.initial, prior.transition, *seen, hmm._potentials.drivers(sample)
+    return ImaginaryData(*jax.tree.map(lambda x: constant(x, float_dtype()), parts))

@@ -52,12 +52,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def trim_rows(values: Array, rows: int, start: int = 0) -> Array:
+def trim_rows(values: AnyArray, rows: int, start: int = 0) -> Array:
     """`values[start:rows]`. On the CPU this compiles nothing, and from row 0 it copies nothing."""
     if isinstance(values, jax.Array) and len(values) == rows and start == 0:
         return values
     if stays_on_device(values):
-        return values[start:rows]
+        return to_jax(values[start:rows])
     return to_jax(np.asarray(values)[start:rows])
 
 

@@ -96,13 +96,14 @@ def spread_rows(
         return _resize(values, rows, dtype, sharding, filler)
     host = np.asarray(values)
 
-    def part(index: tuple[slice, ...]) -> AnyArray:
+    def part(index: tuple[slice, ...] | None) -> AnyArray:
+        assert index is not None
         return pad_rows(host[index[0]], rows // mesh.size, dtype, filler)
 
     return jax.make_array_from_callback((rows, *host.shape[1:]), sharding, part)
 
 
-def first_rows(values: Array, rows: int, mesh: Mesh | None) -> Array:
+def first_rows(values: AnyArray, rows: int, mesh: Mesh | None) -> Array:
     """Undoes the padding of `spread_rows`. Across processes, the rows stay spread if they can."""
     if mesh is None or not mesh.is_multi_process or rows % mesh.size:
         return trim_rows(values, rows)

@@ -12,11 +12,11 @@ from jaxhmm.runtime.tuning import tuning
 Tree = TypeVar("Tree")
 
 
-def select(flags: ArrayLike, chosen: ArrayLike, otherwise: Array) -> Array:
+def select(flags: ArrayLike, chosen: ArrayLike, otherwise: Array | np.ndarray) -> Array:
     """`jnp.where` for arrays of one rank, at a fifth of the time to trace and to lower."""
     shape = np.broadcast_shapes(*map(np.shape, (flags, chosen, otherwise)))
 
-    def spread(x: ArrayLike, dtype: np.dtype) -> Array:
+    def spread(x: ArrayLike, dtype: np.dtype) -> ArrayLike:
         x = x if isinstance(x, jax.Array) else np.asarray(x, dtype)
         return x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(x.ndim))
 
@@ -45,7 +45,7 @@ def barrier(values: Array, index: Int[Array, ""]) -> Array:
     return jax.lax.fori_loop(index, 0 * index, lambda _, values: values[::-1], values)
 
 
-def transposed(values: Tree, split: tuple[int, int, int], index: Int[ArrayLike, ""]) -> Tree:
+def transposed(values: Tree, split: tuple[int, int, int], index: Int[Array, ""] | int) -> Tree:
     """Each array in the shape `split`, with its axes reversed, and flat but for the first axis.
 
     XLA would fuse a transpose into its neighbours, which then stop vectorising. It fuses nothing

@@ -11,17 +11,16 @@ import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.core
 import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state, subjaxprs
-from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
 from jaxhmm.runtime.tuning import OVERRIDE
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 # The operations of all cached programs. They hold about one memory map for every five.
@@ -52,14 +51,14 @@ _cache: dict[Hashable, _Program] = {}
 _lock, _clock = threading.Lock(), itertools.count()
 
 
-def compiled(function: Callable[P, R], one_core: bool = False) -> Callable[P, R]:
+def compiled(function: Callable[..., R], one_core: bool = False) -> Callable[..., R]:
     """`jax.jit` with every leaf static that is not an array, and with a bounded cache.
 
     With `one_core`, XLA keeps a program that is not part of the caller's on one thread.
     """
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+    def call(*args: PyTree, **kwargs: PyTree) -> R:
         leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
         arrays, signature = [], []
         for leaf in leaves:
@@ -90,7 +89,7 @@ def clear() -> None:
 
 
 def _traced(
-    function: Callable, structure: PyTreeDef, signature: list[tuple], arrays: list, one_core: bool
+    function: Callable, structure: PyTree, signature: list[tuple], arrays: list, one_core: bool
 ) -> _Program:
     def flat(*arrays: jax.Array) -> object:
         remaining = iter(arrays)

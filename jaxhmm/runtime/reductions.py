@@ -23,7 +23,7 @@ def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     return functools.reduce(lax.add, _unstacked(x)) if _short(x) else lax.reduce_sum(x, (0,))
 
 
-def largest(x: Float[Array, "K ..."], least: float = -np.inf) -> Float[Array, "..."]:
+def largest(x: Float[Array, "K ..."], least: float | np.floating = -np.inf) -> Float[Array, "..."]:
     """The maximum, or `least` if that is larger."""
     top = functools.reduce(lax.max, _unstacked(x)) if _short(x) else lax.reduce_max(x, (0,))
     top = top if least == -np.inf else lax.max(top, x.dtype.type(least))

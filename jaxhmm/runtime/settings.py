@@ -12,7 +12,7 @@ from jaxhmm.runtime.tuning import OVERRIDE
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SETTINGS = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
+_SETTINGS: list = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
 _SETTINGS.append(OVERRIDE)
 # These checks are for the user's own code. The library marks gaps with NaN and zeros with -inf,
 # mixes integers with floats, and moves small arrays to and from the host, all on purpose.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -13,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record, replace
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import bucket, pad_rows, stays_on_device
 from jaxhmm.runtime.devices import count_devices, shard, spread_rows, take_rows
@@ -45,7 +47,7 @@ class Batch:
     """
 
     steps: Steps
-    lengths: Int[AnyArray, " B"] | None
+    lengths: Int[Array, " B"] | None
     plan: Plan = dataclasses.field(metadata=_STATIC)
     mesh: Mesh | None = dataclasses.field(metadata=_STATIC)
     each_step: bool = dataclasses.field(default=False, metadata=_STATIC)
@@ -83,13 +85,19 @@ def prepare(
     y, plan = data["y"], choose_plan(schedule, describe(model, data, mesh, use), tuning())
     if use == "traced":
         rows = {n: pad_rows(x.values, len(x.values) or 1, float_dtype()) for n, x in data.items()}
-        steps = Steps(rows, np.int32(len(y.values)), np.bool_(entry is None), entry=entry)
-        return Batch(steps, y.lengths if by_sequence else None, plan, mesh, by_sequence)
+        steps = Steps(cast(dict, rows), constant(len(y.values), np.int32), constant(entry is None))
+        return Batch(
+            replace(steps, entry=entry),
+            cast(Array, y.lengths) if by_sequence else None,
+            plan,
+            mesh,
+            by_sequence,
+        )
     starts = None if by_sequence else find_starts(data, resumed=entry is not None)
     steps = cut(data, starts, 0, plan, mesh, brief=use == "once")
     steps = steps if entry is None else replace(steps, entry=entry)
     lengths = pad_rows(y.lengths, bucket(len(y), 64), np.dtype(np.int32)) if by_sequence else None
-    return Batch(steps, lengths, plan, mesh, by_sequence)
+    return Batch(steps, cast(Array, lengths), plan, mesh, by_sequence)
 
 
 def find_starts(data: Data, resumed: bool = False) -> Int[np.ndarray, " B"]:
@@ -135,7 +143,8 @@ def cut(
         first[starts[low:high] - start] = True
         first = first if mesh is None else spread_rows(first, room, first.dtype, mesh)
     parts = {name: rows(part.values) for name, part in data.items()}
-    return Steps(parts, np.int32(min(left, span)), first, blocks and np.int32(blocks))
+    count = None if blocks is None else constant(blocks, np.int32)
+    return Steps(cast(dict, parts), constant(min(left, span), np.int32), cast(Array, first), count)
 
 
 def run(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:

@@ -11,10 +11,11 @@ import threading
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import aligned_empty
 from jaxhmm.runtime.devices import count_devices
@@ -87,12 +88,8 @@ class Chunks:
     def _side_by_side(self) -> list[Solution] | None:
         """The chunks' solutions, or `None` if their seams do not close."""
         layout = self.plan.layout
-        for blocks in range(1, layout.blocks + 1):
-            length = blocks * layout.steps
-            halo = min(math.ceil(tuning().chunk_overlap / length), layout.lanes // 4)
-            own = layout.lanes - 2 * halo
-            if (self.count * own + 2 * halo) * length > self.size:
-                break
+        blocks, halo = self._fit_lanes()
+        length, own = blocks * layout.steps, layout.lanes - 2 * halo
         if halo == 0:
             return None
         starts = range(0, max(self.size + 1 - 2 * halo * length, 1), own * length)
@@ -124,6 +121,17 @@ class Chunks:
             if not due:
                 return [solutions[index] for index in range(len(starts))]
         return None
+
+    def _fit_lanes(self) -> tuple[int, int]:
+        """The fewest blocks with which the chunks cover the data, and the lanes of an overlap."""
+        layout, blocks = self.plan.layout, 1
+        while True:
+            length = blocks * layout.steps
+            halo = min(math.ceil(tuning().chunk_overlap / length), layout.lanes // 4)
+            covered = (self.count * (layout.lanes - 2 * halo) + 2 * halo) * length
+            if covered > self.size or blocks == layout.blocks:
+                return blocks, halo
+            blocks += 1
 
     def _in_turn(self) -> list[Solution]:
         layout, two_way = self.plan.layout, self.algorithm.two_way
@@ -178,13 +186,13 @@ class Chunks:
             return np.sum(parts, 0, np.float64).astype(parts[0].dtype)
 
         total, sums = jax.tree.map(add, *((one.total, one.sums) for one in solutions))
-        terms = solutions[0].terms and join_sums([one.terms for one in solutions], self.data)
+        parts = [one.terms for one in solutions]
+        terms = None if parts[0] is None else join_sums(parts, self.data)
         rows = jax.tree.unflatten(solutions[0].per_step, [x for _, x in sorted(self.rows.items())])
-        error = in_turn = None
-        if self.plan.layout.windowed:
-            error = max(one.seam_error for one in solutions)
-            in_turn = np.any([one.in_turn for one in solutions])
-        return Solution(total, terms, sums, rows, error, in_turn, ())
+        seams = solutions[0].seam_error, solutions[0].in_turn
+        for one in solutions[1:]:
+            seams = jax.tree.map(np.maximum, seams, (one.seam_error, one.in_turn))
+        return Solution(total, terms, sums, rows, seams[0], seams[1], ())
 
 
 def sum_by_sequence(
@@ -198,15 +206,15 @@ def sum_by_sequence(
     return low - 1, np.add.reduceat(terms, cuts, dtype=np.float64)
 
 
-def join_sums(parts: list[PyTree], data: Data) -> Float[np.ndarray, " B"]:
+def join_sums(parts: list[PyTree], data: Data) -> Float[Array, " B"]:
     """Each sequence's log-likelihood, from the results of `sum_by_sequence`."""
     nonempty = np.flatnonzero(np.asarray(data["y"].lengths))
     totals = np.zeros(len(data["y"]))
     for first, sums in parts:
         totals[nonempty[first : first + len(sums)]] += sums
-    return totals.astype(float_dtype())
+    return constant(totals, float_dtype())
 
 
-def disagree(a: Float[np.ndarray, " K"], b: Float[np.ndarray, " K"]) -> bool:
+def disagree(a: Float[AnyArray, " K"], b: Float[AnyArray, " K"]) -> bool:
     with np.errstate(invalid="ignore"):
-        return bool(differ(a, b).any())
+        return bool(differ(constant(a), constant(b)).any())

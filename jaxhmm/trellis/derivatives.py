@@ -89,6 +89,7 @@ def _by_sequence_backward(
 ) -> PyTree:
     potentials, batch = chain
     rows = batch.steps.rows
+    assert batch.lengths is not None
     wanted = tuple(name for name, moved in perturbed[1].steps.rows.items() if moved)
     weights = for_each_step(weights, batch.lengths, len(rows["y"]))[:, None]
     weighted = replace(batch, steps=replace(batch.steps, rows=rows | {"weight": weights}))

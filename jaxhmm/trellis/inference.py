@@ -137,10 +137,10 @@ class Inference:
         """The log-likelihoods. It raises if one is NaN, and may warn if one is -inf."""
         result = solution.total if solution.terms is None else solution.terms
         if self.many:
-            result = namespace(result).reshape(result, -1)
+            result = result if result.ndim else np.asarray(result)[None]
             result = result if len(result) == len(self.y) else trim_rows(result, len(self.y))
         if is_traced(result):
-            return result
+            return to_jax(result)
         totals = np.asarray(result)
         if not np.isfinite(totals).all():
             self._explain(totals, if_impossible)

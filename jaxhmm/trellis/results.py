@@ -1,13 +1,15 @@
 """What inference returns. For many sequences, each per-step field is a `Sequences`."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences
 
-PerStep = Array | Sequences
-"""An array with time first, or `Sequences` of such arrays."""
+PerStep = Any
+"""An array with time first for one sequence, and `Sequences` for many. The call decides which."""
 
 
 @record

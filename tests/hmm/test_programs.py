@@ -66,7 +66,7 @@ def test_a_fit_and_its_table_compile_few_programs(compilations):
 def test_a_bound_method_is_a_pytree(compilations):
     y = np.zeros(3, np.float32)
     totals = [eqx.filter_jit(model(2, shift).log_likelihood)(y) for shift in (0, 1)]
-    assert totals[0] > totals[1] and len(compilations) == 1
+    assert float(totals[0]) > float(totals[1]) and len(compilations) == 1
 
 
 def test_slow_libraries_are_imported_only_when_needed():

@@ -85,6 +85,7 @@ class AbstractTransition(AbstractPart):
         Returns:
             Any pytree of float arrays.
         """
+        assert inputs is not None
         return numerical.derivatives(self, lambda own: own.log_matrices(inputs), counts.dense(0))
 
     def m_step(self, statistics: PyTree, frozen: frozenset[str] = frozenset()) -> Self:
@@ -136,7 +137,8 @@ class AbstractTransition(AbstractPart):
 
     def _structure(self, inputs: Inputs) -> AbstractStructure:
         """The logarithms that the kernels multiply by."""
-        return Varying(self.log_matrices(inputs))  # pyright: ignore[reportArgumentType]
+        assert inputs is not None
+        return Varying(self.log_matrices(inputs))
 
     def _step_data(self, y: Sequences) -> Data:
         """Rows that it adds to the data."""

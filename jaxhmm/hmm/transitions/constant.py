@@ -54,7 +54,7 @@ class Constant(AbstractTransition):
     @property
     def _pattern(self) -> Pattern | None:
         zeros = self.raw.zeros
-        return zeros and Pattern(self.num_states, zeros)
+        return None if zeros is None else Pattern(self.num_states, zeros)
 
     @property
     def _argument(self) -> Float[Array, "K K"]:

@@ -109,7 +109,7 @@ class Logistic(AbstractTransition):
     def num_states(self) -> int:
         return self._baseline.shape[0]
 
-    def units(self, spread: np.ndarray) -> dict[str, np.ndarray]:
+    def units(self, spread: np.ndarray) -> dict[str, AnyArray]:
         # The natural size of a step in each parameter, given the spread of each input.
         return {"coefficients": 1 / self._select(spread)}
 
@@ -165,7 +165,7 @@ class Logistic(AbstractTransition):
     def _standardised(
         self, inputs: Rows, frozen: frozenset[str]
     ) -> tuple[Self, Rows, Callable[[Self], Restore]] | None:
-        sample = self._select(sample_rows(inputs, _SAMPLE).T).T
+        sample = np.asarray(self._select(sample_rows(inputs, _SAMPLE).T)).T
         origin = np.zeros(sample.shape[1]) if self.origin is None else np.asarray(self.origin)
         basis = Basis.of(sample, origin if "baseline" in frozen else None)
         if basis is None:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxhmm.core.types import constant
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.forward import BestScore, Filter, Forward, filter_block
 from jaxhmm.trellis.kernels.seams import Outputs, Pass, run_lanes
@@ -54,6 +55,10 @@ def backward_pass(algorithm: AbstractTwoWay, lanes: Lanes, forward: Pass) -> Pas
         return algorithm.revisit(block, laws, scaled, message)
 
     size, dtype = len(lanes.log_initial), lanes.log_initial.dtype
-    exit = np.full(size, -np.log(size), dtype) if lanes.steps.exit is None else lanes.steps.exit
+    exit = (
+        constant(np.full(size, -np.log(size)), dtype)
+        if lanes.steps.exit is None
+        else lanes.steps.exit
+    )
     # The first guess is that later data says nothing, so that the filter stands.
     return run_lanes(visit, lanes, forward.entered[0], exit, forward, algorithm.needs_exchange)

@@ -6,8 +6,9 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select, stored, transposed
 from jaxhmm.trellis.kernels.plan import Plan
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Columns, Steps
@@ -39,14 +40,14 @@ class Block:
     """
 
     lanes: Lanes
-    index: Int[ArrayLike, ""]
+    index: Int[Array, ""] | int
     in_turn: Flag
 
     @cached_property
     def runs(self) -> Int[Array, " L"]:
         """Which runs of the data it holds."""
         count = self.lanes.layout.lanes
-        lane = np.arange(count, dtype=np.int32)
+        lane = constant(np.arange(count), np.int32)
         across, along = lane * self.lanes.blocks + self.index, self.index * count + lane
         if isinstance(self.in_turn, bool):
             return along if self.in_turn else across
@@ -57,7 +58,7 @@ class Block:
         """The row of each column."""
         steps = self.lanes.layout.steps
         first = self.lanes.start + self.runs * steps
-        return (np.arange(steps, dtype=np.int32)[:, None] + first[None]).ravel()
+        return (constant(np.arange(steps), np.int32)[:, None] + first[None]).ravel()
 
     @cached_property
     def blank(self) -> Bool[Array, " T"]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.core.batching import anywhere
 from jaxhmm.core.records import record
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels import recursion
 from jaxhmm.trellis.kernels.blocks import Block, Lanes
@@ -84,8 +85,10 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
     if lanes.plan.repair.exchange:
         # Uneven guesses cannot be right by symmetry, so seams close only if the chain forgets.
         guess -= np.outer(np.arange(size) % 5, 1 + np.arange(lanes.layout.lanes) % 3) / 16
-    entry = np.full(size, level, dtype) if lanes.steps.entry is None else lanes.steps.entry
-    return run_lanes(visit, lanes, guess, entry, finite=algorithm.two_way)
+    entry = (
+        constant(np.full(size, level), dtype) if lanes.steps.entry is None else lanes.steps.entry
+    )
+    return run_lanes(visit, lanes, constant(guess), entry, finite=algorithm.two_way)
 
 
 def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
@@ -108,7 +111,7 @@ def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
             leaving = jnp.log(last.predicted / last.total[None]) + logs
         laws = algorithm.read(block, semiring, recorded)
         return Filter(
-            leaving, semiring.to_log(recorded["total"]), laws, np.bool_(semiring == SCALED)
+            leaving, semiring.to_log(recorded["total"]), laws, constant(semiring == SCALED)
         )
 
     def exactly() -> Filter:

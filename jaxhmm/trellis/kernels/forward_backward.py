@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.records import record
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels import recursion
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
@@ -54,7 +55,7 @@ class AbstractPosterior(AbstractTwoWay):
         counted = self.counted(block)
 
         def sweep(semiring: AbstractSemiring, serial: bool) -> tuple:
-            ones = np.full(len(before), semiring.one, before.dtype)
+            ones = constant(np.full(len(before), semiring.one), before.dtype)
             terms = Recursion(semiring, before, predicted, ones, reverse=True)
             last, recorded = recursion.run(terms, block, serial, message, ("entering",))
             smoothed, counts = recorded["entering"], None

@@ -2,7 +2,7 @@
 
 import abc
 
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.records import record
 from jaxhmm.trellis.kernels.structures import AbstractStructure
@@ -60,11 +60,11 @@ class Steps:
         offset: for a chunk, the place of row 0 in the whole data.
     """
 
-    rows: dict[str, Float[ArrayLike, "N _"]]
-    size: Int[ArrayLike, ""]
-    first: Bool[ArrayLike, "*N"]
-    blocks: Int[ArrayLike, ""] | None = None
-    entry: Float[ArrayLike, " K"] | None = None
-    exit: Float[ArrayLike, " K"] | None = None
-    counted: Int[ArrayLike, " 2"] | None = None
-    offset: Int[ArrayLike, ""] | None = None
+    rows: dict[str, Float[Array, "N _"]]
+    size: Int[Array, ""]
+    first: Bool[Array, "*N"]
+    blocks: Int[Array, ""] | None = None
+    entry: Float[Array, " K"] | None = None
+    exit: Float[Array, " K"] | None = None
+    counted: Int[Array, " 2"] | None = None
+    offset: Int[Array, ""] | None = None

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels.associative import in_columns, in_time, running_products
 from jaxhmm.trellis.kernels.blocks import Block
@@ -74,7 +75,7 @@ def run(
         state, values = step(State(None, messages, semiring.add(messages)), inputs)
         last = np.full(message.shape[1], 0 if reverse else -1)
         return jax.tree.map(lambda x: x[..., last], state), values
-    ones = np.full(message.shape[1], semiring.one, message.dtype)
+    ones = constant(np.full(message.shape[1], semiring.one), message.dtype)
     state = State(message if guarded else None, message, ones)
     # Copying an array takes no kernel, as filling one would.
     outputs = dict.fromkeys(record, weights)

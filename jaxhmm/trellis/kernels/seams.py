@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxhmm.core.batching import anywhere
 from jaxhmm.core.flat import ravel, unravel
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.plan import Layout
@@ -96,10 +97,11 @@ def run_lanes(
             lanes, blocks - 1 - index if reverse else index, in_turn if fixed is None else fixed
         )
 
-    @jax.jit  # Traced once, for the shapes and for the loop.
-    def visit_at(turn: Array, in_turn: Flag, message: Message) -> tuple[Message, Outputs]:
+    def visit_turn(turn: Array, in_turn: Flag, message: Message) -> tuple[Message, Outputs]:
         return visit(block_at(turn, in_turn), message)
 
+    # Jitted, so that it is traced once for the shapes and for the loop.
+    visit_at: Callable = jax.jit(visit_turn)
     if lanes.plan.differentiable:
         visit_at = jax.checkpoint(visit_at, prevent_cse=False)
 
@@ -143,13 +145,13 @@ def run_lanes(
         again = again if lanes.plan.fallback else again & ~result.in_turn
         return _Loop(turn, message, result._replace(seam_error=error), again)
 
-    in_turn = forward.in_turn if forward and may_give_way else np.bool_(not layout.windowed)
+    in_turn = forward.in_turn if forward and may_give_way else constant(not layout.windowed)
     start = _pass_on(layout, guess, outside, in_turn if fixed is None else fixed, reverse)
-    first = np.int32(-repair.warm_up)
+    first = constant(-repair.warm_up, np.int32)
     shapes = jax.eval_shape(visit_at, first, in_turn, start)[1]
     result = _empty(layout, shapes, start, in_turn)
     if layout.windowed:
-        loop = _Loop(first, start, result, np.True_)
+        loop = _Loop(first, start, result, constant(True))
         result = jax.lax.while_loop(lambda loop: loop.again, one_block, loop).result
     else:
         result = jax.lax.fori_loop(
@@ -161,7 +163,7 @@ def run_lanes(
     )
 
 
-def differ(a: Float[Array, "K L"], b: Float[Array, "K L"]) -> Bool[Array, "K L"]:
+def differ(a: Message, b: Message) -> Bool[Array, "K L"]:
     """Whether log messages differ by more than rounding. It serves NumPy's arrays too.
 
     Their largest difference is at least half of Hilbert's projective metric, which no later step
@@ -203,7 +205,7 @@ def _all_finite(layout: Layout, sums: Array) -> Bool[Array, ""]:
 
 
 def _empty(layout: Layout, shapes: Outputs, guess: Message, in_turn: Flag) -> Pass:
-    def by_block(x: jax.ShapeDtypeStruct) -> Array:
+    def by_block(x: jax.ShapeDtypeStruct | Array) -> Array:
         return jnp.zeros((layout.blocks, *x.shape), x.dtype)
 
     def by_run(x: jax.ShapeDtypeStruct) -> Array:

@@ -1,7 +1,8 @@
 """Between steps and sequences, where the lengths may be traced."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 
 def first_steps(lengths: Int[Array, " B"], size: int) -> Bool[Array, " size"]:
@@ -35,7 +36,7 @@ def sequence_sums(terms: Float[Array, " N"], lengths: Int[Array, " B"]) -> Float
     return mean * count + jnp.where(lengths > 0, rest, 0) + jnp.where(tail > head, piece(tail), 0)
 
 
-def for_each_step(values: Array, lengths: Int[ArrayLike, " B"], size: int) -> Array:
+def for_each_step(values: Array, lengths: Int[Array | np.ndarray, " B"], size: int) -> Array:
     """Each sequence's value, at each of its steps."""
     if len(lengths) == 1:
         return jnp.broadcast_to(values[:1], (size,))

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
+from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels.blocks import Block
 
@@ -56,14 +57,14 @@ def sweep(
         new, values = step(_read(state, own, 1), _read(inputs, start, 1))
         return done + 1, _write(state, own, new), _write(outputs, start, values)
 
-    carry = np.int32(0), state, outputs
+    carry = constant(0, np.int32), state, outputs
     _, state, outputs = lax.while_loop(lambda carry: carry[0] < count, turn, carry)
     if serial:
         state = jax.tree.map(lambda x: select(block.in_turn, x[..., :1], x), state)
     return state, outputs
 
 
-def count_steps(block: Block) -> Int[ArrayLike, ""]:
+def count_steps(block: Block) -> Int[Array, ""] | int:
     """The steps to take in each lane. A single lane may stop at its first blank step."""
     layout = block.lanes.layout
     if layout.elastic and not layout.windowed:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxhmm.core.records import record
 from jaxhmm.core.threefry import threefry
+from jaxhmm.core.types import constant
 from jaxhmm.runtime import reductions
 from jaxhmm.runtime.fusion import select, stored
 from jaxhmm.trellis.kernels.associative import compose_maps, in_columns, in_time
@@ -57,7 +58,9 @@ class PosteriorDraw(AbstractTwoWay):
         times, offset = (block.times - 1).astype(np.uint32), block.lanes.steps.offset
         times = times if offset is None else times + offset
         seed, states = jax.random.bits(self.key, (2,), np.uint32), np.arange(len(laws))
-        high, low = threefry((seed[0], seed[1]), (times[None], states.astype(np.uint32)[:, None]))
+        high, low = threefry(
+            (seed[0], seed[1]), (times[None], constant(states[:, None], np.uint32))
+        )
         # A rare state wins only where the uniform is tiny, so its small values take all 64 bits.
         uniform = (high.astype(laws.dtype) + (low.astype(laws.dtype) + 0.5) * 2.0**-32) * 2.0**-32
         gumbel = -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - jnp.finfo(laws.dtype).epsneg)))
