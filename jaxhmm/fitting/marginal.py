@@ -1,99 +1,91 @@
 """A state-space model's data as a fit holds it, and Laplace's marginal likelihood."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.iterate import Limits
 from jaxhmm.core.names import leaf_names
-from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.records import record
 from jaxhmm.runtime import devices
-from jaxhmm.runtime.arrays import AnyArray, to_device
+from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import bucket
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.identity import program
-from jaxhmm.runtime.programs import compiled
 from jaxhmm.statespace.algebra.matrices import Path
-from jaxhmm.statespace.energy.hessian import with_derivatives
-from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.problem import Dataset, Problem, stored_type
+from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.laplace import approximate
-from jaxhmm.statespace.observations import Normal
-from jaxhmm.statespace.solvers import Newton
+from jaxhmm.statespace.modes.approximation import marginal_likelihood
+from jaxhmm.statespace.observations import Data, Normal
 
-_MOST_NEWTON_STEPS, _NEWTON_PATIENCE = 100, 10
+# About the passes over the data in all the gradients behind a few standard errors.
+_SCORE_PASSES = 8
 
 
-class Trials(NamedTuple):
-    """Checked data, which can be joined with any model of the same structure."""
+@record
+class FitData:
+    """A copy of checked data, which can be joined with any model of the same structure.
 
-    y: Sequences
-    inputs: Any
-    mesh: Mesh | None
+    Attributes:
+        entries: the work of one pass, as `Problem` gives it.
+    """
+
+    dataset: Dataset
+    mesh: Mesh | None = dataclasses.field(metadata={"static": True})
+    entries: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, problem: Problem, mesh: Mesh | None) -> Self:
-        y, inputs = (
-            None if part is None else np.array(part, stored_type(part))
-            for part in problem.rows.data[:2]
-        )
-        assert y is not None
-        trials = Sequences.packed(y, np.array(problem.lengths), problem.max_length)
-        return cls(trials, inputs, devices.flatten_mesh(mesh))
+    def of(cls, problem: Problem, inputs: AnyArray | None, mesh: Mesh | None) -> Self:
+        """The data of `problem`, with these covariates."""
+        rows = Rows(Data(problem.rows.data.y, inputs, {}), problem.rows.position)
+        rows = jax.tree.map(lambda part: np.array(part, stored_type(part)), rows)
+        dataset = Dataset(rows, np.array(problem.lengths), problem.max_length, problem.many)
+        return cls(dataset, devices.flatten_mesh(mesh), problem.entries)
 
     @property
     def size(self) -> int:
         """The rows of a window, with its padding."""
         count = devices.count_devices(self.mesh)
-        return -(-bucket(len(self.y.values)) // count) * count
+        return -(-bucket(self.dataset.steps) // count) * count
 
-    def rows(self, model: StateSpaceModel) -> tuple[Shared, Rows]:
-        problem = model.problem(self.y, self.inputs)
+    def problem(self, model: StateSpaceModel) -> Problem:
+        return self.dataset.joined(model.dynamics, model.observation)
+
+    def window(self, model: StateSpaceModel) -> WindowEnergy:
+        problem = self.problem(model)
         rows = problem.padded(self.size)
         if self.mesh is not None:
             rows = jax.tree.map(
                 lambda x: devices.spread_rows(x, self.size, x.dtype, self.mesh), rows
             )
-        return problem.shared, rows
-
-    def window(self, model: StateSpaceModel) -> Window:
-        return Window.whole(*self.rows(model))
+        return WindowEnergy.whole(problem.shared, rows)
 
 
-def find_mode(window: Window, start: Path) -> Path:
-    """The MAP path to near rounding, since the log-determinant moves with it at first order."""
-    limits = Limits(float(jnp.finfo(start.dtype).eps) ** 0.7, _MOST_NEWTON_STEPS, _NEWTON_PATIENCE)
-    window, start = jax.lax.stop_gradient((window, start))
-    return Newton().minimise(window, start, limits).state[0]
-
-
-def laplace_objective(model: StateSpaceModel, data: Trials, start: Path) -> tuple[Array, Path]:
+def laplace_objective(model: StateSpaceModel, data: FitData, start: Path) -> tuple[Array, Path]:
     """Laplace's approximation to log p(y), and the mode, from which the next search starts."""
-    shared, rows = data.rows(model)
-    window = Window.whole(shared, rows)
-    mode = find_mode(window, start)
-    _, value = approximate(shared, rows, with_derivatives(window, mode), data.y.lengths, False)
-    return value, mode
+    return marginal_likelihood(data.window(model), start)
 
 
 def laplace_score(
-    data: Trials, mode: AnyArray, log_prior: Callable | None, model: StateSpaceModel
+    data: FitData, mode: AnyArray, log_prior: Callable | None, model: StateSpaceModel
 ) -> PyTree:
     """The gradient of `laplace_objective` and the prior, in whichever precision is set."""
-    return _score(model, data, to_device(mode), log_prior)
+    return compiled_for(_score, data.entries, _SCORE_PASSES)(
+        model, data, np.asarray(mode, float_dtype()), log_prior
+    )
 
 
 def model_program(model: StateSpaceModel, problem: Problem, log_prior: Callable | None) -> str:
     """What identifies the user's functions in the model and the prior."""
 
     def gradients(model: StateSpaceModel, shared: Shared, rows: Rows, x: Path) -> tuple:
-        energy = jax.value_and_grad(lambda s, x: Window.whole(s, rows).terms(x).sum(), (0, 1))
+        energy = jax.value_and_grad(lambda s, x: WindowEnergy.whole(s, rows).terms(x).sum(), (0, 1))
         return energy(shared, x), log_prior and eqx.filter_value_and_grad(log_prior)(model)
 
     rows = problem.first_rows()
@@ -102,16 +94,16 @@ def model_program(model: StateSpaceModel, problem: Problem, log_prior: Callable 
     )
 
 
-def units(data: Trials, model: StateSpaceModel) -> PyTree:
+def units(data: FitData, model: StateSpaceModel) -> PyTree:
     """Like `model`, with the size of a natural step in each leaf, so that units do not matter."""
-    prior = model.problem(data.y, data.inputs).shared.prior
+    prior, (y, inputs, _) = data.problem(model).shared.prior, data.dataset.rows.data
     stationary, spread = np.asarray(prior.stationary_scale), np.asarray(prior.noise.spread)
     state = np.where(stationary > 0, stationary, spread)
     # The other families' predictors are logarithms or logits.
-    predictor = np.ones(data.y.values.shape[1])
+    predictor = np.ones(y.shape[1])
     if isinstance(model.observation, Normal):
-        predictor = _spread(np.asarray(data.y.values, float))
-    covariates = np.ones(1) if data.inputs is None else _spread(data.inputs)
+        predictor = _spread(np.asarray(y, float))
+    covariates = np.ones(1) if inputs is None else _spread(np.asarray(inputs))
     sizes = {
         "dynamics.initial_mean": state,
         "dynamics.initial.mean": state,
@@ -131,8 +123,7 @@ def units(data: Trials, model: StateSpaceModel) -> PyTree:
     return structure.unflatten(map(size, leaf_names(model), leaves))
 
 
-@compiled
-def _score(model: StateSpaceModel, data: Trials, mode: Path, log_prior: Callable | None) -> PyTree:
+def _score(model: StateSpaceModel, data: FitData, mode: Path, log_prior: Callable | None) -> PyTree:
     def value(model: StateSpaceModel) -> Array:
         return laplace_objective(model, data, mode)[0] + (log_prior(model) if log_prior else 0)
 

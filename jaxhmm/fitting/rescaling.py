@@ -1,6 +1,6 @@
 """A state-space model and its covariates in the units that a fit works in, and the way back."""
 
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -9,11 +9,12 @@ from jaxtyping import Float
 
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.names import leaf_names
+from jaxhmm.core.records import replace
+from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.devices import sample_rows
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.observations import Normal
-from jaxhmm.statespace.observations.base import replaced
+from jaxhmm.statespace.observations import AbstractLinked, Normal
 
 _SAMPLE = 4096
 # A start is in the wrong units if its moves, or its level, are out by so many times the data's.
@@ -27,12 +28,14 @@ class Covariates(eqx.Module):
     moves_offset: bool = eqx.field(static=True)
 
     @classmethod
-    def of(cls, model: Any, problem: Problem, frozen: frozenset[str], free_level: bool) -> Self:
+    def of(
+        cls, model: StateSpaceModel, problem: Problem, frozen: frozenset[str], free_level: bool
+    ) -> Self:
         """Centring needs an offset to take up the shift, or a path with a `free_level`."""
-        inputs, weights = problem.rows.data.inputs, getattr(model.observation, "weights", None)
-        if inputs is None or weights is None:
+        inputs, family = problem.rows.data.inputs, model.observation
+        if inputs is None or not isinstance(family, AbstractLinked) or family.weights is None:
             return cls(None, False)
-        offset = None if "observation.offset" in frozen else model.observation.offset
+        weights, offset = family.weights, None if "observation.offset" in frozen else family.offset
         fits = offset is not None and (weights.ndim == 1 or offset.size == len(weights))
         origin = None if fits or free_level else np.zeros(inputs.shape[1])
         return cls(Basis.of(sample_rows(inputs, _SAMPLE), origin), fits)
@@ -40,21 +43,27 @@ class Covariates(eqx.Module):
     def __call__(self, model: StateSpaceModel) -> StateSpaceModel:
         return model if self.basis is None else self._rebased(model, self.basis.reversed())
 
-    def standardised(self, model: StateSpaceModel, inputs: Any) -> tuple[StateSpaceModel, Any]:
-        if self.basis is None:
+    def standardised(
+        self, model: StateSpaceModel, inputs: AnyArray | None
+    ) -> tuple[StateSpaceModel, AnyArray | None]:
+        if self.basis is None or inputs is None:
             return model, inputs
         return self._rebased(model, self.basis), self.basis.apply(inputs)
 
-    def _rebased(self, model: Any, basis: Basis) -> StateSpaceModel:
-        weights, offset = model.observation.weights, model.observation.offset
-        if self.moves_offset:
+    def _rebased(self, model: StateSpaceModel, basis: Basis) -> StateSpaceModel:
+        family = model.observation
+        assert isinstance(family, AbstractLinked) and family.weights is not None
+        weights, offset = family.weights, family.offset
+        if self.moves_offset and offset is not None:
             shift = basis.shift(weights)
             offset = offset + (shift.reshape(offset.shape) if weights.ndim == 2 else shift)
-        observation = replaced(model.observation, weights=basis.slopes(weights), offset=offset)
+        observation = replace(model.observation, weights=basis.slopes(weights), offset=offset)
         return StateSpaceModel(model.dynamics, observation)
 
 
-def in_units_of_data(model: Any, problem: Problem, frozen: frozenset[str]) -> StateSpaceModel:
+def in_units_of_data(
+    model: StateSpaceModel, problem: Problem, frozen: frozenset[str]
+) -> StateSpaceModel:
     """`model`, or if its normal observations are far from the data, one like it that is near."""
     observation, y = model.observation, problem.rows.data.y
     if not isinstance(observation, Normal):
@@ -83,7 +92,7 @@ def in_units_of_data(model: Any, problem: Problem, frozen: frozenset[str]) -> St
     by_loading = "observation.loading" in free
     growth = growth if by_loading or observation.loading is None else growth.mean()
 
-    def moved(name: str, raw: np.ndarray) -> Any:
+    def moved(name: str, raw: np.ndarray) -> np.ndarray:
         if name == "observation.scale":
             return _like(raw, np.log(moves / 2))
         if name == "observation.loading":

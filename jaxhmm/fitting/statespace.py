@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core.names import holding, leaf_names
+from jaxhmm.core.types import Series
 from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
 from jaxhmm.fitting.ascent import LBFGS, Ascent, Goal, ascend
 from jaxhmm.fitting.rescaling import Covariates, in_units_of_data
@@ -23,11 +24,11 @@ from jaxhmm.runtime import devices, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, to_device
 from jaxhmm.runtime.buckets import pad_rows
 from jaxhmm.runtime.settings import with_settings
+from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
 from jaxhmm.statespace.energy.conditioning import condition
 from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.observations.base import DENSE_LIMIT
-from jaxhmm.statespace.sampling.paths import find_mode, read_key
+from jaxhmm.statespace.sampling.start import find_mode, read_key
 
 _METHODS = ("auto", "laplace", "sampling")
 # Laplace's fit stands unless samples beat it by this much: that is a move of one standard error.
@@ -42,19 +43,19 @@ _LIVE_ARRAYS = 24
 
 def fit_state_space(
     model: StateSpaceModel,
-    y: Any,
+    y: Series,
     optimizer: optax.GradientTransformation,
     *,
     method: str,
     max_steps: int,
     tol: float,
-    inputs: Any,
-    frozen: Any,
+    inputs: "Series | None",
+    frozen: str | Iterable[str] | None,
     prior: Callable | None,
     key: PRNGKeyArray | None,
     mesh: Mesh | None,
     progress: bool | None,
-    checkpoint: Any,
+    checkpoint: str | os.PathLike | None,
 ) -> Fit:
     """`fit_gradient` for a continuous state: Laplace's method, then samples where it is biased."""
     require_known(model, y, inputs, key)
@@ -70,18 +71,18 @@ def fit_state_space(
 
 def _fit(
     given: StateSpaceModel,
-    y: Any,
+    y: Series,
     optimizer: optax.GradientTransformation,
     method: str,
     max_steps: int,
     tol: float,
-    inputs: Any,
-    frozen: Any,
+    inputs: "Series | None",
+    frozen: str | Iterable[str] | None,
     prior: Callable | None,
     key: PRNGKeyArray | None,
     mesh: Mesh | None,
     progress: bool | None,
-    checkpoint: Any,
+    checkpoint: str | os.PathLike | None,
     single: bool,
 ) -> tuple[Fit, float]:
     """The fit in float64, and its condition number. If the user is in `single`, samples may be."""
@@ -93,17 +94,19 @@ def _fit(
     frozen |= {f"observation.{name}" for name in undetermined} & set(leaf_names(model))
     if prior is None and _loading_absorbs_scale(model, frozen):
         frozen |= {"dynamics.covariance"}
-    tractable = problem.separable or problem.dim <= DENSE_LIMIT
+    tractable = problem.shared.separable or problem.shared.dense
     _check(problem, method, prior, tractable)
     if np.isnan(np.asarray(problem.rows.data.y)).all():
         raise ValueError("Every entry of y is missing, so there is nothing to fit.")
-    seed = read_key(jax.random.key(0) if key is None else key, 1)[0]
+    seeds = None if key is None else read_key(key, 1)
     covariates = Covariates.of(model, problem, frozen, free_level)
-    data = marginal.Trials.of(problem, mesh)
-    model, standard = covariates.standardised(model, data.inputs)
-    data, log_prior = data._replace(inputs=standard), prior and composed(covariates, prior)
+    model, standard = covariates.standardised(model, problem.rows.data.inputs)
+    data, log_prior = (
+        marginal.FitData.of(problem, standard, mesh),
+        prior and composed(covariates, prior),
+    )
     if tol > 0 and max_steps > 0 and optimizer is LBFGS:
-        model = in_units_of_data(model, model.problem(data.y, data.inputs), frozen)
+        model = in_units_of_data(model, data.problem(model), frozen)
     units, gaussian = functools.partial(marginal.units, data), problem.shared.prior.gaussian
     exact = tractable and gaussian and problem.shared.observation.quadratic
     goal = Goal(
@@ -119,45 +122,46 @@ def _fit(
     with Run(progress, checkpoint, identity) as run:
         # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
         if method == "laplace" or (method == "auto" and tractable and gaussian):
-            found = ascend(goal, model, max_steps, tol, run, np.zeros((data.size, problem.dim)))
-            if found.slope is not None:
+            ascent = ascend(goal, model, max_steps, tol, run, np.zeros((data.size, problem.dim)))
+            if ascent.slope is not None:
                 raise ValueError(
                     "Laplace's approximation or its gradient is not finite at the start. A flat "
                     "start needs data for every state; otherwise try another start, or "
                     "method='sampling'."
                 )
-            model, mode = found.model, found.carry
+            model, mode = ascent.model, ascent.carry
         else:
-            path = find_mode(model, data.y, data.inputs, None, progress=progress)
-            found, mode = None, pad_rows(np.asarray(path), data.size, float_dtype())
+            path = find_mode(model, data.problem(model), progress=progress)
+            ascent, mode = None, pad_rows(np.asarray(path), data.size, float_dtype())
 
     score = functools.partial(marginal.laplace_score, data, mode, log_prior)
     measure, steps = functools.partial(uncertainty.differenced, score, alone=mesh is not None), None
     doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
-    if found is None or (doubtful and jax.tree.leaves(freedom.split(model, frozen)[0])):
-        rough = (
-            single and condition(model.problem(data.y, data.inputs)) <= precision.WELL_CONDITIONED
-        )
+    if ascent is None or (doubtful and jax.tree.leaves(freedom.split(model, frozen)[0])):
+        rough = single and condition(data.problem(model)) <= precision.WELL_CONDITIONED
         with jax.enable_x64(jax.enable_x64.value and not rough):
-            walk, climb = _by_samples(goal, model, mode, _pace(problem), seed, max_steps, progress)
-            if found is None or climb.gains.sum() > _MATERIAL_GAIN + 2 * climb.noise:
-                steps = climb.steps + (0 if found is None else len(found.history) - 1)
-                found = _corrected(walk, climb, found)
-                measure = with_settings(functools.partial(response.information, walk, climb.walker))
+            seed = (read_key(jax.random.key(0), 1) if seeds is None else seeds)[0]
+            task, rounds = _by_samples(goal, model, mode, _pace(problem), seed, max_steps, progress)
+            if ascent is None or sum(rounds.gains) > _MATERIAL_GAIN + 2 * rounds.variance**0.5:
+                steps = rounds.steps + (0 if ascent is None else len(ascent.history) - 1)
+                ascent = _corrected(task, rounds, ascent)
+                measure = with_settings(functools.partial(response.information, task, rounds.state))
 
-    model = jax.device_get(precision.cast(found.model))
+    model = jax.device_get(precision.cast(ascent.model))
 
     def errors() -> SimpleNamespace:
         with precision.float64():
             return uncertainty.standard_errors(model, frozen, units, measure, covariates)
 
     restored = holding(frozen, given, covariates(model))
-    observed = int(np.sum(~np.isnan(data.y.values).all(1)))
-    summary = (restored, found.log_likelihood, found.converged, found.history, observed, frozen)
+    observed = int(np.sum(~np.isnan(data.dataset.rows.data.y).all(1)))
+    summary = (restored, ascent.log_likelihood, ascent.converged, ascent.history, observed, frozen)
     fit = Fit(
-        *summary, errors, _costly_errors=steps is not None, _obstacle=found.obstacle, _steps=steps
+        *summary, errors, _costly_errors=steps is not None, _obstacle=ascent.obstacle, _steps=steps
     )
-    return fit, condition(restored.problem(y, inputs), of_parameters=True)
+    return fit, condition(
+        problem.joined(restored.dynamics, restored.observation), of_parameters=True
+    )
 
 
 def _by_samples(
@@ -165,30 +169,29 @@ def _by_samples(
     model: StateSpaceModel,
     mode: AnyArray,
     pace: float,
-    seed: np.ndarray,
+    seed: AnyArray,
     max_steps: int,
     progress: bool | None,
-) -> tuple[fisher.Walk, fisher.Climb]:
+) -> tuple[fisher.FisherProblem, fisher.Rounds]:
     """Stochastic ascent from `model`, in the precision that is set."""
     scales = freedom.split(goal.units(model), goal.frozen)[0]
     free, fixed = freedom.split(model, goal.frozen)
     searches = optax.tree.get(jax.eval_shape(goal.optimizer.init, free), "value") is not None
     optimizer = _ADAM if searches else goal.optimizer
-    walk = precision.narrowed(
-        fisher.Walk(free, fixed, scales, goal.data(), goal.log_prior, optimizer, seed)
+    task = precision.narrowed(
+        fisher.FisherProblem(free, fixed, scales, goal.data(), goal.log_prior, optimizer, seed)
     )
-    with Run(progress, None, tuple) as run:
-        run.resume("Fitting by samples", max_steps, None)
-        return walk, fisher.climb(walk, to_device(mode), pace if searches else 1, max_steps, run)
+    pace = pace if searches else 1
+    return task, fisher.ascend_by_samples(task, to_device(mode), pace, max_steps, progress)
 
 
-def _corrected(walk: fisher.Walk, climb: fisher.Climb, earlier: Ascent | None) -> Ascent:
-    """The end of a climb. Its history follows Laplace's, with one entry for each round."""
-    model, value = fisher.finish(walk, climb.walker)
-    height = float(value) + (0 if walk.log_prior is None else float(walk.log_prior(model)))
-    rounds = height - np.append(np.cumsum(climb.gains[::-1])[::-1], 0)
-    history = rounds if earlier is None else np.concatenate([earlier.history, rounds])
-    return Ascent(model, float(value), history, climb.converged, climb.walker.x)
+def _corrected(task: fisher.FisherProblem, rounds: fisher.Rounds, earlier: Ascent | None) -> Ascent:
+    """The end of an ascent by samples. Its history follows Laplace's, with an entry a round."""
+    model, value = fisher.finish(task, rounds.state)
+    height = float(value) + (0 if task.log_prior is None else float(task.log_prior(model)))
+    heights = height - np.append(np.cumsum(rounds.gains[::-1])[::-1], 0)
+    history = heights if earlier is None else np.concatenate([earlier.history, heights])
+    return Ascent(model, float(value), history, rounds.converged, rounds.state.x)
 
 
 def _has_free_level(model: StateSpaceModel, problem: Problem, frozen: frozenset[str]) -> bool:
@@ -213,7 +216,7 @@ def _pace(problem: Problem) -> float:
     return float(np.clip(2 / np.sqrt(problem.steps), 0.003, 0.05))
 
 
-def _check(problem: Problem, method: Any, prior: Any, tractable: bool) -> None:
+def _check(problem: Problem, method: str, prior: Callable | None, tractable: bool) -> None:
     if method not in _METHODS:
         raise ValueError(f"method is {method!r}, but it must be one of {_METHODS}.")
     if method == "laplace" and not tractable:
@@ -225,6 +228,6 @@ def _check(problem: Problem, method: Any, prior: Any, tractable: bool) -> None:
         raise ValueError(
             "For a StateSpaceModel, prior must be a function from a model to a number."
         )
-    blocks = problem.dim**2 if tractable and not problem.separable else problem.dim
+    blocks = problem.dim**2 if problem.shared.dense else problem.dim
     size = _LIVE_ARRAYS * problem.steps * max(blocks, problem.channels) * float_dtype().itemsize
     devices.require_memory(size, "Fitting", "Fit to part of the data, and then decode all of it.")

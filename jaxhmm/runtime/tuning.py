@@ -29,6 +29,30 @@ class Tuning:
     # Discrete states.
 
     # Continuous states.
+    # XLA does not optimise a program that handles at most so many numbers in a run.
+    least_compile_work: int
+    # Its quicker code generator serves for arrays of at most so many entries.
+    light_compile_entries: int
+    # The steps of a path up to which cutting it costs more than it saves.
+    short_path_steps: int
+    # The entries of one array of the windows in work, so that a few such arrays fit the cache.
+    window_cache_entries: int
+    # The entries of a group of windows that is worth a call from Python.
+    window_group_entries: int
+    # The bytes of the groups that two cores hold at once, unless `memory=` is given.
+    window_group_bytes: int
+    # The least windows that run side by side, for separate coordinates and for coupled ones.
+    window_lanes: tuple[int, int]
+    # The entries of a window of Newton's warm start, or 0 to do without the warm start.
+    warm_start_entries: int
+    # The columns that it folds a narrow path into, so that a turn of a loop does enough work.
+    warm_start_columns: int
+    # The entries of a sampler's window.
+    sampler_window_entries: int
+    # The entries of a tile that stays in the cache for many gradient steps, or 0 for no tiles.
+    path_tile_entries: int
+    # The rows that one turn of a scalar recursion takes. An accelerator launches a kernel a turn.
+    path_unroll: int
 
 
 CPU = Tuning(
@@ -38,6 +62,18 @@ CPU = Tuning(
     work_per_visit=2**26,
     # Discrete states.
     # Continuous states.
+    least_compile_work=2**13,
+    light_compile_entries=2**16,
+    short_path_steps=2048,
+    window_cache_entries=2**16,
+    window_group_entries=2**19,
+    window_group_bytes=2**28,
+    window_lanes=(1, 64),
+    warm_start_entries=2**18,
+    warm_start_columns=256,
+    sampler_window_entries=2**19,
+    path_tile_entries=2**16,
+    path_unroll=1,
 )
 ACCELERATOR = Tuning(
     cpu=False,
@@ -46,6 +82,18 @@ ACCELERATOR = Tuning(
     work_per_visit=2**30,
     # Discrete states.
     # Continuous states.
+    least_compile_work=2**13,
+    light_compile_entries=2**16,
+    short_path_steps=2048,
+    window_cache_entries=2**16,
+    window_group_entries=2**19,
+    window_group_bytes=2**28,
+    window_lanes=(1024, 1024),
+    warm_start_entries=0,
+    warm_start_columns=256,
+    sampler_window_entries=2**24,
+    path_tile_entries=0,
+    path_unroll=16,
 )
 
 # JAX keeps this for each thread, and makes it part of the key of every compiled program.

@@ -2,10 +2,11 @@
 
 from jaxhmm.statespace import dynamics, observations, theory
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.laplace import laplace
+from jaxhmm.statespace.modes.laplace import Laplace, laplace
 from jaxhmm.statespace.modes.path import map_path
+from jaxhmm.statespace.modes.result import MapPath
 from jaxhmm.statespace.modes.stream import PathStream
-from jaxhmm.statespace.sampling import ULA, BlockHMC, Draws, sample_paths
+from jaxhmm.statespace.sampling import ULA, BlockHMC, Draws, Samples, sample_paths
 from jaxhmm.statespace.solvers import Accelerated, GradientDescent, Newton
 from jaxhmm.statespace.spiking.binning import bin_spikes
 
@@ -15,8 +16,11 @@ __all__ = [
     "BlockHMC",
     "Draws",
     "GradientDescent",
+    "Laplace",
+    "MapPath",
     "Newton",
     "PathStream",
+    "Samples",
     "StateSpaceModel",
     "bin_spikes",
     "dynamics",

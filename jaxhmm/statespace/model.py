@@ -1,8 +1,6 @@
 """Hidden Markov models with a continuous state."""
 
-import functools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +8,30 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.models import AbstractModel
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime import precision
-from jaxhmm.runtime.arrays import float_dtype, is_traced
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.energy.conditioning import needs_float64
-from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, check_entries, read_problem
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.problem import Dataset, Problem, check_entries
+from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy, sum_by_sequence
 from jaxhmm.statespace.observations import AbstractObservation
 
 
 class StateSpaceModel(AbstractModel):
     """A hidden path x of shape (n, d) that moves by `dynamics` and is seen through `observation`.
+
+    Its joint law is p(x, y) = p(x_0) Π p(x_t | x_{t-1}) Π p(y_t | x_t).
+
+    Args:
+        dynamics: the law of the path, from `jaxhmm.dynamics`.
+        observation: the law of y_t given x_t, from `jaxhmm.observations`.
+
+    Raises:
+        ValueError: if either part is of another kind.
 
     >>> from jaxhmm import dynamics, observations
     >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Normal(1.0))
@@ -42,29 +51,60 @@ class StateSpaceModel(AbstractModel):
             )
         self.dynamics, self.observation = dynamics, observation
 
-    def problem(self, y: Any, inputs: Any = None) -> Problem:
+    def problem(self, y: Series, inputs: "Series | None" = None) -> Problem:
         """The model joined with checked data, as the algorithms take it."""
-        return check_entries(read_problem(self.dynamics, self.observation, y, inputs))
+        return check_entries(Dataset.read(y, inputs).joined(self.dynamics, self.observation))
 
     @entry_point
-    def energy(self, x: Any, y: Any, inputs: Any = None) -> Float[Array, "*B"]:
-        """U = -log p(x, y) with all its constants, for each sequence, in O(n) steps."""
+    def energy(self, x: Series, y: Series, inputs: "Series | None" = None) -> Float[Array, "*B"]:
+        """U = -log p(x, y) with all its constants, in O(n) steps.
+
+        Args:
+            x: a path of shape (n, d), or one for each sequence of `y`.
+            y, inputs: as for `map_path`.
+
+        Returns:
+            A scalar, or shape (B,) for many sequences.
+
+        Raises:
+            ValueError: if the shapes disagree, or an observation is impossible under the model.
+        """
         problem = self.problem(y, inputs)
-        if not is_traced(x) and needs_float64(self, problem):
-            with precision.float64():
-                energy = self.energy(x, y, inputs)
-            return precision.narrowed(energy)
-        size = bucket(problem.steps)
-        path = pad_rows(problem.read_path(x, "x"), size, float_dtype())
-        return _energy(problem.shared, problem.padded(size), path, problem.lengths, problem.many)
+        widened = not is_traced(x) and needs_float64(self, problem)
+        with precision.float64(widened):
+            problem = problem.joined(self.dynamics, self.observation) if widened else problem
+            path = pad_rows(problem.read_path(x, "x"), bucket(problem.steps), float_dtype())
+            lengths = problem.lengths if problem.many else None
+            program = compiled_for(_energy, problem.entries)
+            energy = program(problem.shared, problem.padded(), path, lengths)
+        return precision.narrowed(energy) if widened else energy
 
     @entry_point
     def sample(
-        self, key: PRNGKeyArray, num_steps: int, inputs: Any = None, dim: int | None = None
-    ) -> tuple[Float[Array, "n d"], Array]:
-        """Simulates a path and its observations, of shapes (n, d) and (n, N).
+        self,
+        key: PRNGKeyArray,
+        num_steps: int,
+        inputs: "Numbers | None" = None,
+        dim: int | None = None,
+    ) -> tuple[Float[AnyArray, "n d"], AnyArray]:
+        """Simulates a path and its observations.
 
-        `dim` gives the number of states where the parameters leave it open; the default is 1.
+        Args:
+            key: the source of randomness.
+            num_steps: n.
+            inputs: covariates of shape (n,) or (n, p).
+            dim: the number of states where the parameters leave it open; the default is 1.
+
+        Returns:
+            The path, of shape (n, d), and the observations, of shape (n, N).
+
+        Raises:
+            ValueError: if the sizes disagree, the start is flat, or a part has no sampler.
+
+        >>> from jaxhmm import dynamics, observations
+        >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Normal(1.0))
+        >>> [part.shape for part in model.sample(jax.random.key(0), 50)]
+        [(50, 1), (50, 1)]
         """
         if operator.index(num_steps) < 1:
             raise ValueError(f"num_steps is {num_steps}, but it must be at least 1.")
@@ -72,27 +112,20 @@ class StateSpaceModel(AbstractModel):
         problem = self.problem(np.broadcast_to(False, (num_steps, channels)), inputs)
         if dim not in (None, problem.dim):
             raise ValueError(f"dim is {dim}, but the model has {problem.dim} states.")
-        if not is_traced(key) and needs_float64(self, problem):
-            with precision.float64():
-                return jax.device_get(self.sample(key, num_steps, inputs, dim))
-        x, y = _sample(problem.shared, problem.padded(bucket(num_steps)), key)
-        return trim_rows(x, num_steps), trim_rows(y, num_steps)
+        widened = not is_traced(key) and needs_float64(self, problem)
+        with precision.float64(widened):
+            problem = problem.joined(self.dynamics, self.observation) if widened else problem
+            # Rejection samplers pass over their draws several times.
+            x, y = compiled_for(_sample, problem.entries, 8)(problem.shared, problem.padded(), key)
+            draws = trim_rows(x, num_steps), trim_rows(y, num_steps)
+        return jax.device_get(draws) if widened else draws
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _energy(shared: Shared, rows: Rows, x: Array, lengths: Array, many: bool) -> Array:
-    return sum_by_sequence(Window.whole(shared, rows).terms(x), lengths, many)
+def _energy(shared: Shared, rows: Rows, x: Array, lengths: Array | None) -> Array:
+    return sum_by_sequence(WindowEnergy.whole(shared, rows).terms(x), lengths)
 
 
-def sum_by_sequence(terms: Float[Array, "T #d"], lengths: Array, many: bool) -> Float[Array, "*B"]:
-    if not many:
-        return jnp.sum(terms)
-    trial = jnp.searchsorted(jnp.cumsum(lengths), jnp.arange(len(terms)), side="right")
-    return jax.ops.segment_sum(jnp.sum(terms, 1), trial, len(lengths), indices_are_sorted=True)
-
-
-@jax.jit
 def _sample(shared: Shared, rows: Rows, key: PRNGKeyArray) -> tuple[Array, Array]:
-    window, (path_key, data_key) = Window.whole(shared, rows), jax.random.split(key)
+    window, (path_key, data_key) = WindowEnergy.whole(shared, rows), jax.random.split(key)
     x = jnp.where(window.free[:, None], window.prior.sample(path_key, len(window.free)), 0)
     return x, window.observation.sample(data_key, x, window.data)

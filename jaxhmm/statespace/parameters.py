@@ -14,6 +14,7 @@ from jaxhmm.core.checks import finite_array
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Positive
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.statespace.algebra.matrices import gram_sum, product
 
 FOREVER = 2**30
@@ -78,10 +79,9 @@ class Stable(AbstractParameter):
 
     @property
     def value(self) -> Array:
-        return _stable(self.raw)
+        return compiled_for(_stable, self.raw.size)(self.raw)
 
 
-@jax.jit
 def _stable(raw: Array) -> Array:
     if raw.ndim < 2:
         # XLA's tanh is several units of rounding out, and that matters in 1 - a.

@@ -15,7 +15,7 @@ from scipy.special import expit
 import jaxhmm as jh
 from jaxhmm import dynamics, observations
 from jaxhmm.statespace.sampling.noise import Noise
-from jaxhmm.statespace.sampling.paths import read_key
+from jaxhmm.statespace.sampling.start import read_key
 
 SEEDS = range(*map(int, os.environ.get("JAXHMM_SAMPLING_SEEDS", "0:2").split(":")))
 # Each family, a draw of its data, and the derivative of its energy in the predictor.

@@ -4,6 +4,7 @@ import pytest
 
 import jaxhmm as jh
 from jaxhmm import dynamics, observations
+from jaxhmm.runtime.checkpoint import Checkpoint
 
 # Most runs here are short, and are wanted for their iterates.
 pytestmark = pytest.mark.filterwarnings("ignore:.*did not mix")
@@ -124,14 +125,14 @@ def test_files_and_a_checkpoint_survive_a_kill(tmp_path, monkeypatch):
     options = {"windows": jh.Windows(17, 5), "memory": 3e5, "keep": jh.Draws(20, np.sum)}
     alone = run(sampler, 60, **options)
     options |= {"out": tmp_path / "out", "checkpoint": tmp_path / "state"}
-    save = jh.core.checkpoint.Checkpoint.save
+    save = Checkpoint.save
 
     def save_and_die(file, state, force):
         save(file, state, force)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(jh.core.checkpoint.Checkpoint, "save", save_and_die)
+        patch.setattr(Checkpoint, "save", save_and_die)
         run(sampler, 60, **options)
     resumed = run(sampler, 60, **options)
     assert isinstance(resumed.mean, np.memmap)

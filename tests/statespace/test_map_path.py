@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 import jaxhmm as jh
 from jaxhmm import dynamics, observations
 from jaxhmm.statespace.energy import hessian
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.modes import search
 from tests.statespace.dense import COUPLED, FAMILIES, Reference, rms
 
@@ -139,7 +139,7 @@ def trials_with_covariates(*moves):
 
 
 @pytest.mark.parametrize("moves", [(0.8, 0.3), (COUPLED[0], COUPLED[1] / 10, 0.01)])
-def test_the_opening_pass_alone_solves_ordinary_data(moves, monkeypatch):
+def test_the_warm_start_alone_solves_ordinary_data(moves, monkeypatch):
     monkeypatch.delattr(search, "_solve_window")
     assert check(*trials_with_covariates(*moves)).converged
 
@@ -154,7 +154,7 @@ def test_the_steady_factor_is_exact_for_complete_normal_data(start, monkeypatch,
     reference = Reference("Normal", *COUPLED, start, loading=np.array([[1, -0.5]]))
     y = reference.simulate(np.random.default_rng(0), 300, 2)
     problem = reference.model().problem(y)
-    window, x = Window.whole(problem.shared, problem.padded(320)), np.zeros((320, 2))
+    window, x = WindowEnergy.whole(problem.shared, problem.padded(320)), np.zeros((320, 2))
     step, exact = _steady_step(window, x)
     assert exact
     assert_allclose(-np.asarray(step)[:300], reference.mode(y), atol=1e-9)

@@ -4,26 +4,27 @@ With lanes innermost, every operation fills the vector units whatever d is. LAPA
 one matrix at a time, is ten times slower. An array with one lane is shared by all.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.linalg import einsum
-from jaxhmm.runtime import devices
+from jaxhmm.statespace.algebra.matrices import apply, contract
+from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT, KernelPlan
 
 Squares = Float[Array, "d d #W"]
 
 # For one matrix of these sizes LAPACK is faster. A larger one would wake OpenBLAS's threads, whose
 # spinning beside ours costs far more than the work.
-_LAPACK_SIZES = range(13, 32)
+_LAPACK_SIZES = range(13, DENSE_LIMIT)
 
 
-def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Callable[..., Any]:
+def in_lanes(
+    function: Callable[..., PyTree], differentiable: bool = False
+) -> Callable[..., PyTree]:
     """Hides the lanes of `function`: a call has one, and `vmap` adds more at the back.
 
     Reverse mode cannot pass a custom batching rule, so `differentiable` does without it.
@@ -31,7 +32,7 @@ def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Call
     mapped = jax.custom_batching.custom_vmap(function)
 
     @mapped.def_vmap
-    def merge(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+    def merge(size: int, batched: list[bool], *arrays: Array) -> tuple[PyTree, PyTree]:
         lanes = max(array.shape[-1] for array in arrays)
 
         def widen(array: Array, has_batch: bool) -> Array:
@@ -47,7 +48,7 @@ def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Call
         results = jax.tree.map(split, mapped(*map(widen, arrays, batched)))
         return results, jax.tree.map(lambda _: True, results)
 
-    def call(*arrays: Array) -> Any:
+    def call(*arrays: Array) -> PyTree:
         results = (function if differentiable else mapped)(*(array[..., None] for array in arrays))
         return jax.tree.map(lambda array: array[..., 0], results)
 
@@ -56,10 +57,8 @@ def in_lanes(function: Callable[..., Any], differentiable: bool = False) -> Call
 
 def multiply(left: Squares, right: Float[Array, "d *columns #W"]) -> Float[Array, "d *columns W"]:
     if left.shape[-1] == 1:
-        return einsum("ij,j...->i...", left[..., 0], right)
-    left = left if right.ndim == 2 else left[:, :, None]
-    # XLA vectorises a sum of slices, but not this reduction.
-    return functools.reduce(jnp.add, (left[:, j] * row[None] for j, row in enumerate(right)))
+        return apply(left[..., 0], right, axis=0)
+    return contract(left if right.ndim == 2 else left[:, :, None], right[None], 1)
 
 
 def sandwich(outer: Squares, inner: Squares) -> Squares:
@@ -72,10 +71,15 @@ def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
     """The inverse and the pivots, which are all positive if the matrix is definite."""
     if matrix.shape[-1] > 1 or len(matrix) not in _LAPACK_SIZES:
         return _sweep_out(matrix)
-    factor = jax.lax.linalg.cholesky(matrix[..., 0], symmetrize_input=False)
+    inverse, pivots = (part[..., None] for part in invert_definite(matrix[..., 0]))
+    return jax.lax.cond(jnp.all(pivots > 0), lambda: (inverse, pivots), lambda: _sweep_out(matrix))
+
+
+def invert_definite(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d d"], Float[Array, " d"]]:
+    """The inverse and the pivots by Cholesky's method. They are NaN unless it is definite."""
+    factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
     whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
-    found = einsum("ki,kj->ij", whitener, whitener)[..., None], jnp.diagonal(factor)[:, None] ** 2
-    return jax.lax.cond(jnp.all(found[1] > 0), lambda: found, lambda: _sweep_out(matrix))
+    return einsum("ki,kj->ij", whitener, whitener), jnp.diagonal(factor) ** 2
 
 
 def _sweep_out(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
@@ -108,21 +112,23 @@ def _invert_jvp(primals: tuple[Squares], tangents: tuple[Squares]) -> tuple[tupl
     return (inverse, pivots), (moved, pivots * growth[None])
 
 
-def scan_rows(body: Callable, state: Array, *stacks: Array, reverse: bool = False) -> Any:
+def scan_rows(
+    body: Callable, state: Array, *stacks: Array, reverse: bool = False, unroll: int = 1
+) -> PyTree:
     """The outputs of `body(state, *rows) -> (state, output)`. A stack of length one is constant."""
     length = max(map(len, stacks))
 
-    def step(state: Array, varying: list[Array | None]) -> tuple[Array, Any]:
+    def step(state: Array, varying: list[Array | None]) -> tuple[Array, PyTree]:
         pairs = zip(stacks, varying, strict=True)
         return body(state, *(stack[0] if row is None else row for stack, row in pairs))
 
     varying = [stack if len(stack) == length else None for stack in stacks]
-    # An accelerator pays for each turn of a loop with a kernel launch.
-    unroll = 1 if devices.on_cpu() or state.ndim > 1 else 16
     return jax.lax.scan(step, state, varying, reverse=reverse, unroll=unroll)[1]
 
 
-def accumulate(update: Callable[..., Array], *stacks: Array, reverse: bool = False) -> Array:
+def accumulate(
+    update: Callable[..., Array], *stacks: Array, plan: KernelPlan, reverse: bool = False
+) -> Array:
     """Every value of `state = update(state, *rows)`, from zeros like a row of the last stack."""
 
     def body(state: Array, *rows: Array) -> tuple[Array, Array]:
@@ -130,4 +136,5 @@ def accumulate(update: Callable[..., Array], *stacks: Array, reverse: bool = Fal
         return state, state
 
     shape = (*stacks[-1].shape[1:-1], max(stack.shape[-1] for stack in stacks if stack.ndim > 1))
-    return scan_rows(body, jnp.zeros(shape, stacks[-1].dtype), *stacks, reverse=reverse)
+    zeros, unroll = jnp.zeros(shape, stacks[-1].dtype), plan.unroll if len(shape) == 1 else 1
+    return scan_rows(body, zeros, *stacks, reverse=reverse, unroll=unroll)

@@ -4,6 +4,7 @@ One matrix has shape (d,) or (d, d). A stack, with one for each step, has shape 
 (T, d, d), where T may be 1 for a matrix that never changes.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -18,9 +19,25 @@ Matrix = Float[Array, " d"] | Float[Array, "d d"]
 Stack = Float[Array, "#T d"] | Float[Array, "#T d d"]
 
 
-def apply(matrix: Matrix, x: Path) -> Path:
-    """The product of `matrix` with each row."""
-    return x * matrix[None] if matrix.ndim == 1 else einsum("ij,tj->ti", matrix, x)
+def apply(matrix: Matrix, x: Array, axis: int = -1) -> Array:
+    """The product of one `matrix` with each vector along the first or the last `axis` of x."""
+    if matrix.ndim == 1:
+        return x * matrix.reshape([-1 if k == axis % x.ndim else 1 for k in range(x.ndim)])
+    return einsum("ij,j...->i..." if axis == 0 else "ij,...j->...i", matrix, x)
+
+
+def apply_stack(stack: Stack, x: Float[Array, "#T d"]) -> Path:
+    """The product of each row's matrix with that row."""
+    if stack.ndim == 2:
+        return stack * x
+    return apply(stack[0], x) if len(stack) == 1 else contract(stack, x[:, None], 2)
+
+
+def contract(first: Array, second: Array, axis: int) -> Array:
+    """The sum of products along a short `axis`. XLA vectorises it only as a sum of slices."""
+    part = functools.partial(jax.lax.index_in_dim, axis=axis, keepdims=False)
+    terms = (part(first, k) * part(second, k) for k in range(first.shape[axis]))
+    return functools.reduce(jnp.add, terms)
 
 
 def full(matrix: Matrix) -> Float[Array, "d d"]:

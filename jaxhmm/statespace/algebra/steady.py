@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.linalg import einsum
-from jaxhmm.statespace.algebra.lanes import invert
-from jaxhmm.statespace.algebra.matrices import Matrix, full, product
+from jaxhmm.statespace.algebra.lanes import invert, invert_definite
+from jaxhmm.statespace.algebra.matrices import Matrix, apply, full, product
+from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
 
 Block = Float[Array, "d d"]
 Columns = Float[Array, "d T"]
@@ -60,7 +61,7 @@ class SteadyFactor(NamedTuple):
             return rounds + 1, pivot - behind, middle, product(reach, down)
 
         pivot = jax.lax.while_loop(unsettled, halve, (0, block, block, coupling))[1]
-        inverse, last_inverse = jax.lax.map(_inverse, jnp.stack([pivot, pivot - ahead]))
+        inverse, last_inverse = _inverse(pivot), _inverse(pivot - ahead)
         return cls(inverse, last_inverse, product(coupling, inverse), pivot - ahead - own)
 
     def decay(self, level: float | Array) -> tuple[Int[Array, ""], Float[Array, ""]]:
@@ -75,10 +76,10 @@ class SteadyFactor(NamedTuple):
         return rounds, jnp.linalg.norm(power)
 
     def solver(
-        self, linked: Bool[Array, " T"], first: Array, opening: Block, accuracy: float | Array
+        self, linked: Bool[Array, " T"], first: Array, initial: Block, accuracy: float | Array
     ) -> Callable[[Columns], Columns]:
         """A symmetric map near H⁻¹, for rows from `first` on. That row's prior has the precision
-        `opening`, and any later run starts as if it had a past."""
+        `initial`, and any later run starts as if it had a past."""
         index = jnp.arange(len(linked), dtype=jnp.int32)
         linked &= index > first
         behind = index - jax.lax.cummax(jnp.where(linked, 0, index))
@@ -88,11 +89,13 @@ class SteadyFactor(NamedTuple):
 
         def solve(rhs: Columns, behind: Array, ahead: Array) -> Columns:
             z = _sum_lags(self.gain, rhs, behind, rounds, 1)
-            z = jnp.where(ahead[None] > 0, times(self.inverse, z), times(self.last_inverse, z))
+            z = jnp.where(
+                ahead[None] > 0, apply(self.inverse, z, 0), apply(self.last_inverse, z, 0)
+            )
             return _sum_lags(self.gain.T, z, ahead, rounds, -1)
 
         # Woodbury's identity swaps the first row's prior, from the response to a push there.
-        size, identity = min(_HEAD, len(index)), jnp.eye(len(opening), dtype=opening.dtype)
+        size, identity = min(_HEAD, len(index)), jnp.eye(len(initial), dtype=initial.dtype)
         start = jnp.minimum(first, len(index) - size)
 
         def head(values: Array) -> Array:
@@ -102,7 +105,7 @@ class SteadyFactor(NamedTuple):
         within = jnp.minimum(head(ahead), jnp.arange(size, dtype=jnp.int32)[::-1])
         response = jax.vmap(solve, (0, None, None))(pushes, head(behind), within)
         known = _inverse(response[..., first - start])
-        swap = known - product(known, _inverse(known + opening - self.predicted), known)
+        swap = known - product(known, _inverse(known + initial - self.predicted), known)
         swap = jnp.where(1 << rounds <= 2 * size, swap, 0)
 
         def corrected(rhs: Columns) -> Columns:
@@ -114,12 +117,12 @@ class SteadyFactor(NamedTuple):
         return corrected
 
 
-def times(matrix: Matrix, columns: Columns) -> Columns:
-    return matrix[:, None] * columns if matrix.ndim == 1 else product(matrix, columns)
-
-
 def _inverse(block: Block) -> Block:
-    return invert((block + block.T)[..., None] / 2)[0][..., 0]
+    block = (block + block.T) / 2
+    # A call to LAPACK compiles at once, but a large one would wake OpenBLAS's threads.
+    if len(block) < DENSE_LIMIT:
+        return invert_definite(block)[0]
+    return invert(block[..., None])[0][..., 0]
 
 
 def _sum_lags(gain: Block, z: Columns, room: Array, rounds: Array, direction: int) -> Columns:

@@ -3,6 +3,7 @@
 It costs O(T d) where coordinates separate, and O(T d³) with blocks.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,16 @@ from jaxhmm.statespace.algebra.lanes import (
     sandwich,
     scan_rows,
 )
-from jaxhmm.statespace.algebra.matrices import Path, Stack, later, product, where_rows
+from jaxhmm.statespace.algebra.matrices import (
+    Path,
+    Stack,
+    apply_stack,
+    earlier,
+    later,
+    product,
+    where_rows,
+)
+from jaxhmm.statespace.algebra.sizes import KernelPlan
 
 
 class Curvature(NamedTuple):
@@ -31,6 +41,24 @@ class Curvature(NamedTuple):
     precision: Stack
     linked: Bool[Array, " T"]
     free: Bool[Array, " T"]
+    plan: KernelPlan
+
+    def times(self, v: Path) -> Path:
+        """H v."""
+        v, _, force = self._innovations(v)
+        pulled_back = apply_stack(self.transition.swapaxes(1, -1), force)
+        return apply_stack(self.own, v) + force - later(pulled_back)
+
+    def terms(self, v: Path) -> Path:
+        """Terms that add up to vᵀHv. Like the energy's, row t's read only rows t - 1 and t."""
+        v, w, force = self._innovations(v)
+        return v * apply_stack(self.own, v) + w * force
+
+    def _innovations(self, v: Path) -> tuple[Path, Path, Path]:
+        """v on the free rows, its innovations w, and Q w."""
+        v = where_rows(self.free, v)
+        w = where_rows(self.linked, v - apply_stack(self.transition, earlier(v)))
+        return v, w, where_rows(self.linked, apply_stack(self.precision, w))
 
 
 class Factor(NamedTuple):
@@ -46,10 +74,13 @@ class Factor(NamedTuple):
     coupling: Stack
     linked: Bool[Array, " T"]
     pivots: Path
+    plan: KernelPlan
 
     def solve(self, rhs: Path) -> Path:
         """H⁻¹ rhs."""
-        substitute = _substitute if self.inverse.ndim == 2 else in_lanes(_substitute)
+        substitute = functools.partial(_substitute, self.plan)
+        if self.inverse.ndim == 3:
+            substitute = in_lanes(substitute)
         return substitute(self.inverse, self.coupling, self.linked, rhs)
 
     def variances(self) -> Path:
@@ -60,24 +91,26 @@ class Factor(NamedTuple):
             return inverse + product(gain, variance, gain.T)
 
         stacks = (_next(self.coupling), later(self.linked), self.inverse)
-        blocks = accumulate(backward, *stacks, reverse=True)
+        blocks = accumulate(backward, *stacks, plan=self.plan, reverse=True)
         return blocks if blocks.ndim == 2 else jnp.diagonal(blocks, axis1=1, axis2=2)
 
 
 def factorise(curvature: Curvature, differentiable: bool = False) -> Factor:
     """Eliminates the rows in turn. Ask for `differentiable` to use reverse mode on the result."""
-    own, transition, precision, linked, free = curvature
+    own, transition, precision, linked, free, plan = curvature
     coupling = jax.vmap(product)(*jnp.broadcast_arrays(precision, transition))
     ahead = jax.vmap(product)(*jnp.broadcast_arrays(transition.swapaxes(1, -1), coupling))
     if own.ndim == 2:
-        inverse, pivots = _eliminate(own, ahead, precision, linked, free)
+        inverse, pivots = _eliminate(plan, own, ahead, precision, linked, free)
     else:
         eliminate = in_lanes(_eliminate_blocks, differentiable)
         inverse, pivots = eliminate(own, ahead, precision, coupling, linked, free)
-    return Factor(inverse, coupling, linked, pivots)
+    return Factor(inverse, coupling, linked, pivots, plan)
 
 
-def _eliminate(own: Stack, ahead: Stack, precision: Stack, linked: Array, free: Array) -> tuple:
+def _eliminate(
+    plan: KernelPlan, own: Stack, ahead: Stack, precision: Stack, linked: Array, free: Array
+) -> tuple[Stack, Path]:
     """The information filter, which never subtracts.
 
     In float32 the textbook recursion loses weak data beside a stiff prior.
@@ -93,7 +126,7 @@ def _eliminate(own: Stack, ahead: Stack, precision: Stack, linked: Array, free: 
         # A frozen row is one that is known as good as exactly.
         return jnp.where(free, own + jnp.where(linked, precision * kept, 0), limits.max**0.75)
 
-    known = accumulate(update, ahead, precision, linked, free, own)
+    known = accumulate(update, ahead, precision, linked, free, own, plan=plan)
     pivots = where_rows(free, known + where_rows(later(linked), _next(ahead)), 1)
     # A GPU keeps subnormal numbers, whose reciprocals overflow.
     pivots = jnp.where(jnp.abs(pivots) < limits.tiny, 0, pivots)
@@ -116,7 +149,9 @@ def _eliminate_blocks(*stacks: Array) -> tuple[Float[Array, "T d d W"], Float[Ar
     return scan_rows(eliminate, start, own, *map(_next, (ahead, precision, coupling)), *masks)
 
 
-def _substitute(inverse: Array, coupling: Array, linked: Array, rhs: Array) -> Array:
+def _substitute(
+    plan: KernelPlan, inverse: Array, coupling: Array, linked: Array, rhs: Array
+) -> Array:
     blocks = inverse.ndim == 4
     times = multiply if blocks else jnp.multiply
     linked = (linked[:, None] if blocks else linked).astype(rhs.dtype)
@@ -127,9 +162,9 @@ def _substitute(inverse: Array, coupling: Array, linked: Array, rhs: Array) -> A
     def backward(s: Array, inverse: Array, ahead: Array, followed: Array, z: Array) -> Array:
         return z + times(inverse, followed * times(ahead, s))
 
-    z = accumulate(forward, inverse, coupling, linked, rhs)
+    z = accumulate(forward, inverse, coupling, linked, rhs, plan=plan)
     ahead = _next(coupling).swapaxes(1, 2) if blocks else _next(coupling)
-    return accumulate(backward, inverse, ahead, later(linked), z, reverse=True)
+    return accumulate(backward, inverse, ahead, later(linked), z, plan=plan, reverse=True)
 
 
 def _next(stack: Array) -> Array:

@@ -20,7 +20,7 @@ from jaxhmm.statespace.dynamics.laws import (
     normal_potential,
     vector,
 )
-from jaxhmm.statespace.dynamics.prior import Prior
+from jaxhmm.statespace.dynamics.prior import PathPrior
 from jaxhmm.statespace.parameters import FOREVER, Function, Stable, common_dim, square, variances
 
 
@@ -36,7 +36,7 @@ class AbstractDynamics(eqx.Module):
         """d, or `None` if the observations decide it."""
 
     @abc.abstractmethod
-    def prior(self, dim: int) -> Prior:
+    def prior(self, dim: int) -> PathPrior:
         """The law in `dim` dimensions, ready to compute with."""
 
 
@@ -64,7 +64,7 @@ class _AbstractLinear(AbstractDynamics):
             initial_mean=self.initial_mean,
         )
 
-    def _prior(self, transition: Array, dim: int) -> Prior:
+    def _prior(self, transition: Array, dim: int) -> PathPrior:
         transition = transition if transition.ndim else jnp.broadcast_to(transition, (dim,))
         noise = normal_potential(self._covariance, None, dim)
         if transition.ndim == noise.factor.ndim == 1:
@@ -82,7 +82,7 @@ class _AbstractLinear(AbstractDynamics):
             )
         at_rest = self._initial_covariance is None and not self.flat and mean is None
         scale = jnp.sqrt(jnp.where(settled, variance, 0))
-        return Prior(transition, noise, start, scale, at_rest, self.flat)
+        return PathPrior(transition, noise, start, scale, at_rest, self.flat)
 
 
 class LinearGaussian(_AbstractLinear):
@@ -131,7 +131,7 @@ class LinearGaussian(_AbstractLinear):
     def state_dim(self) -> int | None:
         return self._dim(self._transition)
 
-    def prior(self, dim: int) -> Prior:
+    def prior(self, dim: int) -> PathPrior:
         return self._prior(self.transition, dim)
 
 
@@ -165,7 +165,7 @@ class RandomWalk(_AbstractLinear):
     def state_dim(self) -> int | None:
         return self._dim(None)
 
-    def prior(self, dim: int) -> Prior:
+    def prior(self, dim: int) -> PathPrior:
         return self._prior(jnp.ones(dim), dim)
 
 
@@ -211,7 +211,7 @@ class Nonlinear(AbstractDynamics):
         shapes = {name: np.empty(dim) for name, dim in dims.items() if dim}
         return common_dim(transition=self._transition, **shapes)
 
-    def prior(self, dim: int) -> Prior:
+    def prior(self, dim: int) -> PathPrior:
         transition = self._transition
         if isinstance(transition, Function):
             shape = jax.eval_shape(transition.value, jnp.zeros(dim)).shape
@@ -220,7 +220,7 @@ class Nonlinear(AbstractDynamics):
         elif transition.ndim == 0:
             transition = jnp.broadcast_to(transition, (dim,))
         noise, start = self.noise.potential(dim), self.initial.potential(dim)
-        return Prior(transition, noise, start, jnp.zeros(dim))
+        return PathPrior(transition, noise, start, jnp.zeros(dim))
 
 
 def _read_start(covariance: Any) -> tuple[Positive | Covariance | None, bool]:

@@ -14,7 +14,7 @@ from jaxhmm.statespace.parameters import Function
 
 
 @record
-class Prior:
+class PathPrior:
     """x_0 ~ start and x_t = A(x_{t-1}) + noise, with every inverse and factor worked out once.
 
     Attributes:

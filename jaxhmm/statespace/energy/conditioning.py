@@ -8,7 +8,8 @@ from jaxtyping import Float, PyTree
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.statespace.dynamics.laws import Quadratic
-from jaxhmm.statespace.energy.problem import Problem, Shared
+from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.energy.window import Shared
 from jaxhmm.statespace.observations import AbstractLinked, Data
 
 # Elimination multiplies precisions together, so it needs more of float32's range than a density.

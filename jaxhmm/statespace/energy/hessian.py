@@ -1,5 +1,6 @@
 """Solving with the Hessian of a window: Newton's step, and implicit derivatives."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxhmm.statespace.algebra import matrices
-from jaxhmm.statespace.algebra.matrices import Path
-from jaxhmm.statespace.algebra.steady import Columns, SteadyFactor, times
+from jaxhmm.statespace.algebra.matrices import Path, apply
+from jaxhmm.statespace.algebra.steady import Columns, SteadyFactor
 from jaxhmm.statespace.algebra.tridiagonal import factorise
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.observations import AbstractLinked
 
 _MOST_PRODUCTS = 2000
@@ -26,7 +27,7 @@ class Solution(NamedTuple):
     exact: Bool[Array, ""]
 
 
-def solve_hessian(window: Window, x: Path, rhs: Path, accuracy: float) -> Solution:
+def solve_hessian(window: WindowEnergy, x: Path, rhs: Path, accuracy: float) -> Solution:
     """Solves ∇²U(x) s = rhs: by elimination where that is exact, and otherwise by conjugate
     gradients to this relative `accuracy`, with elimination as the preconditioner."""
     factor = factorise(window.curvature(x))
@@ -38,7 +39,7 @@ def solve_hessian(window: Window, x: Path, rhs: Path, accuracy: float) -> Soluti
     return Solution(value, exact & definite)
 
 
-def solve_steadily(window: Window, x: Path, rhs: Path, accuracy: Array) -> Solution:
+def solve_steadily(window: WindowEnergy, x: Path, rhs: Path, accuracy: Array) -> Solution:
     """`solve_hessian` for normal dynamics and linked observations, at O(T d²) a product.
 
     The preconditioner is the Hessian with the observations' curvature averaged over time.
@@ -52,6 +53,8 @@ def solve_steadily(window: Window, x: Path, rhs: Path, accuracy: Array) -> Solut
     # Outside the loop, or XLA folds the transposes into slower products.
     pull_back, unload = transition.T, loading.T
 
+    times = functools.partial(apply, axis=0)
+
     def product(v: Columns) -> Columns:
         innovations = v - jnp.pad(times(transition, v)[:, :-1], ((0, 0), (1, 0)))
         force = jnp.where(window.linked[None], times(precision, innovations), 0)
@@ -63,11 +66,11 @@ def solve_steadily(window: Window, x: Path, rhs: Path, accuracy: Array) -> Solut
 
     mean = jnp.sum(weights, 1) / jnp.maximum(jnp.sum(window.free), 1)
     factor = SteadyFactor.of(matrices.product(unload, mean, loading), transition, precision)
-    first, opening = jnp.argmax(window.free), matrices.full(precision)
+    first, initial = jnp.argmax(window.free), matrices.full(precision)
     for mask, start in starts:
-        opening = jnp.where(mask[first], start, opening)
+        initial = jnp.where(mask[first], start, initial)
     # Unless the curvature is constant, the far lags are not worth their time.
-    solve = factor.solver(window.linked, first, opening, accuracy if observation.quadratic else 0.1)
+    solve = factor.solver(window.linked, first, initial, accuracy if observation.quadratic else 0.1)
 
     def precondition(residual: Columns) -> Columns:
         return jnp.where(window.free[None], solve(residual), 0)
@@ -76,8 +79,7 @@ def solve_steadily(window: Window, x: Path, rhs: Path, accuracy: Array) -> Solut
     return Solution(solution.value.T, solution.exact)
 
 
-@jax.jit
-def with_derivatives(window: Window, mode: Path) -> Path:
+def with_derivatives(window: WindowEnergy, mode: Path) -> Path:
     """`mode`, which moves with the window's parameters and data so that ∇U stays zero."""
     fixed, mode = jax.lax.stop_gradient((window, mode))
     accuracy = 10 * float(jnp.finfo(mode.dtype).eps)
@@ -91,11 +93,14 @@ def with_derivatives(window: Window, mode: Path) -> Path:
     return jax.lax.custom_root(lambda x: window.gradient(x), mode, lambda _, x: x, tangent_solve)
 
 
-class _Search(NamedTuple):
+class _ConjugateState(NamedTuple):
+    """`misfit` is rᵀM⁻¹r for the latest residual r that was measured, and `goal` its target."""
+
     solution: Path
     residual: Path
     direction: Path
     misfit: Array
+    goal: Array
     count: Array
     curved_up: Array
 
@@ -107,26 +112,36 @@ def _conjugate_gradients(
     accuracy: float | Array,
     most_products: int,
 ) -> Solution:
-    """JAX's own does not stop at negative curvature, which a non-convex energy has."""
-    first = precondition(rhs)
-    goal = accuracy**2 * jnp.sum(rhs * first)
+    """JAX's own does not stop at negative curvature, which a non-convex energy has.
 
-    def running(search: _Search) -> Array:
-        return (search.misfit > goal) & (search.count < most_products) & search.curved_up
+    A turn begins with the preconditioner, so that it is compiled once.
+    """
 
-    def improve(search: _Search) -> _Search:
-        image = product(search.direction)
-        curvature = jnp.sum(search.direction * image)
+    def unfinished(state: _ConjugateState) -> Array:
+        return (state.misfit > state.goal) & (state.count <= most_products) & state.curved_up
+
+    def turn(state: _ConjugateState) -> _ConjugateState:
+        smoothed, first = precondition(state.residual), state.count == 0
+        misfit = jnp.sum(state.residual * smoothed)
+        state = state._replace(
+            direction=smoothed + misfit / state.misfit * state.direction,
+            misfit=misfit,
+            goal=jnp.where(first, accuracy**2 * misfit, state.goal),
+            count=state.count + 1,
+        )
+        return jax.lax.cond(unfinished(state), descend, lambda state: state, state)
+
+    def descend(state: _ConjugateState) -> _ConjugateState:
+        image = product(state.direction)
+        curvature = jnp.sum(state.direction * image)
         up = curvature > 0
         # Where the energy curves down, the preconditioner's step is as good a guess as any.
-        length = jnp.where(up, search.misfit / curvature, search.count == 0)
-        residual = search.residual - length * image
-        smoothed = precondition(residual)
-        misfit = jnp.sum(residual * smoothed)
-        direction = smoothed + misfit / search.misfit * search.direction
-        solution = search.solution + length * search.direction
-        return _Search(solution, residual, direction, misfit, search.count + 1, up)
+        length = jnp.where(up, state.misfit / curvature, state.count == 1)
+        solution = state.solution + length * state.direction
+        residual = state.residual - length * image
+        return state._replace(solution=solution, residual=residual, curved_up=up)
 
-    start = _Search(0 * rhs, rhs, first, jnp.sum(rhs * first), jnp.int32(0), jnp.bool_(True))
-    search = jax.lax.while_loop(running, improve, start)
-    return Solution(search.solution, search.curved_up & (search.misfit <= goal))
+    zeros, zero = jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype)
+    start = _ConjugateState(0 * rhs, rhs, zeros, zero + 1, zero, jnp.int32(0), jnp.bool_(True))
+    state = jax.lax.while_loop(unfinished, turn, start)
+    return Solution(state.solution, state.curved_up & (state.misfit <= state.goal))

@@ -1,21 +1,25 @@
 """A model and its data, checked and laid out as one long run of rows."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 from jaxhmm.core.checks import require
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
+from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, mapped, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
-from jaxhmm.runtime.buckets import pad_rows
+from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.tuning import tuning
+from jaxhmm.statespace.algebra.sizes import KernelPlan
 from jaxhmm.statespace.dynamics import AbstractDynamics
-from jaxhmm.statespace.dynamics.prior import Prior
+from jaxhmm.statespace.dynamics.prior import PathPrior
+from jaxhmm.statespace.energy.window import Rows, Shared
 from jaxhmm.statespace.observations import (
     AbstractLinked,
     AbstractObservation,
@@ -25,65 +29,106 @@ from jaxhmm.statespace.observations import (
 )
 from jaxhmm.statespace.observations.guarded import Guarded
 
-
-class Shared(NamedTuple):
-    """What is the same at every step."""
-
-    prior: Prior
-    observation: AbstractObservation
-    tables: dict[str, AnyArray]
-
-
-class Rows(NamedTuple):
-    """What differs from step to step. Trials lie end to end, and a row of zeros is padding.
-
-    Attributes:
-        position: each step's place in its own trial, counted from 1.
-    """
-
-    data: Data
-    position: Int[AnyArray, " T"]
+PerStep = Array | np.ndarray | Sequences
+"""A result with a row for each step: shape (n, d), or `Sequences` of those for many trials."""
 
 
 @record
-class Problem:
-    """Everything that an algorithm needs. Large arrays stay as and where the user has them."""
+class Dataset:
+    """The user's observations and covariates, read once. Large arrays stay as and where they are.
 
-    shared: Shared
+    Attributes:
+        rows: with no tables, since those come from a model.
+        many: whether the data came as many sequences.
+    """
+
     rows: Rows
     lengths: Int[AnyArray, " B"]
     max_length: int = dataclasses.field(metadata={"static": True})
     many: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def read(cls, y: Series, inputs: "Series | None") -> Self:
+        """Checks the sizes and the covariates, but not yet the entries of y."""
+        sequences, many = read_sequences(y)
+        require_same_order(y, inputs, "inputs")
+        values = as_columns(sequences.values, "y")
+        if values.size == 0:
+            raise ValueError(
+                f"y has shape {values.shape}, but it needs at least one step and column."
+            )
+        covariates = _read_inputs(inputs, len(values), sequences.lengths)
+        rows = Rows(Data(values, covariates, {}), _positions(sequences.lengths, len(values)))
+        return cls(rows, sequences.lengths, sequences.max_length, many)
 
     @property
     def steps(self) -> int:
         return len(self.rows.position)
 
     @property
-    def dim(self) -> int:
-        return self.shared.prior.dim
-
-    @property
     def channels(self) -> int:
         return self.rows.data.y.shape[1]
 
-    @property
-    def separable(self) -> bool:
-        return separable(self.shared.prior, self.shared.observation)
+    def joined(self, dynamics: AbstractDynamics, observation: AbstractObservation) -> "Problem":
+        """The problem of this model on the data, in the precision that is set."""
+        dynamics, observation = precision.cast((dynamics, observation))
+        y, inputs, _ = self.rows.data
+        dim, family = count_states(dynamics, observation, self.channels), observation.for_data(y)
+        width = 0 if inputs is None else inputs.shape[1]
+        observation, tables = family.split(self.steps, self.channels, width)
+        if not isinstance(observation, AbstractLinked | Custom | CoupledSpiking):
+            observation = Guarded(observation)
+        constant = {name: table for name, table in tables.items() if len(table) == 1}
+        varying = {name: table for name, table in tables.items() if len(table) > 1}
+        machine = tuning()
+        plan = KernelPlan(
+            machine.path_unroll, machine.path_tile_entries, machine.warm_start_columns
+        )
+        shared = Shared(build_prior(dynamics, dim), observation, constant, plan)
+        rows = Rows(Data(y, inputs, varying), self.rows.position)
+        return Problem(rows, self.lengths, self.max_length, self.many, shared, family)
 
-    @property
-    def convex(self) -> bool:
-        return convex(self.shared.prior, self.shared.observation)
-
-    def padded(self, rows: int) -> Rows:
-        """The rows, followed by padding."""
+    def padded(self, rows: int | None = None) -> Rows:
+        """The rows, followed by padding: by default up to a round number."""
+        rows = rows or bucket(self.steps)
         return jax.tree.map(lambda part: pad_rows(part, rows, stored_type(part)), self.rows)
 
     def first_rows(self) -> Rows:
         """As few rows as a program can be traced on."""
         return jax.tree.map(lambda part: np.asarray(part[:2], stored_type(part)), self.rows)
 
-    def read_path(self, x: Any, name: str) -> AnyArray:
+    def as_given(self, values: AnyArray) -> PerStep:
+        """Results for each step, as `Sequences` if the data came as many."""
+        return Sequences.packed(values, self.lengths, self.max_length) if self.many else values
+
+
+@record
+class Problem(Dataset):
+    """A model joined with its data: everything that an algorithm needs.
+
+    Attributes:
+        family: the observations as the model has them, before their tables were set apart.
+    """
+
+    shared: Shared
+    family: AbstractObservation
+
+    @property
+    def dim(self) -> int:
+        return self.shared.prior.dim
+
+    @property
+    def row_entries(self) -> int:
+        """The entries of one row in the widest array, or the products in one block's inverse."""
+        coupled = 0 if self.shared.separable else self.dim ** (3 if self.shared.dense else 2)
+        return max(self.dim, self.channels, coupled)
+
+    @property
+    def entries(self) -> int:
+        """`row_entries` over all the padded rows: the work of one pass."""
+        return bucket(self.steps) * self.row_entries
+
+    def read_path(self, x: Series, name: str) -> AnyArray:
         """A user's path or paths, as one array of shape (steps, d)."""
         paths, _ = read_sequences(x, name)
         values = as_columns(paths.values, name)
@@ -95,44 +140,13 @@ class Problem:
         _require_finite(values, name)
         return values
 
-    def as_given(self, values: AnyArray) -> Any:
-        """Results for each step, as `Sequences` if the data came as many."""
-        return Sequences.packed(values, self.lengths, self.max_length) if self.many else values
+
+def values_of(result: PerStep) -> AnyArray:
+    """Undoes `Dataset.as_given`."""
+    return result.values if isinstance(result, Sequences) else result
 
 
-def separable(prior: Prior, observation: AbstractObservation) -> bool:
-    """Whether the Hessian is tridiagonal for each coordinate apart."""
-    return prior.dim == 1 or (observation.separable and prior.separable)
-
-
-def convex(prior: Prior, observation: AbstractObservation) -> bool:
-    return observation.convex and prior.gaussian
-
-
-def read_problem(
-    dynamics: AbstractDynamics, observation: AbstractObservation, y: Any, inputs: Any = None
-) -> Problem:
-    """Checks the sizes, but not yet the entries. Large arrays are neither converted nor copied."""
-    dynamics, observation = precision.cast((dynamics, observation))
-    sequences, many = read_sequences(y)
-    require_same_order(y, inputs, "inputs")
-    values = as_columns(sequences.values, "y")
-    if values.size == 0:
-        raise ValueError(f"y has shape {values.shape}, but it needs at least one step and column.")
-    covariates = read_inputs(inputs, len(values), sequences.lengths)
-    dim = count_states(dynamics, observation, values.shape[1])
-    width = 0 if covariates is None else covariates.shape[1]
-    observation, tables = observation.for_data(values).split(len(values), values.shape[1], width)
-    if not isinstance(observation, AbstractLinked | Custom | CoupledSpiking):
-        observation = Guarded(observation)
-    constant = {name: table for name, table in tables.items() if len(table) == 1}
-    varying = {name: table for name, table in tables.items() if len(table) > 1}
-    shared = Shared(build_prior(dynamics, dim), observation, constant)
-    rows = Rows(Data(values, covariates, varying), _positions(sequences.lengths, len(values)))
-    return Problem(shared, rows, sequences.lengths, sequences.max_length, many)
-
-
-def read_inputs(inputs: Any, steps: int, lengths: AnyArray) -> AnyArray | None:
+def _read_inputs(inputs: "Series | None", steps: int, lengths: AnyArray) -> AnyArray | None:
     if inputs is None:
         return None
     covariates, _ = read_sequences(inputs, "inputs")
@@ -158,8 +172,12 @@ def count_states(
     return moved or seen or channels
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def build_prior(dynamics: AbstractDynamics, dim: int) -> Prior:
+def build_prior(dynamics: AbstractDynamics, dim: int) -> PathPrior:
+    size = max(np.size(leaf) for leaf in (0, *jax.tree.leaves(dynamics)))
+    return compiled_for(_prior, size)(dynamics, dim)
+
+
+def _prior(dynamics: AbstractDynamics, dim: int) -> PathPrior:
     return dynamics.prior(dim)
 
 

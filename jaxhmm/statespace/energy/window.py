@@ -1,30 +1,74 @@
 """The energy of a run of steps: all that a solver or a sampler sees."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxhmm.core.linalg import einsum
 from jaxhmm.core.records import record
-from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.statespace.algebra import matrices
-from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, stand_in, where_rows
+from jaxhmm.statespace.algebra.matrices import (
+    Path,
+    Stack,
+    apply_stack,
+    earlier,
+    later,
+    stand_in,
+    where_rows,
+)
+from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT, KernelPlan
 from jaxhmm.statespace.algebra.tridiagonal import Curvature
 from jaxhmm.statespace.dynamics.laws import AbstractPotential
-from jaxhmm.statespace.dynamics.prior import Prior
-from jaxhmm.statespace.energy.problem import Rows, Shared, convex, separable
+from jaxhmm.statespace.dynamics.prior import PathPrior
 from jaxhmm.statespace.observations import AbstractObservation, Data
-from jaxhmm.statespace.observations.base import DENSE_LIMIT
 
 # The posterior's spread is judged from at most so many rows.
 _SPREAD_ROWS = 256
 
 
+class Shared(NamedTuple):
+    """What is the same at every step."""
+
+    prior: PathPrior
+    observation: AbstractObservation
+    tables: dict[str, Array | np.ndarray]
+    plan: KernelPlan
+
+    @property
+    def separable(self) -> bool:
+        """Whether the Hessian is tridiagonal for each coordinate apart."""
+        return self.prior.dim == 1 or (self.observation.separable and self.prior.separable)
+
+    @property
+    def dense(self) -> bool:
+        """Whether the Hessian needs d × d blocks, and d is small enough for them."""
+        return not self.separable and self.prior.dim <= DENSE_LIMIT
+
+    @property
+    def convex(self) -> bool:
+        return self.observation.convex and self.prior.gaussian
+
+    @property
+    def quadratic(self) -> bool:
+        return self.convex and self.observation.quadratic
+
+
+class Rows(NamedTuple):
+    """What differs from step to step. Trials lie end to end, and a row of zeros is padding.
+
+    Attributes:
+        position: each step's place in its own trial, counted from 1.
+    """
+
+    data: Data
+    position: Int[Array | np.ndarray, " T"]
+
+
 @record
-class Window:
+class WindowEnergy:
     """U for consecutive rows, which may hold parts of several trials, and padding.
 
     For Newton's method on separate coordinates, a mask may have a column for each.
@@ -37,8 +81,7 @@ class Window:
         core: the free rows whose results are kept.
     """
 
-    prior: Prior
-    observation: AbstractObservation
+    shared: Shared
     data: Data
     times: Int[Array, " T"]
     linked: Bool[Array, " T"]
@@ -54,7 +97,7 @@ class Window:
         starts = ((jnp.asarray(rows.position == 1), shared.prior.start),)
         data = _read(shared, rows.data, real)
         linked = jnp.asarray(rows.position > 1)
-        return cls(shared.prior, shared.observation, data, times, linked, starts, real, real)
+        return cls(shared, data, times, linked, starts, real, real)
 
     @classmethod
     def cut(cls, shared: Shared, rows: Rows, times: Array, overlap: int, frozen: bool) -> Self:
@@ -75,27 +118,34 @@ class Window:
             if prior.starts_stationary:
                 starts = ((first | edge, prior.start),)
         data, core = _read(shared, rows.data, free), free & (depth > overlap)
-        return cls(prior, shared.observation, data, times, linked, starts, free, core)
+        return cls(shared, data, times, linked, starts, free, core)
+
+    @property
+    def prior(self) -> PathPrior:
+        return self.shared.prior
+
+    @property
+    def observation(self) -> AbstractObservation:
+        return self.shared.observation
 
     @property
     def separable(self) -> bool:
-        return separable(self.prior, self.observation)
+        return self.shared.separable
 
     @property
     def dense(self) -> bool:
-        """Whether the Hessian needs d × d blocks, and d is small enough for them."""
-        return not self.separable and self.prior.dim <= DENSE_LIMIT
+        return self.shared.dense
 
     @property
     def convex(self) -> bool:
-        return convex(self.prior, self.observation)
+        return self.shared.convex
 
-    def map_rows(self, change: Callable[[Array], Array]) -> "Window":
+    def map_rows(self, change: Callable[[Array], Array]) -> "WindowEnergy":
         """The window with `change` applied to each of its arrays that has a row for each step."""
         data = jax.tree.map(lambda part: change(part) if len(part) > 1 else part, self.data)
         starts = tuple((change(mask), law) for mask, law in self.starts)
         times, linked, free, core = map(change, (self.times, self.linked, self.free, self.core))
-        return Window(self.prior, self.observation, data, times, linked, starts, free, core)
+        return WindowEnergy(self.shared, data, times, linked, starts, free, core)
 
     def innovations(self, x: Path) -> Path:
         w = x - self.prior.predict(self._sources(x))
@@ -161,7 +211,8 @@ class Window:
             force = later(where_rows(self.linked, prior.noise.gradient(w)))
             own -= matrices.row_jacobians(lambda x: prior.pull_back(x, force), self._real(x), dense)
         transition = prior.jacobians(self._sources(x), dense)
-        return Curvature(own, transition, second(prior.noise, w), self.linked, self.free)
+        precision = second(prior.noise, w)
+        return Curvature(own, transition, precision, self.linked, self.free, self.shared.plan)
 
     def stiffness(self, x: Path) -> Float[Array, "#T #d"]:
         """A diagonal above the Hessian near x, so that its reciprocal is a safe gradient step.
@@ -173,9 +224,9 @@ class Window:
         dense = not prior.separable and (parts is not None or self.dense)
         transition = jnp.abs(prior.jacobians(self._sources(x), dense))
         precision = jnp.abs(prior.noise.weight(self.innovations(x), dense))
-        behind = _times(precision, 1 + _times(transition, jnp.ones_like(x[:1])))
-        ahead = _times(transition.swapaxes(1, -1), behind)
-        start = _times(jnp.abs(prior.start.weight(self._real(x), dense)), jnp.ones_like(x[:1]))
+        behind = apply_stack(precision, 1 + apply_stack(transition, jnp.ones_like(x[:1])))
+        ahead = apply_stack(transition.swapaxes(1, -1), behind)
+        start = apply_stack(jnp.abs(prior.start.weight(self._real(x), dense)), jnp.ones_like(x[:1]))
         if parts is None:
             behind = where_rows(self.linked, behind) + where_rows(~self.linked, start)
             # Twice the Gauss-Newton bound, as a margin for the terms that it leaves out.
@@ -207,19 +258,25 @@ class Window:
         return jnp.sqrt(self.squares(real, self.spread(x), self.free) / jnp.maximum(rows, 1))
 
 
+def sum_by_sequence(
+    terms: Float[Array, "T #d"], lengths: Int[Array, " B"] | None
+) -> Float[Array, "*B"]:
+    """The total for each sequence of these `lengths`, or without them for all."""
+    if lengths is None:
+        return jnp.sum(terms)
+    trial = jnp.searchsorted(jnp.cumsum(lengths), jnp.arange(len(terms)), side="right")
+    return jax.ops.segment_sum(jnp.sum(terms, 1), trial, len(lengths), indices_are_sorted=True)
+
+
 def _read(shared: Shared, data: Data, observed: Bool[Array, " T"]) -> Data:
     """Float data in which only the `observed` rows count, and the rest do no harm."""
-    y = where_rows(observed, jnp.asarray(data.y, float_dtype()), jnp.nan)
+    y = where_rows(observed, jnp.asarray(data.y, float), jnp.nan)
     inputs = None if data.inputs is None else jnp.asarray(data.inputs, y.dtype)
     varying = {
         name: where_rows(observed, jnp.asarray(part), 1) for name, part in data.tables.items()
     }
     tables = jax.tree.map(lambda part: jnp.asarray(part, y.dtype), shared.tables | varying)
     return Data(y, inputs, tables)
-
-
-def _times(stack: Stack, x: Path) -> Path:
-    return stack * x if stack.ndim == 2 else einsum("...ij,...j->...i", stack, x)
 
 
 def _positive(stack: Stack) -> Stack:

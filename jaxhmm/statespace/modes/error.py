@@ -1,87 +1,60 @@
-"""How far a path is from the MAP path: by the certificate, or failing that by Newton's step."""
-
-from typing import Any
+"""Kernels for the error of a path, in the units of the tolerance: proved, or by Newton's step."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from jaxhmm.core.iterate import when
-from jaxhmm.runtime.arrays import float_dtype, known, namespace
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
-from jaxhmm.statespace.energy.hessian import solve_hessian
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.modes.certificate import error_bounds, gather_evidence
+from jaxhmm.statespace.energy.hessian import Solution, solve_hessian
+from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
+from jaxhmm.statespace.modes.certificate import CertificateSums, error_bounds
 from jaxhmm.statespace.observations import AbstractObservation
-from jaxhmm.statespace.windows.decay import safe_overlap, typical_spread
-from jaxhmm.statespace.windows.driver import Driver
 
 # Newton's step is within a few percent of a small error, and windows may hide a tenth of it.
-_ESTIMATE_MARGIN = 1.25
+_MARGIN = 1.25
 
 
-def measure_error(
-    driver: Driver, observation: AbstractObservation, x: Any, tol: Any, wanted: Any
-) -> tuple[Any, Any]:
-    """The proved bound, and the error in the units of the tolerance: proved, or estimated.
+def proved_error(
+    shared: Shared,
+    family: AbstractObservation,
+    sums: CertificateSums,
+    sample: tuple[Rows, Path],
+    sizes: Float[Array, "2"],
+    tol: Float[Array, ""],
+) -> Float[Array, "2"]:
+    """The bound on the Euclidean distance, and the root-mean-square error that follows from it.
 
-    Both are infinite unless `wanted`. The `observation` is the model's, with its tables.
+    Args:
+        sample: some rows and their states, which give the unit of the tolerance.
+        sizes: the steps in all, and in the longest sequence.
     """
-    problem, unknown = driver.problem, np.asarray(np.inf, float_dtype())
-    prior = problem.shared.prior
-
-    def prove() -> Any:
-        cut = driver.layout.cut._replace(overlap=1, frozen=True)
-        _, evidence = driver.sweep(gather_evidence, x, cut=cut)
-        longest = np.asarray(problem.max_length, float_dtype())
-        return error_bounds(prior, observation, evidence.sum, longest)
-
-    # From a flat start, only normal observations bound the curvature from below.
-    provable = problem.convex and (observation.quadratic or not prior.starts_flat)
-    bounds = when(provable and wanted, prove, np.stack([unknown, unknown]))
-    bound, likely = known(bounds)
-    scale = known(
-        when(
-            provable and wanted,
-            lambda: typical_spread(problem, x),
-            np.ones(problem.dim, float_dtype()),
-        )
-    ).min()
-    xp = namespace(bound, scale, problem.lengths, tol)
-    count = xp.asarray(problem.lengths).sum().astype(float_dtype())
-    unit = scale * xp.sqrt(count * problem.dim)
-    error = xp.where((bound > tol * unit) & (likely <= tol * unit), likely, bound) / unit
-    estimated = when(wanted & ~(error <= tol), lambda: _estimate(driver, x, count), unknown)
-    return bound, xp.minimum(error, estimated)
+    bound, without_rounding = error_bounds(shared.prior, family, sums, sizes[1])
+    spread = WindowEnergy.whole(shared, sample[0]).spread(sample[1])
+    unit = spread.min() * jnp.sqrt(sizes[0] * shared.prior.dim)
+    only_rounding = (bound > tol * unit) & (without_rounding <= tol * unit)
+    return jnp.stack([bound, jnp.where(only_rounding, without_rounding, bound) / unit])
 
 
-def _estimate(driver: Driver, x: Any, count: Any) -> Any:
-    """The size of Newton's step, from windows that are wide whatever the solver's are."""
-    layout, problem = driver.layout, driver.problem
-    cut, alone = layout.widest, layout.widest.length >= problem.steps
-    overlap = problem.steps if layout.whole else safe_overlap(problem)
-    forgets = overlap < min(2 * layout.cut.length, layout.span, problem.steps)
-    if forgets:
-        cut = layout.cut._replace(overlap=overlap, frozen=True)
-    _, totals = driver.sweep(_newton_squares, x, not (alone or forgets), cut=cut)
-    squares = known(totals.sum)
-    return _ESTIMATE_MARGIN * namespace(squares, count).sqrt(squares / count)
+def newton_squares(window: WindowEnergy, x: Path, tied: bool, index: Array) -> tuple[None, Array]:
+    """One window's `error_squares`. If `tied`, its frozen edges may hold Newton's step back."""
+    solution = solve_hessian(window, x, window.gradient(x), 1e-3)
+    if not tied:
+        return None, error_squares(window, x, solution)
+    # If the core follows a share q of its neighbours' error, the step shows only 1 - q of it.
+    scale = window.spread(x)
+    _, pull = jax.jvp(
+        lambda x: window.gradient(x), (x,), (where_rows(~window.free, scale + 0 * x),)
+    )
+    followed = jnp.abs(solve_hessian(window, x, pull, 1e-2).value) / scale
+    share = jnp.minimum(jnp.max(where_rows(window.core, followed)), 0.999)
+    size, rounding = jnp.abs(solution.value), jnp.finfo(x.dtype).eps * jnp.abs(x)
+    size += jnp.maximum(size - 2 * rounding, 0) * share / (1 - share)
+    return None, error_squares(window, x, Solution(size, solution.exact))
 
 
-def _newton_squares(window: Window, x: Path, tied: bool, index: Array) -> tuple[None, Array]:
-    """The squares of Newton's step in the core. If `tied`, the edges may hold it back."""
-    step, exact = solve_hessian(window, x, window.gradient(x), 1e-3)
-    rounding, scale = jnp.finfo(x.dtype).eps * jnp.abs(x), window.spread(x)
+def error_squares(window: WindowEnergy, x: Path, step: Solution) -> Float[Array, ""]:
+    """The estimated squares of the error, summed over the core, given Newton's `step` from x."""
     # No path is nearer than its own rounding.
-    error = jnp.abs(step) + rounding / 4
-    if tied:
-        # If the core follows a share q of its neighbours' error, the step shows only 1 - q of it.
-        _, pull = jax.jvp(
-            lambda x: window.gradient(x), (x,), (where_rows(~window.free, scale + 0 * x),)
-        )
-        followed = jnp.abs(solve_hessian(window, x, pull, 1e-2).value) / scale
-        share = jnp.minimum(jnp.max(where_rows(window.core, followed)), 0.999)
-        error += jnp.maximum(jnp.abs(step) - 2 * rounding, 0) * share / (1 - share)
-    squares = window.squares(error, scale, window.core)
-    return None, jnp.where(exact | jnp.isnan(squares), squares, jnp.inf)
+    error = jnp.abs(step.value) + jnp.finfo(x.dtype).eps * jnp.abs(x) / 4
+    squares = _MARGIN**2 * window.squares(error, window.spread(x), window.core)
+    return jnp.where(step.exact | jnp.isnan(squares), squares, jnp.inf)

@@ -1,25 +1,21 @@
 """Laplace's approximation: the normal law that matches the posterior at its mode."""
 
-import functools
-from typing import Any
-
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
-from jaxhmm.core.densities import HALF_LOG_2PI
+from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, precision
-from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.settings import entry_point
-from jaxhmm.statespace.algebra.tridiagonal import factorise
-from jaxhmm.statespace.energy.problem import Problem, Rows, Shared
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.model import StateSpaceModel, sum_by_sequence
-from jaxhmm.statespace.modes.path import map_path
-from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
+from jaxhmm.statespace.energy.problem import Dataset, PerStep, Problem, check_entries, values_of
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.modes.approximation import approximate
+from jaxhmm.statespace.modes.path import Request, find_path, first_sweep, read_request
+from jaxhmm.statespace.modes.result import reported
 
 # The most that float32 may round a log-likelihood by, and the share of a variance that may be lost.
 _TOTAL_ROUNDING, _MOST_LOSS = 1e-3, 1e-3
@@ -29,86 +25,104 @@ class Laplace(eqx.Module):
     """The result of `laplace`.
 
     Attributes:
-        mean, std: the MAP path and the marginal standard deviations, each shaped like a path.
-        log_likelihood: the approximation to log p(y), for each sequence.
+        mean, std: the MAP path and the marginal standard deviations: each of shape (n, d), or
+            `Sequences` for many trials.
+        log_likelihood: the approximation to log p(y): a scalar, or shape (B,) for many trials.
         converged: whether the MAP path met the tolerance, and the precision sufficed for `std`.
     """
 
-    mean: Any
-    std: Any
-    log_likelihood: Float[Array, "*B"]
-    converged: Bool[Array, ""]
+    mean: PerStep
+    std: PerStep
+    log_likelihood: Float[AnyArray, "*B"]
+    converged: Bool[AnyArray | np.bool_, ""]
 
 
 @entry_point
 def laplace(
-    model: StateSpaceModel, y: Any, tol: float = 1e-4, *, inputs: Any = None, init: Any = None
+    model: StateSpaceModel,
+    y: Series,
+    tol: float = 1e-4,
+    *,
+    inputs: "Series | None" = None,
+    init: "Series | None" = None,
 ) -> Laplace:
     """N(ξ, H⁻¹) for the Hessian H at the MAP path ξ, and log p(y) ≈ -U(ξ) - ½ log det(H / 2π).
 
     With normal dynamics and observations it is exact: it is the Kalman smoother. A flat start
     counts as a density of one. It costs O(n d) for separate coordinates and otherwise O(n d³), for
-    up to 32 states, and all its results are differentiable. The arguments are as for `map_path`.
+    up to 32 states, and all its results are differentiable.
+
+    Args:
+        model, y, tol, inputs, init: as for `map_path`.
+
+    Returns:
+        A `Laplace`, with `mean` and `std` of shape (n, d), and the `log_likelihood`.
+
+    Raises:
+        ValueError: as `map_path` does; for more than 32 states that interact; or if the energy
+            does not curve upwards at the path that was found.
 
     >>> from jaxhmm import dynamics, observations
     >>> model = StateSpaceModel(dynamics.LinearGaussian(0.0, 1.0), observations.Normal(1.0))
     >>> fit = laplace(model, [2.0])
-    >>> print(f"{fit.mean[0, 0]:.3f} {fit.std[0, 0]:.3f} {fit.log_likelihood:.3f}")
+    >>> print(f"{fit.mean.item():.3f} {fit.std.item():.3f} {fit.log_likelihood:.3f}")
     1.000 0.707 -2.266
     """
-    problem = model.problem(y, inputs)
-    if is_traced(problem, tol, init) or not precision.in_float32():
-        return _laplace(model, problem, y, tol, inputs, init)
+    data = Dataset.read(y, inputs)
     # Covariances lose digits with the square of the condition number, and the total adds them up.
-    with precision.float64():
-        found = _laplace(model, model.problem(y, inputs), y, tol, inputs, init)
-    least = np.asarray(found.std.values if problem.many else found.std).min()
-    mean = precision.narrowed(found.mean, precision.TOLERANCE * least)
-    total = precision.narrowed(found.log_likelihood, _TOTAL_ROUNDING)
-    return Laplace(mean, precision.narrowed(found.std), total, found.converged)
+    widened = precision.in_float32() and not is_traced(model, data, tol, init)
+    with precision.float64(widened):
+        problem = check_entries(data.joined(model.dynamics, model.observation))
+        result = _laplace(model, problem, read_request(problem, tol, init))
+    if not widened:
+        return result
+    least = np.asarray(values_of(result.std)).min()
+    mean = precision.narrowed(result.mean, precision.TOLERANCE * least)
+    total = precision.narrowed(result.log_likelihood, _TOTAL_ROUNDING)
+    return Laplace(mean, precision.narrowed(result.std), total, result.converged)
 
 
-def _laplace(
-    model: StateSpaceModel, problem: Problem, y: Any, tol: float, inputs: Any, init: Any
-) -> Laplace:
-    if not problem.separable and problem.dim > DENSE_LIMIT:
+def _laplace(model: StateSpaceModel, problem: Problem, request: Request) -> Laplace:
+    shared, size, tol = problem.shared, bucket(problem.steps), request.rule.tol
+    if not (shared.separable or shared.dense):
         raise ValueError(
             f"laplace takes at most {DENSE_LIMIT} states that interact, but model has "
             f"{problem.dim}. Use sample_paths for the posterior's spread."
         )
-    size = bucket(problem.steps)
-    entries = size * problem.dim ** (1 if problem.separable else 2)
+    entries = size * problem.dim ** (1 if shared.separable else 2)
     remedy = "Split the data into shorter sequences, or use sample_paths."
     devices.require_memory(8 * entries * float_dtype().itemsize, "Laplace's method", remedy)
-    found = map_path(model, y, tol, inputs=inputs, init=init)
-    mode = pad_rows(found.path.values if problem.many else found.path, size, float_dtype())
-    arguments = (problem.shared, problem.padded(size), mode, problem.lengths, problem.many)
-    std, log_likelihood = approximate(*arguments)
+    plain, rows = not is_traced(problem, request), problem.padded()
+
+    def approximate_at(x: AnyArray) -> tuple:
+        x, lengths = pad_rows(x, size, float_dtype()), problem.lengths if problem.many else None
+        return compiled_for(approximate, problem.entries, 2)(shared, rows, x, lengths, plain)
+
+    # The approximation's own elimination checks a guess, and so spares most calls the search.
+    guess = None
+    if plain and shared.quadratic:
+        guess = np.zeros((1, problem.dim))
+    elif plain:
+        guess = first_sweep(problem, request, whole=not shared.convex)
+    parts = None if guess is None else approximate_at(guess)
+    if parts and float(parts[3]) < tol**2 * problem.steps:
+        mean, converged = problem.as_given(trim_rows(parts[0], problem.steps)), np.True_
+    else:
+        result = reported(find_path(model, problem, request), tol)
+        mean, converged, parts = (
+            result.path,
+            result.converged,
+            approximate_at(values_of(result.path)),
+        )
+    std, log_likelihood = trim_rows(parts[1], problem.steps), parts[2]
     if not is_traced(log_likelihood) and not np.all(np.isfinite(log_likelihood)):
         raise ValueError(
             "The energy is not curved upwards at the path found, so there is no normal "
             "approximation. A flat start needs data for every state; or try another init."
         )
-    std, converged = trim_rows(std, problem.steps), found.converged
-    if not problem.separable:
+    if not shared.separable:
         # Block elimination subtracts, and loses as many digits as the moves are stiff.
         xp = namespace(std)
-        stiffness = xp.max(
-            (xp.asarray(std) / xp.asarray(problem.shared.prior.noise.spread)[None]) ** 2
-        )
+        stiffness = xp.max((xp.asarray(std) / xp.asarray(shared.prior.noise.spread)[None]) ** 2)
         converged = converged & (stiffness * np.finfo(float_dtype()).eps < _MOST_LOSS)
-    return Laplace(found.path, problem.as_given(std), log_likelihood, converged)
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def approximate(
-    shared: Shared, rows: Rows, mode: Array, lengths: Array, many: bool
-) -> tuple[Array, Array]:
-    window = Window.whole(shared, rows)
-    factor = factorise(window.curvature(mode, exact=True), differentiable=True)
-    free = window.free[:, None]
-    # Each step's terms nearly cancel, so they are joined before the long sum.
-    volume = jnp.where(free, jnp.log(factor.pivots) / 2 - HALF_LOG_2PI, 0)
-    terms = jnp.sum(window.terms(mode), 1, keepdims=True) + jnp.sum(volume, 1, keepdims=True)
-    std = jnp.sqrt(jnp.where(free, factor.variances(), 1))
-    return std, -sum_by_sequence(terms, lengths, many)
+    return Laplace(mean, problem.as_given(std), log_likelihood, converged)

@@ -1,16 +1,15 @@
 """What `map_path` returns, in which precision, and what it says of a failure."""
 
-from typing import Any
-
 import equinox as eqx
-import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxhmm.core.iterate import Status
+from jaxhmm.core.iterate import Scalar, Status
 from jaxhmm.core.notices import warn
+from jaxhmm.core.records import replace
 from jaxhmm.runtime import devices, mapped, precision
-from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.runtime.arrays import AnyArray, is_traced
+from jaxhmm.statespace.energy.problem import PerStep, Problem, values_of
 
 
 class MapPath(eqx.Module):
@@ -25,14 +24,15 @@ class MapPath(eqx.Module):
         error: the root-mean-square error in the units of `tol`: the proved one if that meets the
             tolerance, and otherwise an estimate that does not allow for the worst rounding.
         steps: the solver's steps, in the window that took most.
+        status: why the search stopped, as a number that `jit` can return. `reason` gives the words.
     """
 
-    path: Any
-    converged: Bool[Array, ""]
-    error_bound: Float[Array, ""]
-    error: Float[Array, ""]
-    steps: Int[Array, ""]
-    status: Int[Array, ""]
+    path: PerStep
+    converged: Bool[AnyArray, ""]
+    error_bound: Float[AnyArray, ""]
+    error: Float[AnyArray, ""]
+    steps: Int[AnyArray, ""]
+    status: Int[AnyArray, ""]
 
     @property
     def reason(self) -> str:
@@ -56,37 +56,39 @@ _REASONS = {
 
 
 def rounded(
-    found: MapPath, problem: Problem, spread: np.ndarray, tol: float, out: np.ndarray | None
+    result: MapPath, problem: Problem, spread: np.ndarray, tol: float, out: np.ndarray | None
 ) -> MapPath:
     """A float64 result in float32, if it still meets `tol` or `out` has no room for more."""
-    path = found.path.values if problem.many else found.path
+    path = values_of(result.path)
     if devices.spans_processes(path) or (out is not None and out.dtype == np.float64):
-        return found
+        return result
     path, squares = np.asanyarray(path), np.zeros(problem.dim)
     for rows in mapped.blocks(path):
         with np.errstate(over="ignore", invalid="ignore"):
             squares += np.sum((path[rows].astype(np.float32) - path[rows]) ** 2, 0)
     rounding = np.sqrt(np.mean(squares / spread**2) / len(path))
-    error, status = found.error + rounding, found.status
-    bound = found.error_bound + squares.sum() ** 0.5
-    fine = error <= tol if found.converged else rounding <= (tol or precision.TOLERANCE)
+    error, status = result.error + rounding, result.status
+    bound = result.error_bound + squares.sum() ** 0.5
+    fine = error <= tol if result.converged else rounding <= (tol or precision.TOLERANCE)
     if out is None and not fine:
-        return eqx.tree_at(lambda result: result.path, found, problem.as_given(path))
+        return replace(result, path=problem.as_given(path))
     if out is not None:
         mapped.copy_into(out, path)
-        status = status if fine else jax.numpy.int32(Status.STALLED)
+        status = status if fine else np.asarray(Status.STALLED)
     path = problem.as_given(precision.narrowed(path) if out is None else out)
-    return MapPath(path, status == Status.CONVERGED.value, bound, error, found.steps, status)
+    return MapPath(path, status == Status.CONVERGED.value, bound, error, result.steps, status)
 
 
-def reported(found: MapPath, tol: float) -> MapPath:
-    """`found`, after an error or a warning if the search failed."""
-    status, stop = Status(int(found.status)), f"map_path stopped after {found.steps} steps"
+def reported(result: MapPath, tol: Scalar | float) -> MapPath:
+    """`result`, after an error or a warning if the search is known to have failed."""
+    if is_traced(result.status):
+        return result
+    status, stop = Status(int(result.status)), f"map_path stopped after {result.steps} steps"
     if status == Status.DIVERGED:
-        raise ValueError(f"{stop}: {found.reason}.")
+        raise ValueError(f"{stop}: {result.reason}.")
     if status in (Status.STEP_LIMIT, Status.STALLED):
         warn(
-            f"{stop} with error {found.error:.2g}, above tol={tol:g}: {found.reason}.",
+            f"{stop} with error {result.error:.2g}, above tol={tol:g}: {result.reason}.",
             RuntimeWarning,
         )
-    return found
+    return result

@@ -1,6 +1,6 @@
 """The Viterbi process: the start of the MAP path settles as more data arrives."""
 
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +9,21 @@ from jaxtyping import Array, Float
 
 from jaxhmm.core.iterate import Status
 from jaxhmm.core.notices import warn
+from jaxhmm.core.types import Numbers
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
-from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, count_states
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.problem import Problem, count_states
+from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.path import default_start
-from jaxhmm.statespace.modes.search import window_limits
-from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.observations import Data
 from jaxhmm.statespace.solvers import Newton
+from jaxhmm.statespace.solvers.base import window_rule
 
 # Rows are settled against later data that moves the newest state by this many standard deviations.
 _SURPRISE = 30
@@ -37,7 +39,11 @@ class PathStream:
     are kept, so memory does not grow with the length of the stream.
 
     Args:
+        model, tol: as for `map_path`. The model's parameters must not vary in time.
         max_lag: the most steps to hold back. Beyond it they are returned unsettled, with a warning.
+
+    Raises:
+        ValueError: unless `tol` and `max_lag` are positive.
 
     >>> from jaxhmm import dynamics, observations
     >>> model = StateSpaceModel(dynamics.LinearGaussian(0.5, 1.0), observations.Poisson())
@@ -59,11 +65,22 @@ class PathStream:
         return self._rounded(self._x[1:])
 
     @entry_point
-    def update(self, y: Any, inputs: Any = None) -> Float[np.ndarray, "settled d"]:
-        """Takes the next steps, of shape (k,) or (k, N), and returns the newly settled states."""
-        if np.shape(y)[:1] == (0,):
+    def update(self, y: Numbers, inputs: "Numbers | None" = None) -> Float[np.ndarray, "settled d"]:
+        """Takes the next steps.
+
+        Args:
+            y, inputs: the observations, of shape (k,) or (k, N), and any covariates.
+
+        Returns:
+            The states that have now settled, of shape (settled, d). There may be none.
+
+        Raises:
+            ValueError: if the chunk does not fit the model or the earlier chunks, or if Newton's
+                method does not converge on it.
+        """
+        if (shape := np.shape(y))[:1] == (0,):
             parts = (self.model.dynamics, self.model.observation)
-            dim = self._x.shape[1] or count_states(*parts, int(np.prod(np.shape(y)[1:])))
+            dim = self._x.shape[1] or count_states(*parts, int(np.prod(shape[1:])))
             return np.zeros((0, dim), float_dtype())
         # A stream may drift to any level, and its chunks are small.
         with precision.float64():
@@ -71,7 +88,11 @@ class PathStream:
         return self._rounded(settled)
 
     def finish(self) -> Float[np.ndarray, "lag d"]:
-        """Ends the sequence, and returns the rest of its path. The next update starts another."""
+        """Ends the sequence. The next update starts another.
+
+        Returns:
+            The rest of the path, of shape (lag, d), with a warning if it misses the tolerance.
+        """
         rest = self.unsettled
         if not self._error <= self.tol:
             message = f"The last states have error {self._error:.2g}: map_path can tell why."
@@ -99,16 +120,16 @@ class PathStream:
                     lambda part, i=first: np.asarray(part)[i : i + size], (chunk.rows.data, guess)
                 )
             )
-            settled.append(self._settle(chunk.shared))
+            settled.append(self._settle(chunk))
         return np.concatenate(settled)
 
     def _clear(self) -> None:
         # Row 0 is the last state that was returned, held fixed, or padding before there is one.
         self._x, self._started = np.zeros((0, 0), float_dtype()), False
-        self._rows: Any = None
+        self._rows: Data | None = None
         self._error, self._spread = 0.0, 0.0
 
-    def _append(self, data: Any, guess: np.ndarray) -> None:
+    def _append(self, data: Data, guess: np.ndarray) -> None:
         if self._rows is None:
             self._rows, self._x = jax.tree.map(lambda part: part[:1], (data, guess))
         self._rows, self._x = jax.tree.map(
@@ -117,16 +138,17 @@ class PathStream:
             (data, guess),
         )
 
-    def _settle(self, shared: Shared) -> Float[np.ndarray, "settled d"]:
+    def _settle(self, chunk: Problem) -> Float[np.ndarray, "settled d"]:
+        assert self._rows is not None
         count = len(self._x)
         position = np.arange(count, dtype=np.int32) + self._started
         rows, x = jax.tree.map(
             lambda part: pad_rows(part, bucket(count + 1), part.dtype),
             (Rows(self._rows, position), self._x),
         )
-        x, ready, status, self._error, self._spread = jax.device_get(
-            _solve(shared, rows, x, self.tol)
-        )
+        solve = compiled_for(_solve, len(x) * chunk.row_entries, math.inf)
+        results = solve(chunk.shared, rows, x, np.asarray(self.tol, x.dtype))
+        x, ready, status, self._error, self._spread = jax.device_get(results)
         if status in (Status.DIVERGED, Status.STEP_LIMIT):
             raise ValueError("The path did not converge on this chunk: map_path can tell why.")
         if count - 1 - ready > self.max_lag:
@@ -138,12 +160,11 @@ class PathStream:
         return x[1 : ready + 1]
 
 
-@jax.jit
-def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Array, ...]:
+def _solve(shared: Shared, rows: Rows, x: Path, tol: Array) -> tuple[Array, ...]:
     """The path, the number of rows that have settled, the status, the error and its least unit."""
-    window = Window.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
-    limits = window_limits(tol, Newton.default_max_steps)
-    loop = Newton().minimise(window, x, limits)
+    window = WindowEnergy.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
+    rule = window_rule(tol, Newton.default_max_steps)
+    loop = Newton().minimise(window, x, rule)
     x, newest = loop.state[0], window.free & ~later(window.free)
 
     def influence(force: Array) -> Path:
@@ -154,7 +175,7 @@ def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Array, ...]
         return jnp.where(exact, moved**2 / variance, jnp.inf)
 
     dim = x.shape[1]
-    if window.separable or dim <= DENSE_LIMIT:
+    if window.separable or window.dense:
         forces = jnp.ones((1, dim)) if window.separable else jnp.eye(dim)
         squares = jnp.sum(jax.vmap(influence)(forces), 0)
     else:
@@ -163,4 +184,4 @@ def _solve(shared: Shared, rows: Rows, x: Path, tol: float) -> tuple[Array, ...]
     spread = window.spread(x)
     calm = jnp.all(_SURPRISE * jnp.sqrt(squares) <= tol * spread, 1)
     error = jnp.where(jnp.all(jnp.isfinite(squares)), loop.error, jnp.inf)
-    return x, jnp.argmin((calm & window.free)[1:]), limits.status(loop), error, spread.min()
+    return x, jnp.argmin((calm & window.free)[1:]), rule.status(loop), error, spread.min()

@@ -1,8 +1,7 @@
 """What the algorithms need from an observation family."""
 
 import abc
-import copy
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -14,11 +13,7 @@ from jaxhmm.core.summary import describe
 from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack
-
-# Up to this many states, a d × d matrix for each step is affordable.
-DENSE_LIMIT = 32
-
-T = TypeVar("T")
+from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
 
 
 class Data(NamedTuple):
@@ -113,11 +108,3 @@ class AbstractObservation(eqx.Module):
     def newton_is_safe(self, step: Path) -> Bool[Array, ""]:
         """Whether the curvature changes so little over Newton's step that the energy must fall."""
         return jnp.asarray(self.quadratic)
-
-
-def replaced(family: T, **fields: Any) -> T:
-    """A copy with other fields. Unlike `equinox.tree_at`, it is quick, and reaches static ones."""
-    family = copy.copy(family)
-    for name, value in fields.items():
-        object.__setattr__(family, name, value)
-    return family

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array, require
+from jaxhmm.core.records import replace
 from jaxhmm.runtime import devices, mapped
 from jaxhmm.runtime.arrays import AnyArray, is_traced, to_device
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
-from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced
+from jaxhmm.statespace.observations.base import AbstractObservation, Data
 from jaxhmm.statespace.observations.families import Bernoulli
 from jaxhmm.statespace.spiking.normaliser import SILENT, Fields, log_normaliser, sample_groups
 
@@ -76,7 +77,7 @@ class CoupledSpiking(AbstractObservation):
             raise ValueError(
                 f"The groups name column {max(self._grouped)}, but y has only {y.shape[1]} columns."
             )
-        return replaced(self, _complete=y.dtype.kind != "f" or self._all_or_none(y))
+        return replace(self, _complete=y.dtype.kind != "f" or self._all_or_none(y))
 
     def split(self, steps: int, channels: int, inputs: int) -> tuple[Self, dict[str, AnyArray]]:
         if inputs > 1:

@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.linalg import einsum
+from jaxhmm.core.records import replace
 from jaxhmm.runtime.arrays import AnyArray, namespace
 from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack
-from jaxhmm.statespace.observations.base import AbstractObservation, Data, replaced
+from jaxhmm.statespace.observations.base import AbstractObservation, Data
 
 Entries = Float[Array, "T N"]
 
@@ -98,7 +99,7 @@ class AbstractLinked(AbstractObservation):
                 f"y has {channels} columns, but the loading or the weights have {max(wrong)} rows: "
                 "there must be one for each column."
             )
-        rest = replaced(self, offset=None, **{f"_{name}": None for name in self.entrywise})
+        rest = replace(self, offset=None, **{f"_{name}": None for name in self.entrywise})
         tables = self.tables.items()
         return rest, {name: _table(table, name, steps, channels) for name, table in tables}
 

@@ -5,5 +5,6 @@ from jaxhmm.statespace.sampling.draws import Draws
 from jaxhmm.statespace.sampling.hamiltonian import BlockHMC
 from jaxhmm.statespace.sampling.langevin import ULA
 from jaxhmm.statespace.sampling.paths import sample_paths
+from jaxhmm.statespace.sampling.samples import Samples
 
-__all__ = ["ULA", "AbstractSampler", "BlockHMC", "Draws", "sample_paths"]
+__all__ = ["ULA", "AbstractSampler", "BlockHMC", "Draws", "Samples", "sample_paths"]

@@ -1,21 +1,37 @@
 """What a sampler is: `init` and `step`, on whatever run of rows it is handed."""
 
 import abc
-import copy
+import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from jaxhmm.core.iterate import Scalar
 from jaxhmm.statespace.algebra.matrices import Path
-from jaxhmm.statespace.energy.problem import Problem
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.sampling.noise import Noise
 
-# `survey(measure, args)` is the largest `measure(window, mode, args)` over the whole path.
-Survey = Callable[[Callable[[Window, Path, Any], PyTree], Any], PyTree]
+Measure = Callable[[WindowEnergy, Path, PyTree], PyTree]
+
+
+class Survey(NamedTuple):
+    """What a sampler may learn of a problem, to choose its settings.
+
+    Attributes:
+        steps, longest: the rows in all, and in the longest sequence.
+        largest: takes `measure` and `args` to the largest `measure(window, mode, args)` of any
+            window.
+        readable: whether those results may decide static settings.
+    """
+
+    steps: int
+    longest: int
+    dim: int
+    largest: Callable[[Measure, PyTree], PyTree]
+    readable: bool
 
 
 class AbstractSampler(eqx.Module):
@@ -42,28 +58,31 @@ class AbstractSampler(eqx.Module):
 
     @abc.abstractmethod
     def step(
-        self, window: Window, x: Path, tuning: PyTree, noise: Noise, rate: Float[Array, ""]
+        self,
+        window: WindowEnergy,
+        x: Path,
+        adaptation: PyTree,
+        noise: Noise,
+        rate: Float[Array, ""],
     ) -> tuple[Path, PyTree, Float[Array, "T #d"] | None]:
-        """The next path, the tuning adapted at `rate`, and each row's chance of acceptance."""
+        """The next path, the adaptation updated at `rate`, and each row's chance of acceptance."""
 
-    def prepared(self, problem: Problem, survey: Survey) -> Self:
+    def prepared(self, survey: Survey) -> Self:
         """The sampler with every setting chosen that the user left open."""
         return self
 
-    def init(self, window: Window, mode: Path) -> PyTree:
-        """The tuning that each row starts with."""
+    def init(self, window: WindowEnergy, mode: Path) -> PyTree:
+        """What each row has adapted to at the start."""
         return None
 
-    def demand(self, window: Window, tuning: PyTree) -> Float[Array, ""]:
+    def demand(self, window: WindowEnergy, adaptation: PyTree) -> Float[Array, ""]:
         """A sum over the core's rows, from whose mean `retuned` sets what all rows share."""
         return jnp.zeros(())
 
-    def retuned(self, demand: float | Array) -> Self:
+    def retuned(self, demand: Scalar) -> Self:
         return self
 
-    def replace(self, **fields: Any) -> Self:
-        """A copy with other values in these fields, static ones included."""
-        sampler = copy.copy(self)
-        for name, value in fields.items():
-            object.__setattr__(sampler, name, value)
-        return sampler
+
+def require_count(value: object, name: str, least: int) -> None:
+    if not (isinstance(value, numbers.Integral) and least <= int(value) < 2**30):
+        raise ValueError(f"{name} is {value!r}, but it must be a whole number from {least} to 2³⁰.")

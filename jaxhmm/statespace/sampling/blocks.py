@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from jaxhmm.runtime import devices
+from jaxhmm.runtime.fusion import barrier
 
 # 2³² divided by the golden ratio: its multiples put each iteration's cuts far from the last ones.
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -34,12 +34,8 @@ class Blocks(NamedTuple):
         steps = len(times)
         if length is None:
             # A zero that XLA cannot foresee, for `stored`.
-            return cls(
-                steps,
-                steps + 1,
-                jnp.minimum(iteration, 0).astype(times.dtype),
-                jnp.zeros(1, times.dtype),
-            )
+            zero = jnp.minimum(iteration, 0).astype(times.dtype)
+            return cls(steps, steps + 1, zero, jnp.zeros(1, times.dtype))
         phase = (jnp.asarray(iteration).astype(jnp.uint32) * _GOLDEN >> 8) * 2.0**-24
         shift = (times[0] + (phase * length).astype(times.dtype)) % length
         starts = length * jnp.arange(-(-(steps - 1) // length) + 1, dtype=times.dtype)
@@ -65,14 +61,8 @@ class Blocks(NamedTuple):
         return (jnp.arange(1, self.steps + 1, dtype=jnp.int32) + self.shift) % self.length > 0
 
     def stored(self, values: Array) -> Array:
-        """`values`, which XLA must write to memory before it reads them.
-
-        On the CPU it would fuse their computation into the next shift, transpose or repeat, and
-        stop vectorising it: a step takes twice as long. Only a loop, here of no turns, stops that.
-        """
-        if not devices.on_cpu():
-            return values
-        return jax.lax.fori_loop(self.shift, 0 * self.shift, lambda _, values: values[::-1], values)
+        """`values`, kept out of the next shift, transpose or repeat. That halves a step's time."""
+        return barrier(values, self.shift)
 
     def _by_block(self, values: Shaped[Array, "T ..."]) -> Shaped[Array, "B L ..."]:
         count, rest = len(self.names), values.shape[1:]

@@ -1,18 +1,18 @@
 """One chain on one window: its steps, and what is recorded along the way."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree, UInt32
+import numpy as np
+from jaxtyping import Array, Float, PyTree, UInt32
 
+from jaxhmm.core.iterate import Count
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.moments import Batches, Moments
 from jaxhmm.statespace.sampling.noise import Noise
-
-Count = Int[Any, ""]
 
 
 class Chain(NamedTuple):
@@ -25,7 +25,7 @@ class Chain(NamedTuple):
     """
 
     x: Path
-    tuning: PyTree
+    adaptation: PyTree
     moments: Moments
     batches: Batches | None = None
     acceptance: Float[Array, "T #d"] | None = None
@@ -33,7 +33,7 @@ class Chain(NamedTuple):
     draws: Float[Array, "T draws d"] | None = None
 
 
-class Schedule(NamedTuple):
+class DrawSchedule(NamedTuple):
     """When things happen, in iterations since the chain began.
 
     Attributes:
@@ -51,24 +51,26 @@ class Schedule(NamedTuple):
     every: Count
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """Iterations `start` to `stop` of one chain, taken `stride` at a time between exchanges."""
 
     sampler: AbstractSampler
-    schedule: Schedule
-    seed: UInt32[Array, "2"]
+    schedule: DrawSchedule
+    seed: UInt32[Array | np.ndarray, "2"]
     start: Count
     stop: Count
     stride: Count
 
 
-def advance(window: Window, chain: Chain, leg: Leg, index: Array) -> tuple[Chain, Array]:
-    """Round `index` of a leg. It reports the sampler's demand."""
-    sampler, schedule = leg.sampler, leg.schedule
-    begin = leg.start + index * leg.stride
-    end = jnp.minimum(begin + leg.stride, leg.stop)
+def advance(
+    window: WindowEnergy, chain: Chain, segment: Segment, index: Array
+) -> tuple[Chain, Array]:
+    """Round `index` of a segment. It reports the sampler's demand."""
+    sampler, schedule = segment.sampler, segment.schedule
+    begin = segment.start + index * segment.stride
+    end = jnp.minimum(begin + segment.stride, segment.stop)
 
-    def segment(carry: tuple[Array, Chain]) -> tuple[Array, Chain]:
+    def to_next_record(carry: tuple[Array, Chain]) -> tuple[Array, Chain]:
         """Steps up to the next iteration at which more than the moments must be recorded."""
         now, chain = carry
         opened = now - (now - schedule.first) % schedule.batch
@@ -79,31 +81,31 @@ def advance(window: Window, chain: Chain, leg: Leg, index: Array) -> tuple[Chain
             )
 
         def step(iteration: Array, state: tuple) -> tuple:
-            x, tuning, moments, acceptance = state
+            x, adaptation, moments, acceptance = state
             burning = iteration < schedule.burn_in
             # Recent draws weigh most, so that the start is forgotten.
             rate = jnp.where(burning, 2 / (iteration + 10), 0).astype(x.dtype)
-            noise = Noise(leg.seed, iteration, window.times)
-            x, tuning, chance = sampler.step(window, x, tuning, noise, rate)
+            noise = Noise(segment.seed, iteration, window.times)
+            x, adaptation, chance = sampler.step(window, x, adaptation, noise, rate)
             if chance is not None:
                 acceptance += jnp.where(burning, 0, chance)
-            return x, tuning, moments.add(x, iteration + 1 - now), acceptance
+            return x, adaptation, moments.add(x, iteration + 1 - now), acceptance
 
         fresh = Moments(chain.x, jnp.zeros_like(chain.x))
-        state = (chain.x, chain.tuning, fresh, chain.acceptance)
-        x, tuning, fresh, acceptance = jax.lax.fori_loop(now, until, step, state)
+        state = (chain.x, chain.adaptation, fresh, chain.acceptance)
+        x, adaptation, fresh, acceptance = jax.lax.fori_loop(now, until, step, state)
         moments = chain.moments.merge(fresh, now - schedule.burn_in, until - schedule.burn_in)
-        chain = chain._replace(x=x, tuning=tuning, moments=moments, acceptance=acceptance)
+        chain = chain._replace(x=x, adaptation=adaptation, moments=moments, acceptance=acceptance)
         return until, _record(chain, schedule, opened, until)
 
-    _, chain = jax.lax.while_loop(lambda carry: carry[0] < end, segment, (begin, chain))
+    _, chain = jax.lax.while_loop(lambda carry: carry[0] < end, to_next_record, (begin, chain))
     if chain.beyond is not None:
         guess = window.prior.predict(chain.x)
         chain = chain._replace(beyond=where_rows(later(window.free), later(chain.x), guess))
-    return chain, sampler.demand(window, chain.tuning)
+    return chain, sampler.demand(window, chain.adaptation)
 
 
-def _record(chain: Chain, schedule: Schedule, opened: Array, now: Array) -> Chain:
+def _record(chain: Chain, schedule: DrawSchedule, opened: Array, now: Array) -> Chain:
     """Closes the batch that began at `opened` if it ends now, and keeps the draw if it is due."""
     batches, draws, elapsed = chain.batches, chain.draws, now - schedule.first
     if batches is not None:

@@ -1,11 +1,8 @@
 """The request to keep draws, beside the moments that are always kept."""
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
@@ -13,7 +10,9 @@ from jaxtyping import PyTree
 from jaxhmm.runtime import devices
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.hardware import host_memory
-from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.runtime.programs import compiled
+from jaxhmm.statespace.energy.problem import PerStep, Problem
+from jaxhmm.statespace.sampling.base import require_count
 
 
 @dataclass(frozen=True)
@@ -21,14 +20,20 @@ class Draws:
     """Keep every `every`-th path after burn-in, or only what `function` makes of it.
 
     Args:
+        every: the iterations from one kept draw to the next.
         function: takes a path of shape (n, d), or `Sequences`, to a pytree of arrays. It is
             compiled with `jit`.
 
+    Raises:
+        ValueError: unless `every` is a whole number of at least 1, and `function` is callable.
+
     >>> peaks = Draws(every=10, function=lambda path: path.max(0))
+    >>> peaks.function(np.array([[1.0], [3.0]]))
+    array([3.])
     """
 
     every: int = 1
-    function: Callable[[Any], PyTree] | None = None
+    function: Callable[[PerStep], PyTree] | None = None
 
     def __post_init__(self) -> None:
         require_count(self.every, "every", 1)
@@ -59,11 +64,6 @@ class Draws:
         return [draws[..., start:end, :] for start, end in pairs]
 
 
-def require_count(value: Any, name: str, least: int) -> None:
-    if not (isinstance(value, numbers.Integral) and least <= int(value) < 2**30):
-        raise ValueError(f"{name} is {value!r}, but it must be a whole number from {least} to 2³⁰.")
-
-
-@eqx.filter_jit
-def _apply(function: Callable, path: Any) -> PyTree:
+@compiled
+def _apply(function: Callable, path: PerStep) -> PyTree:
     return jax.tree.map(jax.numpy.asarray, function(path))

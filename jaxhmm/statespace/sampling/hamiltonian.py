@@ -1,23 +1,22 @@
 """Hamiltonian Monte Carlo on blocks of time: the default sampler."""
 
 import math
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jaxhmm.core.iterate import Count, Scalar
 from jaxhmm.core.linalg import einsum
-from jaxhmm.runtime.arrays import is_traced, namespace
+from jaxhmm.core.records import replace
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
-from jaxhmm.statespace.energy.problem import Problem
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
+from jaxhmm.statespace.energy.window import WindowEnergy
+from jaxhmm.statespace.sampling.base import AbstractSampler, Survey, require_count
 from jaxhmm.statespace.sampling.blocks import Blocks
-from jaxhmm.statespace.sampling.draws import require_count
-from jaxhmm.statespace.sampling.metric import Metric, correlation_length, multiply
+from jaxhmm.statespace.sampling.metric import Metric, correlation_length
 from jaxhmm.statespace.sampling.noise import Noise
 
 # The length of a trajectory. On a normal law π/2 gives an independent draw; a little more makes up
@@ -30,7 +29,7 @@ _FIRST_LEAPFROGS, _MOST_LEAPFROGS = 4, 64
 _BLOCK_SPAN, _TRACED_BLOCK = 4, 128
 
 
-class Tuning(NamedTuple):
+class Adaptation(NamedTuple):
     """Averages over recent draws. They define the normal law that the moves follow exactly.
 
     Its gradient is `slope` at the path `anchor`, and its Hessian has the parts in `curvature`.
@@ -55,13 +54,18 @@ class BlockHMC(AbstractSampler):
         block_length: by default, a few of the posterior's longest correlation lengths.
         num_leapfrogs: by default tuned during burn-in, to at most 64.
 
+    Raises:
+        ValueError: unless `block_length` is at least 2 and `num_leapfrogs` at least 1.
+
+    A step reads a block and a frozen row on each side:
+
     >>> BlockHMC(block_length=32).reach
     33
     """
 
     block_length: int | None = eqx.field(static=True)
     num_leapfrogs: int | None = eqx.field(static=True)
-    _leapfrogs: Int[Any, ""] = eqx.field(repr=False)
+    _leapfrogs: Count = eqx.field(repr=False)
     _uncut: bool = eqx.field(static=True, repr=False)
     adjusted: ClassVar[bool] = True
     copies: ClassVar[int] = 5
@@ -78,65 +82,73 @@ class BlockHMC(AbstractSampler):
     def reach(self) -> int:
         return (self.block_length or _TRACED_BLOCK) + 1
 
-    def prepared(self, problem: Problem, survey: Survey) -> Self:
+    def prepared(self, survey: Survey) -> Self:
         length = self.block_length
         if length is None:
-            memory = survey(_memory, None)
-            rows = _TRACED_BLOCK if is_traced(memory) else _BLOCK_SPAN * float(memory)
-            length = 1 << math.ceil(math.log2(min(max(rows, 16), 8 * problem.max_length)))
+            rows = _BLOCK_SPAN * survey.largest(_memory, None) if survey.readable else _TRACED_BLOCK
+            length = 1 << math.ceil(math.log2(min(max(rows, 16), 8 * survey.longest)))
         # Where the whole path moves as one, a single frozen row would pin it.
-        uncut = length > problem.steps or (not self.block_length and 2 * length >= problem.steps)
-        whole = 1 << (problem.steps - 1).bit_length()
-        return self.replace(block_length=whole if uncut else length, _uncut=uncut)
+        uncut = length > survey.steps or (not self.block_length and 2 * length >= survey.steps)
+        whole = 1 << (survey.steps - 1).bit_length()
+        return replace(self, block_length=whole if uncut else length, _uncut=uncut)
 
-    def init(self, window: Window, mode: Path) -> Tuning:
+    def init(self, window: WindowEnergy, mode: Path) -> Adaptation:
         log_step = jnp.zeros((len(mode), mode.shape[1] if window.separable else 1), mode.dtype)
         return _measure(window, mode, log_step)
 
-    def demand(self, window: Window, tuning: Tuning) -> Float[Array, ""]:
+    def demand(self, window: WindowEnergy, adaptation: Adaptation) -> Float[Array, ""]:
         # The fourth power leans towards the hardest blocks.
-        wanted = jnp.minimum(_ANGLE * jnp.exp(-tuning.log_step), _MOST_LEAPFROGS)
+        wanted = jnp.minimum(_ANGLE * jnp.exp(-adaptation.log_step), _MOST_LEAPFROGS)
         return jnp.sum(where_rows(window.core, wanted**4)) / wanted.shape[1]
 
-    def retuned(self, demand: float | Array) -> Self:
+    def retuned(self, demand: Scalar) -> Self:
         if self.num_leapfrogs is not None:
             return self
-        xp = namespace(demand)
         # Rounded up, since with too few steps a trajectory falls short.
-        return self.replace(_leapfrogs=xp.asarray(xp.asarray(demand) ** 0.25 + 0.95, np.int32))
+        return replace(self, _leapfrogs=(demand**0.25 + 0.95).astype(np.int32))
 
     def step(
-        self, window: Window, x: Path, tuning: Tuning, noise: Noise, rate: Float[Array, ""]
-    ) -> tuple[Path, Tuning, Float[Array, "T #d"]]:
-        x, chance = self.move(window, x, tuning, noise, rate > 0)
+        self,
+        window: WindowEnergy,
+        x: Path,
+        adaptation: Adaptation,
+        noise: Noise,
+        rate: Float[Array, ""],
+    ) -> tuple[Path, Adaptation, Float[Array, "T #d"]]:
+        x, chance = self.move(window, x, adaptation, noise, rate > 0)
 
-        def adapt() -> Tuning:
-            latest = _measure(window, x, tuning.log_step + 4 * (chance - _ACCEPTANCE))
-            new = jax.tree.map(lambda old, now: old + rate * (now - old), tuning, latest)
+        def adapt() -> Adaptation:
+            latest = _measure(window, x, adaptation.log_step + 4 * (chance - _ACCEPTANCE))
+            new = jax.tree.map(lambda old, now: old + rate * (now - old), adaptation, latest)
             return new._replace(log_step=jnp.minimum(new.log_step, math.log(_ANGLE)))
 
-        return x, jax.lax.cond(rate > 0, adapt, lambda: tuning), chance
+        return x, jax.lax.cond(rate > 0, adapt, lambda: adaptation), chance
 
     def move(
-        self, window: Window, x: Path, tuning: Tuning, noise: Noise, adapting: Any
+        self,
+        window: WindowEnergy,
+        x: Path,
+        adaptation: Adaptation,
+        noise: Noise,
+        adapting: Array | bool,
     ) -> tuple[Path, Float[Array, "T #d"]]:
         """The next path, and the chance that each row's block had of accepting."""
         blocks = Blocks.at(
             window.times, None if self._uncut else self.block_length, noise.iteration
         )
         moving, block_noise = window.free & blocks.inner(), noise.at(blocks.names)
-        columns = tuning.log_step.shape[1]
+        columns = adaptation.log_step.shape[1]
 
         sizes = jnp.maximum(blocks.total(window.free[:, None].astype(x.dtype)), 1)
-        step = jnp.exp(blocks.total(where_rows(window.free, tuning.log_step)) / sizes)
+        step = jnp.exp(blocks.total(where_rows(window.free, adaptation.log_step)) / sizes)
         # While it adapts, a block tries its own step, even if the others need more leapfrogs.
         most = jnp.asarray(self._leapfrogs, x.dtype)
         counts = jnp.where(adapting, jnp.clip(jnp.round(_ANGLE / step), 1, most), most)
         step = jnp.where(adapting, step, jnp.minimum(step, _ANGLE / most))
         step *= 0.75 + block_noise.uniform(columns, 1) / 2
 
-        reference = window.curvature(x)._replace(**tuning.curvature)
-        pull = tuning.slope + multiply(reference, x - tuning.anchor)
+        reference = window.curvature(x)._replace(**adaptation.curvature)
+        pull = adaptation.slope + reference.times(x - adaptation.anchor)
         momentum = where_rows(moving, noise.normal(x.shape[1]))
         metric = Metric.of(reference, blocks)
         steps = _Steps(step, counts, self._leapfrogs)
@@ -155,11 +167,11 @@ class _Steps(NamedTuple):
 
     size: Float[Array, "B #d"]
     count: Float[Array, "B #d"]
-    most: Int[Array, ""]
+    most: Count
 
 
 def _trajectory(
-    window: Window, metric: Metric, x: Path, pull: Path, momentum: Path, steps: _Steps
+    window: WindowEnergy, metric: Metric, x: Path, pull: Path, momentum: Path, steps: _Steps
 ) -> tuple[Path, Float[Array, "B d"]]:
     """The proposal, and each block's gain in kinetic energy.
 
@@ -185,15 +197,15 @@ def _trajectory(
     return x + metric.colour(z - start), gain
 
 
-def _measure(window: Window, x: Path, log_step: Float[Array, "T #d"]) -> Tuning:
+def _measure(window: WindowEnergy, x: Path, log_step: Float[Array, "T #d"]) -> Adaptation:
     curvature = window.curvature(x)
     varying = ("own",) if window.prior.gaussian else ("own", "transition", "precision")
     parts = {name: getattr(curvature, name) for name in varying}
     parts = {
         name: jnp.broadcast_to(part, (len(x), *part.shape[1:])) for name, part in parts.items()
     }
-    return Tuning(x, window.gradient(x), parts, log_step)
+    return Adaptation(x, window.gradient(x), parts, log_step)
 
 
-def _memory(window: Window, mode: Path, args: None) -> Float[Array, ""]:
+def _memory(window: WindowEnergy, mode: Path, args: None) -> Float[Array, ""]:
     return correlation_length(window, window.curvature(mode))

@@ -1,8 +1,7 @@
 """The unadjusted Langevin algorithm."""
 
-import dataclasses
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.core.checks import finite_array, require
-from jaxhmm.runtime.arrays import float_dtype, is_traced, to_device
+from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Curvature
-from jaxhmm.statespace.energy.problem import Problem
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.observations import Data
 from jaxhmm.statespace.sampling.base import AbstractSampler, Survey
 from jaxhmm.statespace.sampling.blocks import Blocks
@@ -38,25 +37,31 @@ class ULA(AbstractSampler):
             observations' largest curvature c. Then any scalar h ≤ 1 is stable, however slow the
             dynamics.
 
-    >>> ULA(step_size=0.01, leimkuhler_matthews=True).reach
-    1
+    Raises:
+        ValueError: unless `step_size` is positive.
+
+    >>> print(ULA(step_size=0.25, leimkuhler_matthews=True).step_size)
+    0.25
     """
 
-    step_size: Float[Array, "*d"] | None
+    step_size: Float[Array | np.ndarray, "*d"] | None
     leimkuhler_matthews: bool = eqx.field(static=True)
     precondition: bool = eqx.field(static=True)
-    _shift: Float[Array, " #d"] | None = eqx.field(repr=False)
+    _shift: Float[Array | np.ndarray, " #d"] | None = eqx.field(repr=False)
     _reach: int = eqx.field(static=True, repr=False)
     adjusted: ClassVar[bool] = False
 
     def __init__(
-        self, step_size: Any = None, leimkuhler_matthews: bool = False, precondition: bool = False
+        self,
+        step_size: "Numbers | None" = None,
+        leimkuhler_matthews: bool = False,
+        precondition: bool = False,
     ) -> None:
+        self.step_size, self._shift, self._reach = None, None, 1
         if step_size is not None:
-            step_size = finite_array(step_size, "step_size")
-            require(step_size > 0, step_size, "step_size", "it must be positive")
-            step_size = to_device(step_size)
-        self.step_size, self._shift, self._reach = step_size, None, 1
+            step = finite_array(step_size, "step_size")
+            require(step > 0, step, "step_size", "it must be positive")
+            self.step_size = step.astype(jnp.result_type(float))
         self.leimkuhler_matthews, self.precondition = leimkuhler_matthews, precondition
 
     @property
@@ -67,38 +72,34 @@ class ULA(AbstractSampler):
     def reach(self) -> int:
         return self._reach
 
-    def prepared(self, problem: Problem, survey: Survey) -> Self:
-        shapes = [()] if self.precondition else [(), (1,), (problem.dim,)]
+    def prepared(self, survey: Survey) -> Self:
+        shapes = [()] if self.precondition else [(), (1,), (survey.dim,)]
         if self.step_size is not None and self.step_size.shape not in shapes:
             raise ValueError(
                 f"step_size has shape {self.step_size.shape}, but it must be a scalar or, without "
-                f"precondition, have one entry for each of the {problem.dim} states."
+                f"precondition, have one entry for each of the {survey.dim} states."
             )
         if not self.needs_mode:
             return self
-        stiffness, shift = survey(_largest_curvatures, None)
-        step = np.array(_SAFE_STEP) if self.precondition else _SAFE_STEP / stiffness
-        sampler = self.replace(
-            step_size=to_device(step) if self.step_size is None else self.step_size
-        )
+        stiffness, shift = survey.largest(_largest_curvatures, None)
+        step = np.array(_SAFE_STEP, shift.dtype) if self.precondition else _SAFE_STEP / stiffness
+        sampler = replace(self, step_size=step) if self.step_size is None else self
         if not self.precondition:
             return sampler
-        length = survey(_memory, shift)
-        # W's entries fall by e within this length, and the reach is where they meet rounding.
-        rows = (
-            problem.steps if is_traced(length) else -math.log(jnp.finfo(float_dtype()).eps) * length
-        )
-        reach = 1 << math.ceil(math.log2(min(rows, problem.steps)))
-        return sampler.replace(_shift=to_device(shift), _reach=reach)
+        rows = survey.steps
+        if survey.readable:
+            # W's entries fall by e within this length, and the reach is where they meet rounding.
+            rows = min(-math.log(jnp.finfo(shift.dtype).eps) * survey.largest(_memory, shift), rows)
+        return replace(sampler, _shift=shift.copy(), _reach=1 << math.ceil(math.log2(rows)))
 
     def step(
-        self, window: Window, x: Path, tuning: None, noise: Noise, rate: Float[Array, ""]
+        self, window: WindowEnergy, x: Path, adaptation: None, noise: Noise, rate: Float[Array, ""]
     ) -> tuple[Path, None, None]:
         assert self.step_size is not None
         normal = noise.normal(x.shape[1])
         if self.leimkuhler_matthews:
             normal = (normal + noise.following().normal(x.shape[1])) / 2
-        h, gradient = self.step_size.reshape(1, -1), window.gradient(x)
+        h, gradient = jnp.reshape(self.step_size, (1, -1)), window.gradient(x)
         kick = jnp.sqrt(2 * h) * where_rows(window.free, normal)
         if self._shift is None:
             return x + (kick - h * gradient), None, None
@@ -108,7 +109,7 @@ class ULA(AbstractSampler):
         return x + metric.colour(rows.cut(kick) - h[None] * metric.whiten(gradient)), None, None
 
 
-def _largest_curvatures(window: Window, mode: Path, args: None) -> tuple[Array, Array]:
+def _largest_curvatures(window: WindowEnergy, mode: Path, args: None) -> tuple[Array, Array]:
     """For each coordinate: the largest curvature of the energy, and of the observations alone."""
     bounds = window.stiffness(mode), window.observation.stiffness(mode, window.data)
     whole, observed = (
@@ -120,7 +121,7 @@ def _largest_curvatures(window: Window, mode: Path, args: None) -> tuple[Array, 
 class _Shift(eqx.Module):
     """Stands in for the observations, with a constant curvature."""
 
-    shift: Float[Array, " d"]
+    shift: Float[Array | np.ndarray, " d"]
     convex: ClassVar[bool] = True
     separable: ClassVar[bool] = True
 
@@ -128,11 +129,13 @@ class _Shift(eqx.Module):
         return matrices.restack(jnp.broadcast_to(self.shift[None], x.shape), dense)
 
 
-def _shifted_prior(window: Window, shift: Float[Array, " d"]) -> Curvature:
+def _shifted_prior(window: WindowEnergy, shift: Float[Array | np.ndarray, " d"]) -> Curvature:
     """J + c. It is taken at zero, since a metric that moved with the path would add a bias."""
-    shifted = dataclasses.replace(window, observation=_Shift(shift))
+    shifted = replace(window, shared=window.shared._replace(observation=_Shift(shift)))
     return shifted.curvature(jnp.zeros((len(window.free), window.prior.dim)))
 
 
-def _memory(window: Window, mode: Path, shift: Float[Array, " d"]) -> Float[Array, ""]:
+def _memory(
+    window: WindowEnergy, mode: Path, shift: Float[Array | np.ndarray, " d"]
+) -> Float[Array, ""]:
     return correlation_length(window, _shifted_prior(window, shift))

@@ -1,6 +1,5 @@
 """The Cholesky factor of a Hessian, H = LLᵀ, block by block: the samplers' preconditioner."""
 
-import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -8,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.statespace.algebra import matrices
-from jaxhmm.statespace.algebra.matrices import Path, Stack, earlier, later, where_rows
+from jaxhmm.statespace.algebra.matrices import Path, contract, earlier, later, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Curvature, factorise
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.sampling.blocks import Blocks
 
 White = Float[Array, "L B d"]
@@ -34,14 +33,14 @@ class Metric(NamedTuple):
         tied = where_rows(curvature.linked & ~earlier(inner), curvature.precision)
         curvature = curvature._replace(own=curvature.own + tied, free=curvature.free & inner)
         axes = jax.tree.map(lambda part: None if len(part) == 1 else 1, curvature)
-        parts = Curvature(*(part if len(part) == 1 else blocks.cut(part) for part in curvature))
+        parts = jax.tree.map(lambda part: part if len(part) == 1 else blocks.cut(part), curvature)
         factor = jax.vmap(factorise, (axes,), 1)(parts)
         inverse, coupling = factor.inverse, factor.coupling
         if inverse.ndim == 3:
             gain = coupling * earlier(inverse) * factor.linked[..., None]
             return cls(blocks, jnp.sqrt(inverse), gain)
         inverse, coupling = jnp.moveaxis(inverse, 1, -1), jnp.moveaxis(coupling, 1, -1)
-        gain = _contract(coupling[:, :, :, None], earlier(inverse)[:, None], 2)
+        gain = contract(coupling[:, :, :, None], earlier(inverse)[:, None], 2)
         return cls(blocks, _cholesky(inverse), gain * factor.linked[:, None, None])
 
     def whiten(self, gradient: Path) -> White:
@@ -49,33 +48,17 @@ class Metric(NamedTuple):
         drive = self.blocks.cut(gradient)
         if self.root.ndim == 3:
             return self.root * _recur(self.gain, drive)
-        return _contract(self.root, _recur(self.gain, drive.mT)[:, :, None], 1).mT
+        return contract(self.root, _recur(self.gain, drive.mT)[:, :, None], 1).mT
 
     def colour(self, white: White) -> Path:
         """L⁻ᵀ white, which has the law N(0, H⁻¹) for standard normal `white`."""
         if self.root.ndim == 3:
             return self.blocks.join(_recur(later(self.gain), self.root * white, reverse=True))
-        drive = _contract(self.root, white.mT[:, None], 2)
+        drive = contract(self.root, white.mT[:, None], 2)
         return self.blocks.join(_recur(later(self.gain).swapaxes(1, 2), drive, reverse=True).mT)
 
 
-def multiply(curvature: Curvature, v: Path) -> Path:
-    """H v."""
-    own, transition, precision, linked, free = curvature
-    v = where_rows(free, v)
-    force = where_rows(linked, _times(precision, v - _times(transition, earlier(v))))
-    return _times(own, v) + force - later(_times(transition.swapaxes(1, -1), force))
-
-
-def squares(curvature: Curvature, v: Path) -> Path:
-    """Terms that add up to vᵀHv. Like the energy's, row t's read only rows t - 1 and t."""
-    own, transition, precision, linked, free = curvature
-    v = where_rows(free, v)
-    w = where_rows(linked, v - _times(transition, earlier(v)))
-    return v * _times(own, v) + w * _times(precision, w)
-
-
-def correlation_length(window: Window, curvature: Curvature) -> Float[Array, ""]:
+def correlation_length(window: WindowEnergy, curvature: Curvature) -> Float[Array, ""]:
     """The most steps over which N(0, H⁻¹) remembers a row of the core, roughly.
 
     At a decay rate r, a row's variance is 1 / (1 - r²) times its variance given the next row.
@@ -85,21 +68,10 @@ def correlation_length(window: Window, curvature: Curvature) -> Float[Array, ""]
     return 2 * jnp.max(where_rows(window.core, jnp.where(ratio >= 0, ratio, jnp.inf), 1))
 
 
-def _contract(first: Array, second: Array, axis: int) -> Array:
-    """The sum of products along `axis`. Written out, a short sum is several times faster."""
-    part = functools.partial(jax.lax.index_in_dim, axis=axis, keepdims=False)
-    terms = [part(first, k) * part(second, k) for k in range(first.shape[axis])]
-    return sum(terms[1:], terms[0])
-
-
-def _times(stack: Stack, v: Path) -> Path:
-    return stack * v if stack.ndim == 2 else _contract(stack, v[:, None], 2)
-
-
 def _recur(gain: Array, drive: Array, reverse: bool = False) -> Array:
     def body(last: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         gain, drive = row
-        value = drive + (gain * last if gain.ndim == 2 else _contract(gain, last[None], 1))
+        value = drive + (gain * last if gain.ndim == 2 else contract(gain, last[None], 1))
         return value, value
 
     return jax.lax.scan(body, jnp.zeros_like(drive[0]), (gain, drive), reverse=reverse)[1]

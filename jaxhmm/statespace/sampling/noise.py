@@ -5,17 +5,16 @@ a short elementwise formula of its counters, so XLA fuses it into the update tha
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 from scipy.special import erfinv
 
 from jaxhmm.core.threefry import Words, threefry
-from jaxhmm.runtime.arrays import float_dtype
 
 
 class Noise(eqx.Module):
@@ -24,7 +23,7 @@ class Noise(eqx.Module):
     Draws with different values of `stream` are independent.
     """
 
-    seed: UInt32[Array, "2"]
+    seed: UInt32[Array | np.ndarray, "2"]
     iteration: Int[ArrayLike, ""]
     times: Int[Array, " T"]
 
@@ -48,8 +47,16 @@ class Noise(eqx.Module):
         return type(self)(self.seed, jnp.add(self.iteration, 1), self.times)
 
     def _bits(self, columns: int, stream: int) -> Words:
-        key = threefry((self.seed[0], self.seed[1]), (_word(self.iteration), _word(stream)))
+        key = threefry(
+            (_word(self.seed[0]), _word(self.seed[1])), (_word(self.iteration), _word(stream))
+        )
         return threefry(key, (_word(self.times)[:, None], _word(jnp.arange(columns))[None]))
+
+
+def chain_seeds(key: PRNGKeyArray, chains: int) -> UInt32[Array, "chains 2"]:
+    """Each chain's seed, which does not depend on how many there are."""
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(chains))
+    return jax.vmap(lambda one: jax.random.bits(one, (2,), jnp.uint32))(keys)
 
 
 def _word(value: ArrayLike) -> UInt32[Array, "..."]:
@@ -58,7 +65,7 @@ def _word(value: ArrayLike) -> UInt32[Array, "..."]:
 
 def _signed_uniform(words: Words) -> Float[Array, "..."]:
     """Odd multiples of a power of two in (-1, 1), alike in both precisions to rounding."""
-    dtype = float_dtype()
+    dtype = jnp.result_type(float)
     leading = jax.lax.bitcast_convert_type(words[1], jnp.int32)
     if dtype == np.float64:
         return leading.astype(dtype) * 2.0**-31 + (words[0] >> 10 | 1).astype(dtype) * 2.0**-53
@@ -91,8 +98,8 @@ def _normal_quantile(signed: Float[Array, "..."]) -> Float[Array, "..."]:
     return signed * _polynomial(_QUANTILE_RATIO, scaled_log)
 
 
-def _polynomial(coefficients: Sequence[Any], x: Array) -> Array:
+def _polynomial(coefficients: Sequence[Array | float], x: Array) -> Array:
     """Estrin's scheme for 2ᵏ coefficients. Latency bounds the loop, and Horner's chain is long."""
     pairs = zip(coefficients[::2], coefficients[1::2], strict=True)
     halved = [low + x * high for low, high in pairs]
-    return halved[0] if len(halved) == 1 else _polynomial(halved, x * x)
+    return jnp.asarray(halved[0]) if len(halved) == 1 else _polynomial(halved, x * x)

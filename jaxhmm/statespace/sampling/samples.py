@@ -1,36 +1,25 @@
-"""What a run of a sampler found, and whether it can be trusted."""
-
-import enum
-from typing import Any, NamedTuple
+"""The result of a sampler, and whether it can be trusted."""
 
 import equinox as eqx
+import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Bool, PyTree
 
+from jaxhmm.core.iterate import Count, Scalar
 from jaxhmm.core.notices import warn
-from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known, namespace
+from jaxhmm.statespace.energy.problem import PerStep
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
-
-# With fewer draws than this, there is nothing to diagnose.
-FEWEST_DRAWS = 16
-
-
-class Health(enum.IntEnum):
-    MIXED = 0
-    UNMIXED = 1
-    FROZEN = 2
-    DIVERGED = 3
-    ROUNDED = 4
-
-
-class Tally(NamedTuple):
-    """How far the chains have come. `early` draws lie before the split for R-hat."""
-
-    burn_in: Any
-    draws: Any = 0
-    batches: Any = 0
-    early: Any = 0
+from jaxhmm.statespace.sampling.diagnostics import (
+    FEWEST_DRAWS,
+    DrawCounts,
+    SamplerStatus,
+    sampler_status,
+    summarise,
+)
+from jaxhmm.statespace.sampling.run import ChainRunner, RunState
+from jaxhmm.statespace.sampling.store import Store
 
 
 class Samples(eqx.Module):
@@ -45,25 +34,26 @@ class Samples(eqx.Module):
         draws: what `keep` asked for, with draws first, or chains and then draws. Paths of many
             trials come as a list.
         sampler: with the settings that were chosen, such as `step_size`.
+        status: the outcome, as a number that `jit` can return. `reason` gives the words.
     """
 
-    mean: Any
-    std: Any
-    last: Any
-    effective_size: Any
-    r_hat: Any
-    acceptance: Float[Array, ""]
-    window_error: Float[Array, ""]
-    draws: Any
-    status: Int[Array, ""]
+    mean: PerStep
+    std: PerStep
+    last: PerStep | tuple[PerStep, ...]
+    effective_size: PerStep | None
+    r_hat: PerStep | None
+    acceptance: Scalar
+    window_error: Scalar
+    draws: PyTree
+    status: Count
     sampler: AbstractSampler
     chains: tuple[Chain, ...] = eqx.field(repr=False)
-    tally: Tally = eqx.field(static=True, repr=False)
+    counts: DrawCounts = eqx.field(static=True, repr=False)
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Bool[AnyArray, ""]:
         """Whether R-hat is below 1.1 on average and below 1.5 everywhere."""
-        return self.status == Health.MIXED.value
+        return self.status == SamplerStatus.MIXED.value
 
     @property
     def reason(self) -> str:
@@ -71,34 +61,71 @@ class Samples(eqx.Module):
         step = getattr(self.sampler, "step_size", None)
         tuned = "the tuned step size"
         name = tuned if step is None else f"step_size={np.min(np.asarray(step)):.3g}"
-        if self.status == Health.UNMIXED and self.tally.draws < FEWEST_DRAWS:
-            return f"{self.tally.draws} draws did not mix, or are too few to show it. Run longer"
+        if self.status == SamplerStatus.UNMIXED and self.counts.draws < FEWEST_DRAWS:
+            return f"{self.counts.draws} draws did not mix, or are too few to show it. Run longer"
         return {
-            Health.MIXED: "the chains mixed",
-            Health.UNMIXED: (
-                f"{self.tally.draws} draws with {name} did not mix (see r_hat). Run longer: a "
+            SamplerStatus.MIXED: "the chains mixed",
+            SamplerStatus.UNMIXED: (
+                f"{self.counts.draws} draws with {name} did not mix (see r_hat). Run longer: a "
                 "result passed as init carries on. Or else the posterior has several modes"
             ),
-            Health.FROZEN: (
+            SamplerStatus.FROZEN: (
                 f"part of the path hardly moved with {name}. Raise the step size, or use the "
                 "default sampler with its default burn_in and init"
             ),
-            Health.ROUNDED: (
+            SamplerStatus.ROUNDED: (
                 "the path lies so far from zero that rounding is as large as its moves. Centre the "
                 "data, or make the call outside jit and vmap"
             ),
-            Health.DIVERGED: (
+            SamplerStatus.DIVERGED: (
                 f"the chain diverged with {name}. Lower the step size or leave it out, and check "
                 "that the model's log-density is finite at init"
             ),
-        }[Health(int(self.status))]
+        }[SamplerStatus(int(self.status))]
+
+
+def collect_samples(
+    runner: ChainRunner, store: Store, state: RunState, counts: DrawCounts, sizes: list[Scalar]
+) -> Samples:
+    """The moments and diagnostics of finished chains, whose gradients began with these `sizes`."""
+    problem, driver, keep = runner.problem, runner.driver, runner.keep
+    chains = tuple(chain._replace(draws=None) for chain in state.chains)
+    names = ("mean", "std") + ("effective_size", "r_hat") * (chains[0].batches is not None)
+    blank = dict.fromkeys(names, jax.ShapeDtypeStruct((1, problem.dim), float_dtype()))
+    room, tallies = store.place(driver, "", blank), np.array(counts[1:], float_dtype())
+    (results, _), totals = driver.sweep(
+        summarise, (room, chains), tallies, cut=driver.plan.narrowest
+    )
+    results = jax.tree.map(problem.as_given, store.collect(driver, "", results))
+    totals, sizes = known((totals, sizes))
+    xp = namespace(totals, sizes, problem.lengths)
+    rows = xp.asarray(problem.lengths).sum()
+    chains = tuple(
+        store.collect(driver, f"chain{index}", chain._replace(beyond=None))
+        for index, chain in enumerate(chains)
+    )
+    last = tuple(problem.as_given(chain.x) for chain in chains)
+    return Samples(
+        mean=results["mean"],
+        std=results["std"],
+        last=last[0] if len(last) == 1 else last,
+        effective_size=results.get("effective_size"),
+        r_hat=results.get("r_hat"),
+        acceptance=(totals.sum["acceptance"] / rows).astype(float_dtype()),
+        window_error=totals.max["seam"],
+        draws=keep and keep.as_given(problem, state.draws, len(chains)),
+        status=sampler_status(totals, rows, xp.stack(sizes).max(), xp),
+        sampler=state.sampler,
+        chains=chains,
+        counts=counts,
+    )
 
 
 def report(samples: Samples) -> None:
     """Raises or warns, at the user's call, if the moments cannot be used."""
-    if is_traced(samples.status) or int(samples.status) == Health.MIXED:
+    if is_traced(samples.status) or int(samples.status) == SamplerStatus.MIXED:
         return
     message = f"In sample_paths, {samples.reason}."
-    if int(samples.status) == Health.DIVERGED:
+    if int(samples.status) == SamplerStatus.DIVERGED:
         raise ValueError(message)
     warn(message, RuntimeWarning)

@@ -1,90 +1,101 @@
 """The state in which chains begin."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import numpy as np
+from jaxtyping import Array, PyTree, UInt32
 
-from jaxhmm.runtime.arrays import AnyArray, float_dtype
-from jaxhmm.statespace.algebra.matrices import Path, where_rows
-from jaxhmm.statespace.energy.problem import Rows, Shared
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.core.iterate import Scalar, Status
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known
+from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.statespace.algebra.matrices import Path
+from jaxhmm.statespace.energy.conditioning import needs_float64
+from jaxhmm.statespace.energy.problem import Problem, values_of
+from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
+from jaxhmm.statespace.model import StateSpaceModel
+from jaxhmm.statespace.modes.path import find_path, first_sweep, read_request
+from jaxhmm.statespace.modes.result import reported
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
+from jaxhmm.statespace.sampling.diagnostics import gradient_size
 from jaxhmm.statespace.sampling.moments import Batches, Moments
+from jaxhmm.statespace.sampling.noise import chain_seeds
 from jaxhmm.statespace.sampling.store import Store
 from jaxhmm.statespace.windows.driver import Driver
 
 
-def blank_chain(driver: Driver, sampler: AbstractSampler, diagnosed: bool) -> Chain:
+def read_key(key: Array, chains: int) -> UInt32[AnyArray, "chains 2"]:
+    try:
+        return known(compiled_for(chain_seeds, chains)(key, chains))
+    except (TypeError, ValueError):
+        raise ValueError(f"key must be one key, like jax.random.key(0), not {key!r}.") from None
+
+
+def find_mode(model: StateSpaceModel, problem: Problem, **options: object) -> AnyArray:
+    """The MAP path, with `options` as for `map_path`. A chain need not start exactly there."""
+    # Near enough that how the search was spread over devices hardly shows in the draws.
+    tol = 1e-4 if float_dtype() == np.float32 else 1e-8
+    request = read_request(problem, tol, None)._replace(**options)
+    if not needs_float64(model, problem):
+        # With no seams to mend, Newton's own test of convergence is enough.
+        path = first_sweep(problem, request, whole=True)
+        if path is not None and (is_traced(path) or np.isfinite(path).all()):
+            return path
+    result = find_path(model, problem, request)
+    if not is_traced(result.status) and result.status == Status.DIVERGED:
+        reported(result, tol)
+    return values_of(result.path)
+
+
+def blank_chain(problem: Problem, sampler: AbstractSampler, diagnosed: bool) -> Chain:
     """The shapes of a chain's arrays. Only their axes after time have meaning."""
-    problem = driver.problem
-    path, rows = _zeros(problem.dim), jax.tree.map(_two_rows, problem.rows)
-    tuning = _tuning.eval_shape(sampler, problem.shared, rows, path)
-    acceptance = _zeros(problem.dim if problem.separable else 1) if sampler.adjusted else None
+
+    def two_rows(part: AnyArray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2, *part.shape[1:]), jax.dtypes.canonicalize_dtype(part.dtype))
+
+    path, rows = _zeros(problem.dim), jax.tree.map(two_rows, problem.rows)
+    adaptation = jax.eval_shape(_first_adaptation, sampler, problem.shared, rows, path)
+    acceptance = _zeros(problem.dim if problem.shared.separable else 1)
     batches = Batches(path, path, path) if diagnosed else None
-    return Chain(path, tuning, Moments(path, path), batches, acceptance)
+    moments = Moments(path, path)
+    return Chain(path, adaptation, moments, batches, acceptance if sampler.adjusted else None)
 
 
-def start(
+def start_chains(
     driver: Driver,
     store: Store,
     sampler: AbstractSampler,
     sources: tuple[Chain, ...],
     mode: AnyArray | None,
     num_draws: int,
-) -> tuple[tuple[Chain, ...], tuple]:
-    """The chains where the driver wants them, tuned at any `mode`, and the strain of each."""
-    dim, extra = driver.problem.dim, {}
-    if not driver.layout.cut.frozen:
+) -> tuple[tuple[Chain, ...], list[Scalar]]:
+    """The chains where the driver wants them, adapted at any `mode`, and their `gradient_size`."""
+    dim, extra, chains, sizes = driver.shared.prior.dim, {}, [], []
+    if not driver.plan.cut.frozen:
         extra = {"beyond": _zeros(dim), "draws": _zeros(num_draws, dim) if num_draws else None}
-    placed = (
-        store.place(driver, f"chain{i}", one._replace(**extra)) for i, one in enumerate(sources)
-    )
-    chains, strains = zip(*(_tuned(driver, sampler, chain, mode) for chain in placed), strict=True)
-    return chains, strains
+    if mode is not None and sources[0].adaptation is not None:
+        mode = driver.place(mode) if driver.plan.resident else jax.device_get(mode)
+    else:
+        mode = None
+    for index, source in enumerate(sources):
+        chain = store.place(driver, f"chain{index}", source._replace(**extra))
+        state = None if mode is None else chain.adaptation, chain.x, mode
+        (adaptation, *_), totals = driver.sweep(_begin, state, sampler, cut=driver.plan.narrowest)
+        chains.append(chain if mode is None else chain._replace(adaptation=adaptation))
+        sizes.append(totals.max)
+    return tuple(chains), sizes
 
 
-def _tuned(
-    driver: Driver, sampler: AbstractSampler, chain: Chain, mode: AnyArray | None
-) -> tuple[Chain, Any]:
-    if chain.tuning is None or mode is None:
-        return chain, driver.sweep(_strain, chain.x, cut=narrowest(driver))[1].max
-    mode = driver.place(mode) if driver.layout.resident else jax.device_get(mode)
-    state = (chain.tuning, chain.x, mode)
-    (tuning, *_), totals = driver.sweep(_tune, state, sampler, cut=narrowest(driver))
-    return chain._replace(tuning=tuning), totals.max
-
-
-def strain(window: Window, x: Path, stiffness: Array) -> Float[Array, ""]:
-    """The largest squared gradient in units of the curvature: some tens at a typical path."""
-    ratio = window.gradient(x) ** 2 / stiffness
-    return jnp.max(where_rows(window.core, jnp.where(jnp.isnan(ratio + 0 * x), jnp.inf, ratio)))
-
-
-def narrowest(driver: Driver) -> Any:
-    """Windows that see one neighbour on each side, which is all that a gradient needs."""
-    return driver.layout.cut._replace(overlap=0, frozen=True)
-
-
-def _strain(window: Window, x: Path, args: None, index: Array) -> tuple[None, Array]:
-    return None, strain(window, x, window.stiffness(x))
-
-
-def _tune(window: Window, state: tuple, sampler: Any, index: Array) -> tuple[tuple, Array]:
+def _begin(
+    window: WindowEnergy, state: tuple, sampler: AbstractSampler, index: Array
+) -> tuple[tuple, Array]:
     _, x, mode = state
-    return (sampler.init(window, mode), None, None), strain(window, x, window.stiffness(x))
+    adaptation = None if mode is None else sampler.init(window, mode)
+    return (adaptation, None, None), gradient_size(window, x, window.stiffness(x))
 
 
-@jax.jit
-def _tuning(sampler: AbstractSampler, shared: Shared, rows: Rows, mode: Path) -> PyTree:
-    return sampler.init(Window.whole(shared, rows), mode)
+def _first_adaptation(sampler: AbstractSampler, shared: Shared, rows: Rows, mode: Path) -> PyTree:
+    return sampler.init(WindowEnergy.whole(shared, rows), mode)
 
 
-def _zeros(*shape: int) -> Any:
+def _zeros(*shape: int) -> PyTree:
     return jax.ShapeDtypeStruct((2, *shape), float_dtype())
-
-
-def _two_rows(part: AnyArray) -> Any:
-    return jax.ShapeDtypeStruct((2, *part.shape[1:]), jax.dtypes.canonicalize_dtype(part.dtype))

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -38,9 +37,10 @@ class Store:
     def place(self, driver: Driver, name: str, tree: PyTree) -> PyTree:
         """A state from arrays, and from `ShapeDtypeStruct`s that stand for zeros."""
 
-        def place(leaf: Any, file: np.memmap | None) -> AnyArray:
-            blank = isinstance(leaf, jax.ShapeDtypeStruct)
-            return driver.place(leaf.shape[1:] if blank else leaf, file)
+        def place(leaf: AnyArray | jax.ShapeDtypeStruct, file: np.memmap | None) -> AnyArray:
+            return driver.place(
+                leaf.shape[1:] if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, file
+            )
 
         return self._map(place, name, tree)
 
@@ -52,7 +52,7 @@ class Store:
         return self.folder and mapped.scratch(self.folder, (self.steps, *shape), float_dtype())
 
     def _map(self, function: Callable, name: str, tree: PyTree) -> PyTree:
-        def visit(place: Any, leaf: Any) -> AnyArray:
+        def visit(place: tuple, leaf: AnyArray) -> AnyArray:
             parts = (name, jax.tree_util.keystr(place, simple=True, separator="-"))
             return function(leaf, self.file("-".join(filter(None, parts)), leaf.shape[1:]))
 

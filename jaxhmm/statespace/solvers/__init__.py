@@ -1,4 +1,4 @@
-"""Minimisers of the energy. Each is `init` and `step` on a `Window`, and cuts nothing itself."""
+"""Minimisers of the energy. Each is `init` and `step` on one window, and cuts nothing itself."""
 
 from jaxhmm.statespace.solvers.base import AbstractSolver
 from jaxhmm.statespace.solvers.descent import Accelerated, GradientDescent

@@ -1,17 +1,16 @@
 """First-order solvers, whose windows reproduce the unwindowed iteration."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar, Self
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxhmm.core.checks import finite_array, require
-from jaxhmm.runtime.arrays import to_device
-from jaxhmm.statespace.energy.problem import Problem
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.solvers.base import AbstractSolver, State
-from jaxhmm.statespace.windows.decay import typical_condition
+from jaxhmm.core.iterate import Scalar
+from jaxhmm.core.records import replace
+from jaxhmm.statespace.energy.window import WindowEnergy
+from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState
 
 
 class GradientDescent(AbstractSolver):
@@ -25,13 +24,13 @@ class GradientDescent(AbstractSolver):
     0.25
     """
 
-    step_size: Array | None
+    step_size: Scalar | None
     reach_one: ClassVar[bool] = True
 
-    def __init__(self, step_size: Any = None) -> None:
+    def __init__(self, step_size: Scalar | float | None = None) -> None:
         self.step_size = _scalar(step_size, "step_size", 0, jnp.inf)
 
-    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
         (x,) = state
         size = 1.8 / window.stiffness(x) if self.step_size is None else self.step_size
         return (x - size * window.gradient(x),)
@@ -49,22 +48,23 @@ class Accelerated(AbstractSolver):
     True
     """
 
-    step_size: Array | None
-    momentum: Array | None
+    step_size: Scalar | None
+    momentum: Scalar | None
     reach_one: ClassVar[bool] = True
     extra_paths: ClassVar[int] = 1
 
-    def __init__(self, step_size: Any = None, momentum: Any = None) -> None:
+    def __init__(
+        self, step_size: Scalar | float | None = None, momentum: Scalar | float | None = None
+    ) -> None:
         self.step_size = _scalar(step_size, "step_size", 0, jnp.inf)
         self.momentum = _scalar(momentum, "momentum", 0, 1)
 
-    def prepare(self, problem: Problem) -> Self:
+    def prepared(self, condition: Callable[[], Scalar]) -> Self:
         if self.momentum is not None:
             return self
-        momentum = 1 - 2 / (jnp.sqrt(typical_condition(problem)) + 1)
-        return eqx.tree_at(lambda solver: solver.momentum, self, momentum, is_leaf=_is_none)
+        return replace(self, momentum=1 - 2 / (condition() ** 0.5 + 1))
 
-    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
         # x is the point looked ahead to, so that one gradient of reach one serves the whole step.
         x, velocity = state
         momentum = (count / (count + 3)).astype(x.dtype)
@@ -76,15 +76,11 @@ class Accelerated(AbstractSolver):
         return x - descent + momentum * velocity, momentum * velocity
 
 
-def _scalar(value: Any, name: str, above: float, below: float) -> Array | None:
+def _scalar(value: Scalar | float | None, name: str, above: float, below: float) -> Scalar | None:
     if value is None:
         return None
     value = finite_array(value, name)
     if value.ndim:
         raise ValueError(f"{name} must be one number, but has shape {value.shape}.")
     require((value > above) & (value < below), value, name, f"it must lie in ({above}, {below})")
-    return to_device(value)
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
+    return value.astype(jnp.result_type(float))

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.hessian import solve_hessian
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.solvers.base import AbstractSolver, State, energy_change
+from jaxhmm.statespace.energy.window import WindowEnergy
+from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState, energy_change
 
 _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST = 2.0**-100
@@ -22,26 +22,29 @@ class AbstractNewton(AbstractSolver):
     steps_per_check: ClassVar[int] = 1
     default_max_steps: ClassVar[int] = 1000
 
-    def init(self, window: Window, x: Path) -> State:
+    def init(self, window: WindowEnergy, x: Path) -> SolverState:
         """The path, the size of the last step, and the size that the next is expected to have."""
         return x, jnp.zeros((), x.dtype), jnp.zeros((), x.dtype)
 
     @abc.abstractmethod
-    def direction(self, window: Window, state: State, gradient: Path) -> tuple[Path, Array | float]:
+    def direction(
+        self, window: WindowEnergy, state: SolverState, gradient: Path
+    ) -> tuple[Path, Array | float]:
         """H⁻¹ gradient, and the share of the error that it may leave if U is quadratic."""
 
-    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
         x, last, _ = state
         gradient = window.gradient(x)
         step, shrinkage = self.direction(window, state, gradient)
-        size, (length, moved, *_) = window.size(step, x), _line_search(window, x, gradient, step)
-        if not (window.convex and window.observation.quadratic):
+        size, moved = window.size(step, x), x - step
+        if not window.shared.quadratic:
+            length, moved, *_ = _line_search(window, x, gradient, step)
             # Convergence is quadratic; the lower power leaves a margin.
             ratio = jnp.where((length == 1) & (size < last), size / last, 1)
             shrinkage = jnp.maximum(shrinkage, ratio**1.5)
         return moved, size, size * shrinkage
 
-    def error(self, window: Window, state: State) -> Float[Array, ""]:
+    def error(self, window: WindowEnergy, state: SolverState) -> Float[Array, ""]:
         return state[2]
 
 
@@ -57,13 +60,15 @@ class Newton(AbstractNewton):
     Newton()
     """
 
-    def direction(self, window: Window, state: State, gradient: Path) -> tuple[Path, float]:
+    def direction(
+        self, window: WindowEnergy, state: SolverState, gradient: Path
+    ) -> tuple[Path, float]:
         # Elimination is exact but for rounding, which the caller's check will find.
         shrinkage = 1e-6 if window.convex and (window.separable or window.dense) else 1.0
         return solve_hessian(window, state[0], gradient, 1e-2).value, shrinkage
 
 
-def _line_search(window: Window, x: Path, gradient: Path, step: Path) -> "_Trial":
+def _line_search(window: WindowEnergy, x: Path, gradient: Path, step: Path) -> "_Trial":
     wanted = -_SUFFICIENT_DECREASE * jnp.sum(gradient * step)
 
     def attempt(trial: _Trial) -> _Trial:

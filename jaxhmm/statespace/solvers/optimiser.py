@@ -8,8 +8,8 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
-from jaxhmm.statespace.energy.window import Window
-from jaxhmm.statespace.solvers.base import AbstractSolver, State, energy_change
+from jaxhmm.statespace.energy.window import WindowEnergy
+from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState, energy_change
 
 
 class Optimiser(AbstractSolver):
@@ -19,10 +19,10 @@ class Optimiser(AbstractSolver):
     steps_per_check: ClassVar[int] = 25
     default_max_steps: ClassVar[int] = 20_000
 
-    def init(self, window: Window, x: Path) -> State:
+    def init(self, window: WindowEnergy, x: Path) -> SolverState:
         return x, self.optimiser.init(x)
 
-    def step(self, window: Window, state: State, count: Int[Array, ""]) -> State:
+    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
         x, memory = state
         gradient = window.gradient(x)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhmm.core.checks import require
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.theory.systems import systems_of
 
@@ -121,7 +121,7 @@ def window_bound(
     _require(overlap >= 0, overlap, "overlap", "it cannot be negative")
     if problem.many:
         raise ValueError("y must be one sequence.")
-    window = Window.whole(problem.shared, problem.rows)
+    window = WindowEnergy.whole(problem.shared, problem.rows)
     zero = jnp.zeros((problem.steps, problem.dim))
     beta = np.sum(np.asarray(window.gradient(zero), np.float64) ** 2, 1)
     systems = systems_of(model, complete=~np.isnan(window.data.y).any(0))

@@ -46,7 +46,7 @@ class System(NamedTuple):
 
     transition: np.ndarray
     covariance: np.ndarray
-    opening: np.ndarray
+    initial: np.ndarray
     least: np.ndarray
     typical: np.ndarray
     most: np.ndarray
@@ -60,7 +60,7 @@ class System(NamedTuple):
         # The spectrum bounds every finite path only from a start no vaguer than the stationary.
         if (
             stationary is not None
-            and np.linalg.eigvals(self.opening @ stationary).real.min() > 1 - 1e-5
+            and np.linalg.eigvals(self.initial @ stationary).real.min() > 1 - 1e-5
         ):
             bounds += [least for least in [self._spectrum(c, 1)] if least >= 0]
         if not bounds:
@@ -70,7 +70,7 @@ class System(NamedTuple):
     def smoothness(self) -> float:
         if not np.all(np.isfinite(self.most)):
             return math.inf
-        excess = np.linalg.eigvalsh(self.opening - np.linalg.inv(self.covariance))[-1]
+        excess = np.linalg.eigvalsh(self.initial - np.linalg.inv(self.covariance))[-1]
         return float(np.linalg.eigvalsh(self.most)[-1] - self._spectrum(1, -1) + max(excess, 0))
 
     def coupling_norms(self) -> tuple[float, float]:
@@ -115,8 +115,8 @@ class System(NamedTuple):
     def _closed_form(self, c: float) -> list[float]:
         factor = np.linalg.cholesky(self.covariance)
         kappa = _norm(np.linalg.solve(factor, self.transition @ factor))
-        opening = np.linalg.eigvalsh(factor.T @ self.opening @ factor)[0]
-        gap = min(1 - c * kappa, opening) + kappa**2 - c * kappa
+        initial = np.linalg.eigvalsh(factor.T @ self.initial @ factor)[0]
+        gap = min(1 - c * kappa, initial) + kappa**2 - c * kappa
         variances = np.linalg.eigvalsh(self.covariance)
         return [float(gap / variances[-1 if gap >= 0 else 0])] if kappa <= c else []
 
@@ -144,7 +144,7 @@ class System(NamedTuple):
         precision, coupling, ahead = self._blocks()
         dim = len(precision)
         panels = np.zeros((steps, 3 * dim, dim))
-        panels[0, :dim], panels[1:, :dim] = self.opening, precision
+        panels[0, :dim], panels[1:, :dim] = self.initial, precision
         panels[:-1, : 2 * dim] += np.vstack([ahead, -c * coupling])
         depth, column = np.ogrid[: 2 * dim, :dim]
         bands = panels[:, column + depth, column].transpose(1, 0, 2).reshape(2 * dim, -1)

@@ -1,26 +1,52 @@
 """Estimates from a sample of the data: how fast a model forgets, and how stiff it is."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxhmm.runtime import devices
-from jaxhmm.runtime.arrays import AnyArray, is_traced
-from jaxhmm.runtime.buckets import bucket, pad_rows
+from jaxhmm.core.iterate import Scalar
+from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace
+from jaxhmm.runtime.buckets import bucket, stays_on_device
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.steady import SteadyFactor
-from jaxhmm.statespace.energy.problem import Problem, Rows, Shared, stored_type
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.problem import Problem, stored_type
+from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
 
 _SAMPLE_ENTRIES = 2**15
 # For traced or non-linear models, whose rate is unknown. Exchange mends what it leaves.
 _GUESS = 128
 
 
-def choose_overlap(problem: Problem, tol: float) -> int:
+class RowSample(NamedTuple):
+    """Evenly spaced rows of a problem. Their number depends only on its width."""
+
+    times: Int[np.ndarray, " S"]
+    rows: Rows
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        count = min(max(_SAMPLE_ENTRIES // max(problem.channels, problem.dim), 32), 256)
+        times = np.arange(count) * -(-problem.steps // count)
+        inside, times = times < problem.steps, np.minimum(times, problem.steps - 1)
+        data, position = jax.tree.map(cls(times, problem.rows).take, problem.rows)
+        return cls(times, Rows(data, namespace(position).where(inside, position, 0)))
+
+    @property
+    def entries(self) -> int:
+        return self.rows.data.y.size
+
+    def take(self, values: AnyArray) -> AnyArray:
+        """The same rows of another array."""
+        values = values if stays_on_device(values) or is_traced(self.times) else np.asarray(values)
+        return values[self.times].astype(stored_type(values))
+
+
+def choose_overlap(problem: Problem, tol: Scalar | float) -> int:
     """A round number δ with r^δ below `tol`, for the rate r at which an edge's error decays.
 
     It is an estimate, from the average curvature of the observations.
@@ -32,13 +58,13 @@ def choose_overlap(problem: Problem, tol: float) -> int:
 
 def safe_overlap(problem: Problem) -> int:
     """The steps in which the prior alone all but forgets. No gap in the data can lengthen them."""
-    if is_traced(problem) or not problem.convex:
+    if is_traced(problem) or not problem.shared.convex:
         return bucket(problem.steps)
     return _steps_to_decay(problem, 0.1, data_weight=0.0)
 
 
 def _steps_to_decay(problem: Problem, level: float, data_weight: float) -> int:
-    rate = float(_decay_rate(problem.shared, _sample(problem), data_weight))
+    rate = float(_on_sample(_decay_rate, problem, np.float32(data_weight)))
     if not rate < 1 - 1e-6:
         return bucket(problem.steps)
     steps = max(int(np.log(np.clip(level, 1e-12, 0.1)) / np.log(max(rate, 0.1))), 15)
@@ -47,52 +73,39 @@ def _steps_to_decay(problem: Problem, level: float, data_weight: float) -> int:
     return (steps // grain + 1) * grain
 
 
-def typical_condition(problem: Problem) -> Float[Array, ""]:
+def typical_condition(problem: Problem) -> Scalar:
     """An estimate of μ / λ."""
-    return _condition(problem.shared, _sample(problem))
+    return _on_sample(_condition, problem)
 
 
-def typical_spread(problem: Problem, x: AnyArray) -> Float[Array, " d"]:
+def typical_spread(problem: Problem, x: AnyArray) -> Float[AnyArray, " d"]:
     """The unit of the tolerance, for the whole path x."""
-    return _spread(problem.shared, _sample(problem), _sample(problem, x))
+    return _on_sample(_spread, problem, RowSample.of(problem).take(x))
 
 
-def _sample(problem: Problem, rows: Any = None) -> Any:
-    """Evenly spaced rows of the problem, or of other arrays with a row for each step."""
-    count = max(_SAMPLE_ENTRIES // max(problem.channels, problem.dim), 32)
-    count, stride = min(count, 256), -(-problem.steps // min(count, 256))
-
-    def thin(part: AnyArray) -> AnyArray:
-        on_host = not is_traced(part) and not devices.spans_processes(part) and devices.on_cpu()
-        return pad_rows(
-            (np.asarray(part) if on_host else part)[: problem.steps : stride],
-            count,
-            stored_type(part),
-        )
-
-    return jax.tree.map(thin, problem.rows if rows is None else rows)
+def _on_sample(function: Callable, problem: Problem, *args: AnyArray | np.generic) -> AnyArray:
+    sample = RowSample.of(problem)
+    return known(compiled_for(function, sample.entries)(problem.shared, sample.rows, *args))
 
 
-def _average(window: Window, stack: Array) -> Array:
+def _average(window: WindowEnergy, stack: Array) -> Array:
     rows = jnp.broadcast_to(stack, (len(window.free), *stack.shape[1:]))
     return jnp.sum(matrices.where_rows(window.free, rows), 0) / jnp.sum(window.free)
 
 
-def _information(window: Window) -> Array:
+def _information(window: WindowEnergy) -> Array:
     """The observations' mean curvature. Half is counted on, since it varies along the path."""
     x = jnp.zeros((len(window.free), window.prior.dim))
     curvature = _average(window, window.observation.curvature(x, window.data, window.dense))
     return curvature / 2
 
 
-@jax.jit
 def _spread(shared: Shared, rows: Rows, x: Array) -> Float[Array, " d"]:
-    return Window.whole(shared, rows).spread(x)[0]
+    return WindowEnergy.whole(shared, rows).spread(x)[0]
 
 
-@jax.jit
-def _decay_rate(shared: Shared, rows: Rows, weight: float) -> Float[Array, ""]:
-    window = Window.whole(shared, rows)
+def _decay_rate(shared: Shared, rows: Rows, weight: Array) -> Float[Array, ""]:
+    window = WindowEnergy.whole(shared, rows)
     parts, information = window.prior.gaussian_parts, weight * _information(window)
     assert parts is not None
     transition, covariance = parts[0], parts[1].covariance
@@ -106,9 +119,8 @@ def _decay_rate(shared: Shared, rows: Rows, weight: float) -> Float[Array, ""]:
     return jnp.where(size < 1e-3, size ** (0.5**rounds), 1)
 
 
-@jax.jit
 def _condition(shared: Shared, rows: Rows) -> Float[Array, ""]:
-    window = Window.whole(shared, rows)
+    window = WindowEnergy.whole(shared, rows)
     prior, information = window.prior, _information(window)
     if information.ndim == 2:
         information = jnp.linalg.eigvalsh(information)[:1]

@@ -10,22 +10,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxhmm.runtime import devices
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import WindowEnergy
 
 _HALO = 32
-_TILE_ENTRIES = 2**16
 
 # (window, state, first step, number of steps) -> state
-Run = Callable[[Window, PyTree, Array, Array], PyTree]
+Steps = Callable[[WindowEnergy, PyTree, Array, Array], PyTree]
 
 
-def run_in_tiles(run: Run, window: Window, state: PyTree, first: Array, count: Array) -> PyTree:
+def run_in_tiles(
+    run: Steps, window: WindowEnergy, state: PyTree, first: Array, count: Array
+) -> PyTree:
     """`run(window, state, first, count)`, for a state of arrays with time first."""
     total, width = len(window.free), max(window.prior.dim, window.data.y.shape[1])
-    core = max(_TILE_ENTRIES // width, 8 * _HALO)
+    entries = window.shared.plan.tile_entries
+    core = max(entries // width, 8 * _HALO)
     rows = core + 2 * _HALO
-    if total < 4 * rows or not devices.on_cpu():
+    if total < 4 * rows or entries == 0:
         return run(window, state, first, count)
 
     def take(tree: PyTree, start: Array, size: int) -> PyTree:

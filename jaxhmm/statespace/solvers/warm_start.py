@@ -1,4 +1,4 @@
-"""The first pass of Newton's method over a long window, in forms that fill the vector units.
+"""The warm start: Newton's method on a long window, in forms that fill the vector units.
 
 Elimination runs along time, one small row after another. Separate coordinates avoid that by
 folding time into more columns, and coupled ones by assuming that the curvature never changes.
@@ -7,45 +7,41 @@ Neither need succeed: the search measures the error, and goes on by exact elimin
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxhmm.core.iterate import Iterate, Limits
-from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.core.iterate import Iterate, StoppingRule
 from jaxhmm.statespace.algebra.matrices import Path, earlier, later
 from jaxhmm.statespace.energy.hessian import solve_steadily
-from jaxhmm.statespace.energy.problem import Problem
-from jaxhmm.statespace.energy.window import Window
+from jaxhmm.statespace.energy.window import Shared, WindowEnergy
 from jaxhmm.statespace.observations import AbstractLinked, Data
-from jaxhmm.statespace.solvers.base import State
+from jaxhmm.statespace.solvers.base import SolverState
 from jaxhmm.statespace.solvers.newton import AbstractNewton, Newton
 
 # Up to so many steps, elimination is quick, and a second method would only add compilation.
 _FEW_SEPARATE, _FEW_COUPLED = 2048, 256
 # Beyond so many states, the few d × d factorisations of a step outweigh the rows of a window.
 _MOST_COUPLED = 128
-# Enough that a turn of a loop over the rows costs little beside its arithmetic.
-_COLUMNS = 256
 
 
-def has_opening(problem: Problem) -> bool:
-    if not (problem.convex and isinstance(problem.shared.observation, AbstractLinked)):
+def suits_warm_start(shared: Shared, steps: int) -> bool:
+    if not (shared.convex and isinstance(shared.observation, AbstractLinked)):
         return False
-    if problem.separable:
-        return problem.steps > _FEW_SEPARATE
-    return problem.steps > _FEW_COUPLED and problem.dim <= _MOST_COUPLED
+    if shared.separable:
+        return steps > _FEW_SEPARATE
+    return steps > _FEW_COUPLED and shared.prior.dim <= _MOST_COUPLED
 
 
-def open_window(
-    window: Window, x: Path, args: tuple[Limits, int], index: Array
+def warm_start(
+    window: WindowEnergy, x: Path, args: tuple[StoppingRule, int], index: Array
 ) -> tuple[Path, tuple[Array, Array]]:
     """The path, the steps taken, and 1 if it gave up. An edge is forgotten in `overlap` rows."""
-    limits, overlap = args
-    folds = min(_COLUMNS // x.shape[1], len(x) // (4 * overlap + 4))
+    rule, overlap = args
+    folds = min(window.shared.plan.fold_columns // x.shape[1], len(x) // (4 * overlap + 4))
     if folds >= 4 and window.prior.separable and window.observation.separable:
-        x, loop = _solve_folded(window, x, limits, folds, overlap + 1)
+        x, loop = _solve_folded(window, x, rule, folds, overlap + 1)
     else:
-        solver = Newton() if window.separable else SteadyNewton(limits.tol)
-        loop = solver.minimise(window, x, limits)
+        solver = Newton() if window.separable else SteadyNewton(rule.tol)
+        loop = solver.minimise(window, x, rule)
         x = loop.state[0]
     return x, (loop.steps, jnp.isnan(loop.error).astype(jnp.int32))
 
@@ -55,7 +51,9 @@ class SteadyNewton(AbstractNewton):
 
     tol: Float[Array, ""]
 
-    def direction(self, window: Window, state: State, gradient: Path) -> tuple[Path, Array]:
+    def direction(
+        self, window: WindowEnergy, state: SolverState, gradient: Path
+    ) -> tuple[Path, Array]:
         x, last, expected = state
         expected = jnp.where(last > 0, expected, 1)
         # A step's own error is about its square, unless the energy is quadratic.
@@ -67,7 +65,7 @@ class SteadyNewton(AbstractNewton):
 
 
 def _solve_folded(
-    window: Window, x: Path, limits: Limits, folds: int, halo: int
+    window: WindowEnergy, x: Path, rule: StoppingRule, folds: int, halo: int
 ) -> tuple[Path, Iterate]:
     """Solves stretches of time side by side, as further coordinates with masks of their own.
 
@@ -77,7 +75,7 @@ def _solve_folded(
     assert isinstance(observation, AbstractLinked)
     length = -(-total // folds) | 1  # Even strides make a transpose slow.
 
-    def fold(values: AnyArray) -> Array:
+    def fold(values: ArrayLike) -> Array:
         values = jnp.reshape(values, (len(values), -1))
         if len(values) == 1:
             return values if values.size == 1 else jnp.tile(values, folds)
@@ -96,7 +94,8 @@ def _solve_folded(
     )
     starts = tuple(zip((fold(mask) for mask, _ in window.starts), laws, strict=True))
     linked = fold(window.linked).at[0].set(False)
-    folded = Window(prior, observation, data, fold(window.times), linked, starts, free, free)
-    loop = Newton().minimise(folded, fold(x), limits)
+    shared = window.shared._replace(prior=prior)
+    folded = WindowEnergy(shared, data, fold(window.times), linked, starts, free, free)
+    loop = Newton().minimise(folded, fold(x), rule)
     cores = loop.state[0][halo:-halo].reshape(length, folds, dim)
     return cores.swapaxes(0, 1).reshape(-1, dim)[:total], loop

@@ -12,53 +12,28 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.runtime import devices
 from jaxhmm.runtime.arrays import float_dtype, is_traced
 from jaxhmm.runtime.buckets import bucket
+from jaxhmm.runtime.executor import available_cores
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.energy.problem import Problem, stored_type
-from jaxhmm.statespace.observations.base import DENSE_LIMIT
+from jaxhmm.statespace.windows.sweep import Cut
 
-# The entries of one array of the windows in work, so that a few such arrays fit a core's cache.
-_CACHE = 2**16
-# The entries of a group that is worth a call from Python.
-_GROUP = 2**19
-# The entries of a window that runs singly.
-_SINGLE = 2**18
-# How many such arrays a solver or a sampler has alive at once.
+AUTOMATIC = Windows()
+# How many arrays like the path a solver or a sampler has alive at once.
 _LIVE_ARRAYS = 12
-_HOST_BUDGET = 2**28
-# XLA on the CPU vectorises a loop only from about this many turns.
-_VECTOR_LANES = 64
-_ACCELERATOR_LANES = 1024
-# Up to this many steps, cutting costs more than it saves.
-_SHORT = 2048
 
 
-class Cut(NamedTuple):
-    """Windows with cores of `length` rows, run `lanes` at a time.
+class WindowPlan(NamedTuple):
+    """Where the rows lie, and how they are cut.
 
     Attributes:
-        frozen: whether a window's edges are tied to its neighbours' values, or open.
-    """
-
-    length: int
-    overlap: int
-    lanes: int = 1
-    frozen: bool = True
-
-    @property
-    def halo(self) -> int:
-        """The rows that a window reads on each side: the overlap and one neighbour."""
-        return self.overlap + 1
-
-
-class Layout(NamedTuple):
-    """Where the rows lie.
-
-    Attributes:
+        widest: windows as near to the unwindowed problem as the memory and the mesh allow.
         span: the rows that one device works through in one call: a whole number of windows.
         resident: whether all rows stay on the devices. Otherwise they stay on the host, in
-            memory or in files, and visit a device one span at a time.
+            memory or in files, and visit a device in groups of one span.
         whole: whether one window holds everything.
-        widest: windows as near to the unwindowed problem as the memory and the mesh allow.
+        traced: whether the work is part of the caller's program.
+        row_entries: the work of one row, as `Problem` gives it.
+        threads: the groups that may be in work at once.
     """
 
     cut: Cut
@@ -67,9 +42,17 @@ class Layout(NamedTuple):
     mesh: Mesh | None
     resident: bool
     whole: bool
+    traced: bool
+    row_entries: int
+    threads: int = 1
+
+    @property
+    def narrowest(self) -> Cut:
+        """Windows that see one neighbour on each side, which is all that a gradient needs."""
+        return self.cut._replace(overlap=0, frozen=True)
 
 
-def plan(
+def plan_windows(
     problem: Problem,
     windows: Windows | None,
     wanted_overlap: int | Callable[[], int],
@@ -78,7 +61,7 @@ def plan(
     copies: int = 1,
     traced: bool = False,
     singly: bool = False,
-) -> Layout:
+) -> WindowPlan:
     """Chooses what `windows` leaves open.
 
     Args:
@@ -90,49 +73,64 @@ def plan(
             core then takes its own windows, since XLA runs a loop on one core only.
     """
     mesh, steps, costs = devices.flatten_mesh(mesh), problem.steps, _Costs.of(problem, copies)
-    count, on_cpu = devices.count_devices(mesh), devices.on_cpu(mesh)
+    machine, count, traced = tuning(), devices.count_devices(mesh), traced or is_traced(problem)
     _check_request(windows, memory, count)
-    least_lanes = (_VECTOR_LANES if costs.blocks else 1) if on_cpu else _ACCELERATOR_LANES
-    traced = traced or is_traced(problem)
-    threads = len(devices.workers(None)) if singly and count == 1 and not traced else 1
-    short = count == 1 and steps <= _SHORT and steps * max(costs.width, costs.blocks) <= _CACHE
+    least_lanes, cache = machine.window_lanes[bool(costs.blocks)], machine.window_cache_entries
+    cores = available_cores() if machine.cpu and count == 1 and not traced else 1
+    short = steps <= machine.short_path_steps and steps * max(costs.width, costs.blocks) <= cache
+    # The groups that are in work at once share the user's budget. It is enough for two.
+    share = memory and memory / max(cores / 2, 1)
     length, overlap = steps, 0
-    if windows is not None and not (short and windows.length is None and windows.overlap is None):
+    if windows is not None and not (
+        short and count == 1 and windows.length is None and windows.overlap is None
+    ):
         overlap = wanted_overlap if windows.overlap is None else windows.overlap
         overlap = min(overlap() if callable(overlap) else overlap, bucket(steps))
         if singly:
-            length = _single_length(steps, overlap, count * threads, costs, memory)
+            length = _single_length(steps, overlap, count * cores, costs, share)
         else:
             length = windows.length or _core_length(steps, overlap, count, least_lanes, costs.width)
     if length >= steps and count == 1:
         _require_room(costs, steps)
-        cut = Cut(bucket(steps, cheap=_SHORT) if singly else bucket(steps), 0)
-        return Layout(cut, cut, cut.length, mesh, resident=True, whole=True)
+        cut = Cut(bucket(steps, cheap=machine.short_path_steps) if singly else bucket(steps), 0)
+        return WindowPlan(cut, cut, cut.length, mesh, True, True, traced, problem.row_entries)
 
     cut = Cut(length, overlap, frozen=windows is None or windows.exchange)
     rows = length + 2 * cut.halo
     _require_room(costs, rows)
-    budget = memory or (_HOST_BUDGET if on_cpu and count == 1 else tuning().memory / 4)
-    lanes = 1 if singly else max(int(budget / (rows * costs.working)), 1)
-    lanes = min(lanes, max(_CACHE // (rows * costs.width), least_lanes)) if on_cpu else lanes
-    needed = _round_up(-(-steps // (length * count)))
-    load = steps * max(costs.stored / budget, 2 * costs.working / tuning().memory)
+    on_host = machine.cpu and count == 1
+    budget = memory or (machine.window_group_bytes if on_host else machine.memory / 4)
+    load = steps * max(costs.stored / budget, 2 * costs.working / machine.memory)
     fits = load <= count or traced or (mesh is not None and mesh.is_multi_process)
+    resident = fits and not (singly and cores > 1)
+    if not resident:
+        budget = share or min(budget, machine.memory / (2 * cores))
+    lanes = 1 if singly else max(int(budget / (rows * costs.working)), 1)
+    if machine.cpu:
+        lanes = min(lanes, max(cache // (rows * costs.width), least_lanes))
+    needed = _round_up(-(-steps // (length * count)))
+    # The widest cut works on a whole group.
+    group_row = 2 * costs.stored + costs.working
     if not fits:
-        # Several groups are in flight, and the widest cut works on a whole one.
-        needed = min(needed, max(int(budget / (2 * costs.stored + costs.working) / length), 1))
+        needed = min(needed, max(int(budget / group_row / length), 1))
     # A neighbour's span must hold the whole halo.
     least = -(-max(cut.halo, 2) // length)
     needed = max(needed, least)
     batches = -(-needed // lanes)
-    if not (on_cpu and costs.blocks and 2 * needed > lanes):
+    if not (machine.cpu and costs.blocks and 2 * needed > lanes):
         lanes = -(-needed // batches)
     span = batches * lanes * length
     widest = Cut(span, 0 if fits and count == 1 else min(max(overlap, span // 4), span - 1))
-    if threads > 1:
+    if singly and cores > 1:
         # Each call pays anew for its scratch memory, so on a long series it takes several windows.
-        span = length * max(min(steps // (16 * length), 4, needed), least)
-    return Layout(cut._replace(lanes=lanes), widest, span, mesh, fits and threads == 1, whole=False)
+        span = length * max(min(steps // (8 * cores * length), 4, needed), least)
+    # A window may be larger than its share of the budget, and then fewer run at once.
+    room = (2 * memory if memory else machine.memory / 2) / (span * group_row)
+    threads = count if count > 1 else min(cores, max(int(room), 2))
+    cut = cut._replace(lanes=lanes)
+    return WindowPlan(
+        cut, widest, span, mesh, resident, False, traced, problem.row_entries, threads
+    )
 
 
 class _Costs(NamedTuple):
@@ -146,8 +144,7 @@ class _Costs(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, copies: int) -> "_Costs":
         dim, size = problem.dim, float_dtype().itemsize
-        width = max(dim * copies, problem.channels)
-        blocks = dim**2 if not problem.separable and dim <= DENSE_LIMIT else 0
+        width, blocks = max(dim * copies, problem.channels), dim**2 if problem.shared.dense else 0
         data = sum(stored_type(part).itemsize * part.size for part in jax.tree.leaves(problem.rows))
         working = size * (_LIVE_ARRAYS * width + 4 * blocks)
         return cls(width, blocks, working, 3 * size * dim * copies + data // problem.steps)
@@ -164,7 +161,7 @@ def _check_request(windows: Windows | None, memory: float | None, count: int) ->
 
 def _core_length(steps: int, overlap: int, count: int, lanes: int, width: int) -> int:
     """Long enough that the overlaps add little work, if that fills `lanes` and suits the cache."""
-    cached = _round_up(_GROUP // (width * lanes) + 1)
+    cached = _round_up(tuning().window_group_entries // (width * lanes) + 1)
     length = max(min(16 * overlap, cached), 6 * overlap, 256 // lanes)
     batches = max(round(steps / (count * lanes * length)), 1)
     length = min(length, _round_up(-(-steps // (count * lanes * batches))))
@@ -176,10 +173,11 @@ def _single_length(
     steps: int, overlap: int, workers: int, costs: _Costs, memory: float | None
 ) -> int:
     """Long enough that the overlaps add little work, with the same share for each worker."""
-    entries = min(_SINGLE, (memory or math.inf) * costs.width / (4 * costs.working))
-    longest = max(int(entries) // costs.width, 8 * overlap, 32)
+    machine, affordable = tuning(), (memory or math.inf) * costs.width / (4 * costs.working)
+    longest = max(int(min(machine.warm_start_entries, affordable)) // costs.width, 8 * overlap, 32)
     shares = workers * -(-steps // (workers * longest))
-    return max(_round_up(-(-steps // shares)), 2 * overlap, min(_CACHE // costs.width, longest))
+    shortest = min(machine.window_cache_entries // costs.width, longest)
+    return max(_round_up(-(-steps // shares)), 2 * overlap, shortest)
 
 
 def _round_up(count: int) -> int:
