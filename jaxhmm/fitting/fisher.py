@@ -62,7 +62,7 @@ class FisherProblem(NamedTuple):
     seed: UInt32[AnyArray, "2"]
 
     def model(self, point: Point) -> StateSpaceModel:
-        change = ravel_pytree(self.free)[1](point)
+        change = ravel_pytree(self.free)[1](jnp.asarray(point))
         moved = jax.tree.map(lambda x, dx, unit: x + dx * unit, self.free, change, self.units)
         return eqx.combine(moved, self.fixed)
 
@@ -223,12 +223,13 @@ def _batch(
 
     def step(state: FisherState, age: Array) -> tuple[FisherState, tuple[Point, Point]]:
         *_, sampler, iteration, point, memory = state
-        score, chain = jax.grad(log_joint, has_aux=True)(point, state, age)
+        point = jnp.asarray(point)
+        score, (x, adaptation) = jax.grad(log_joint, has_aux=True)(point, state, age)
         # The optimiser sees the same mean loss as in any other fit.
         change, later = problem.optimizer.update(unravel(-score / size), memory, unravel(point))
         memory = optax.tree.where(pace > 0, later, memory)
         point += pace * ravel_pytree(change)[0]
-        return FisherState(*chain, sampler, iteration + 1, point, memory), (point, score)
+        return FisherState(x, adaptation, sampler, iteration + 1, point, memory), (point, score)
 
     state, (points, slopes) = jax.lax.scan(step, state, age + jnp.arange(BATCH, dtype=age.dtype))
     demand = state.sampler.demand(problem.window(state.point), state.adaptation)

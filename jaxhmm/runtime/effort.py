@@ -7,17 +7,17 @@ choice rests on shapes alone, so the same call always rounds in the same way.
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 from jax.extend.core import get_opaque_trace_state
-from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import OVERRIDE, tuning
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 # Later versions of XLA have only the newer code generator, which takes twice as long.
@@ -34,10 +34,10 @@ with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
 
 
-def compiled_for(function: Callable[P, R], entries: float, passes: float = 1) -> Callable[P, R]:
+def compiled_for(function: Callable[..., R], entries: float, passes: float = 1) -> Callable[..., R]:
     """`compiled(function)`, for a run that makes so many `passes` over so many `entries`."""
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+    def call(*args: PyTree, **kwargs: PyTree) -> R:
         # Inside a transformation the program is part of the caller's, and takes its options.
         if jax.default_backend() != "cpu" or get_opaque_trace_state() != _TOP_LEVEL:
             return compiled(function)(*args, **kwargs)
@@ -62,7 +62,7 @@ def compiled_for(function: Callable[P, R], entries: float, passes: float = 1) ->
 
 @functools.lru_cache(maxsize=128)
 def _jitted(
-    function: Callable, structure: PyTreeDef, signature: tuple, effort: str, settings: Hashable
+    function: Callable, structure: PyTree, signature: tuple, effort: str, settings: Hashable
 ) -> Callable:
     """A jitted function for one signature, whose program is freed when it leaves this cache."""
 

@@ -1,18 +1,18 @@
 """Parameters that only continuous-state models need."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Positive
+from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
 from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.statespace.algebra.matrices import gram_sum, product
@@ -20,7 +20,7 @@ from jaxhmm.statespace.algebra.matrices import gram_sum, product
 FOREVER = 2**30
 
 
-def square(value: Any, name: str) -> AnyArray:
+def square(value: Numbers, name: str) -> AnyArray:
     """A scalar, a diagonal or a square matrix."""
     value = finite_array(value, name)
     if value.ndim > 2 or 0 in value.shape or len(set(value.shape)) > 1:
@@ -31,15 +31,16 @@ def square(value: Any, name: str) -> AnyArray:
     return value
 
 
-def variances(value: Any, name: str) -> Positive | Covariance:
+def variances(value: Numbers, name: str) -> Positive | Covariance:
     """A scalar, diagonal or full covariance."""
     value = square(value, name)
     return (Covariance if value.ndim == 2 else Positive)(value, name)
 
 
-def common_dim(**parts: Any) -> int | None:
+def common_dim(**parts: object) -> int | None:
     """The length of the first axis of all the parts that have one."""
-    dims = {name: part.shape[0] for name, part in parts.items() if getattr(part, "shape", ())}
+    shapes = {name: getattr(part, "shape", ()) for name, part in parts.items()}
+    dims = {name: shape[0] for name, shape in shapes.items() if shape}
     if len(set(dims.values())) > 1:
         sizes = ", ".join(f"{name} has {dim}" for name, dim in dims.items())
         raise ValueError(f"The parts must agree on the number of states, but {sizes}.")
@@ -55,7 +56,7 @@ class Stable(AbstractParameter):
 
     raw: Array
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Numbers, name: str) -> None:
         value = square(value, name)
         xp = namespace(value)
         if not is_traced(value):
@@ -131,8 +132,8 @@ class Function(eqx.Module):
     """A user's function or equinox module, with only its float arrays as leaves."""
 
     arrays: tuple[Array | None, ...]
-    others: tuple[Any, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
+    others: tuple[object, ...] = eqx.field(static=True)
+    structure: PyTree = eqx.field(static=True)
 
     def __init__(self, function: Callable, name: str) -> None:
         if not callable(function):
@@ -148,11 +149,11 @@ class Function(eqx.Module):
         return jax.tree.unflatten(self.structure, leaves)
 
 
-def _static(leaf: Any, name: str) -> Any:
+def _static(leaf: PyTree, name: str) -> object:
     if eqx.is_inexact_array(leaf):
         return None
     return (Known(leaf, name), leaf.dtype) if eqx.is_array(leaf) else leaf
 
 
-def _restore(other: Any) -> Any:
+def _restore(other: object) -> object:
     return other[0].value.astype(other[1]) if isinstance(other, tuple) else other

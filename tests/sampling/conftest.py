@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from tests.statespace.quick import unoptimised  # noqa: F401
+
 
 @pytest.fixture
 def polio_inputs():

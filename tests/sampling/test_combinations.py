@@ -16,6 +16,7 @@ import jaxhmm as jh
 from jaxhmm import dynamics, observations
 from jaxhmm.statespace.sampling.noise import Noise
 from jaxhmm.statespace.sampling.start import read_key
+from tests.statespace.quick import quick_jit
 
 SEEDS = range(*map(int, os.environ.get("JAXHMM_SAMPLING_SEEDS", "0:2").split(":")))
 # Each family, a draw of its data, and the derivative of its energy in the predictor.
@@ -110,7 +111,7 @@ def test_exact_draws_satisfy_steins_identities(case):
 
 
 @pytest.mark.filterwarnings("ignore:.*did not mix")
-def test_langevin_steps_follow_their_formula(case):
+def test_langevin_steps_follow_their_formula(case, unoptimised):
     averaged, precondition = map(bool, case.random.integers(2, size=2) * [1, case.dim < 32])
     h, count = 0.2 if precondition else 0.01, 50
     start = [0.3 * case.random.normal(size=(len(data), case.dim)) for data in case.y]
@@ -121,7 +122,7 @@ def test_langevin_steps_follow_their_formula(case):
 
     ends = np.cumsum([len(data) for data in case.y])
     seed, times = read_key(case.key, 1)[0], np.arange(ends[-1])
-    normal = jax.jit(jax.vmap(lambda k: Noise(seed, k, times).normal(case.dim)))
+    normal = quick_jit(jax.vmap(lambda k: Noise(seed, k, times).normal(case.dim)))
     noise = np.asarray(normal(np.arange(count + 1)), float)
     noise = (2 * h) ** 0.5 * ((noise[:-1] + noise[1:]) / 2 if averaged else noise[:-1])
     trials = zip(start, samples.draws, case.y, np.split(noise, ends[:-1], 1), strict=True)

@@ -63,7 +63,7 @@ def test_a_level_that_moves_as_one_is_not_pinned():
 
 
 @pytest.mark.filterwarnings("ignore:.*did not mix")
-def test_windows_and_devices_change_nothing(float64):
+def test_windows_and_devices_change_nothing(float64, unoptimised):
     y = np.random.default_rng(0).poisson(1, (301, 2))
     options = {"sampler": jh.BlockHMC(block_length=16), "num_steps": 40}
     mesh = jax.sharding.Mesh(jax.devices(), "time")

@@ -5,6 +5,7 @@ import pytest
 import jaxhmm as jh
 from jaxhmm import dynamics, observations
 from jaxhmm.runtime.checkpoint import Checkpoint
+from tests.statespace.quick import quick_jit
 
 # Most runs here are short, and are wanted for their iterates.
 pytestmark = pytest.mark.filterwarnings("ignore:.*did not mix")
@@ -88,7 +89,7 @@ def test_without_exchange_the_error_falls_at_the_predicted_rate():
         (jh.ULA(0.8, precondition=True), {"windows": jh.Windows(50)}),
     ],
 )
-def test_with_exchange_windows_change_nothing(sampler, options):
+def test_with_exchange_windows_change_nothing(sampler, options, unoptimised):
     if "mesh" in options:
         options = options | {"mesh": jax.sharding.Mesh(jax.devices()[: options["mesh"]], "time")}
     whole, cut = run(sampler, 50, burn_in=7), run(sampler, 50, burn_in=7, **options)
@@ -120,7 +121,7 @@ def test_resuming_gives_the_unbroken_run(compilations):
         np.testing.assert_allclose(getattr(rest, name), getattr(whole, name), atol=1e-5)
 
 
-def test_files_and_a_checkpoint_survive_a_kill(tmp_path, monkeypatch):
+def test_files_and_a_checkpoint_survive_a_kill(tmp_path, monkeypatch, unoptimised):
     sampler = jh.ULA(0.04, leimkuhler_matthews=True)
     options = {"windows": jh.Windows(17, 5), "memory": 3e5, "keep": jh.Draws(20, np.sum)}
     alone = run(sampler, 60, **options)
@@ -151,7 +152,7 @@ def test_under_jit_and_vmap():
         return samples.mean, samples.last, samples.draws
 
     keys = jax.random.split(KEY, 2)
-    for mapped, plain in zip(jax.jit(jax.vmap(summary))(keys), summary(keys[1]), strict=True):
+    for mapped, plain in zip(quick_jit(jax.vmap(summary))(keys), summary(keys[1]), strict=True):
         np.testing.assert_allclose(mapped[1], plain, atol=1e-5)
 
 

@@ -10,6 +10,7 @@ import jaxhmm as jh
 from jaxhmm import dynamics
 from jaxhmm.statespace.observations import CoupledSpiking, Data
 from jaxhmm.statespace.spiking import normaliser
+from tests.statespace.quick import quick_jit
 
 STATE = np.array([-1, 0.5, 0, -0.5, 1, -2, 0.3, 0.1])
 PATTERNS = np.array(list(itertools.product([0.0, 1.0], repeat=6)))
@@ -23,7 +24,7 @@ def enumerate_law(family, x, z):
     return statistics, special.softmax(statistics @ x + PATTERNS @ offset)
 
 
-@jax.jit
+@quick_jit
 def derivatives(family, x, y, z):
     data = Data(y, z[:, None], {})
     second = [family.curvature(x, data, dense) for dense in (True, False)]
@@ -96,7 +97,7 @@ def test_a_thousand_neurons_are_exact_whichever_sum_is_certified():
     eta[5, 0, 7:] = normaliser.SILENT
     couplings = np.array([0, 0.002, 0.02, -0.001, 0.001, 0.01])
 
-    @jax.jit
+    @quick_jit
     def evaluate(fields):
         means, second = jax.jvp(
             jax.grad(lambda fields: normaliser.log_normaliser(fields).sum()),

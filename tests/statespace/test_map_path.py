@@ -21,7 +21,9 @@ from jaxhmm.statespace.energy import hessian
 from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.modes import search
 from tests.statespace.dense import COUPLED, FAMILIES, Reference, rms
+from tests.statespace.quick import quick_jit
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 SEEDS = range(*map(int, os.environ.get("JAXHMM_MAP_SEEDS", "0:2").split(":")))
 COUNTS = Reference("Poisson", 0.9, 0.19)
 WINDOWS = jh.Windows(length=16, overlap=5)
@@ -31,7 +33,7 @@ Y = COUNTS.simulate(np.random.default_rng(0), 100, 1)
 def check(reference, y, inputs=None, jit=False, **options):
     """The result, once it is known to be within both the tolerance and its own bound."""
     find = functools.partial(jh.map_path, y=y, inputs=inputs, **options)
-    result = (jax.jit(find) if jit else find)(reference.model())
+    result = (quick_jit(find) if jit else find)(reference.model())
     many = isinstance(y, list)
     trials = zip(y, inputs or [None] * len(y), strict=True) if many else [(y, inputs)]
     exact = np.concatenate([reference.mode(*trial) for trial in trials])
@@ -160,7 +162,7 @@ def test_the_steady_factor_is_exact_for_complete_normal_data(start, monkeypatch,
     assert_allclose(-np.asarray(step)[:300], reference.mode(y), atol=1e-9)
 
 
-@jax.jit
+@quick_jit
 def _steady_step(window, x):
     return hessian.solve_steadily(window, x, window.gradient(x), jnp.asarray(1e-10))
 
@@ -242,7 +244,7 @@ def test_derivatives_pass_through_the_path_and_the_likelihood(float64):
 
     theta = np.array([0.9, -0.3])
     differences = [(theirs(theta + h) - theirs(theta - h)) / 2e-5 for h in 1e-5 * np.eye(2)]
-    jacobian, value = jax.jit(jax.jacrev(lambda theta: (ours(theta),) * 2, has_aux=True))(theta)
+    jacobian, value = quick_jit(jax.jacrev(lambda theta: (ours(theta),) * 2, has_aux=True))(theta)
     assert_allclose(value, theirs(theta), rtol=1e-8)
     assert_allclose(jacobian, np.transpose(differences), rtol=1e-5)
 
@@ -261,7 +263,7 @@ def test_vmap_over_models_and_data():
         model = eqx.tree_at(lambda model: model.observation.offset, COUNTS.model(), offset)
         return jh.map_path(model, y, windows=WINDOWS).path
 
-    paths = jax.jit(jax.vmap(path))(np.array([0.0, -1.0]), np.stack([Y, Y[::-1]]))
+    paths = quick_jit(jax.vmap(path))(np.array([0.0, -1.0]), np.stack([Y, Y[::-1]]))
     assert rms(paths[1] - Reference("Poisson", 0.9, 0.19, offset=-1.0).solve(Y[::-1])[0]) < 1e-4
 
 

@@ -11,7 +11,9 @@ import jaxhmm as jh
 from jaxhmm import dynamics, observations
 from jaxhmm.core.summary import arguments
 from tests.statespace.dense import COUPLED, FAMILIES, Reference
+from tests.statespace.quick import quick_jit
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 AR = dynamics.LinearGaussian(0.9, 0.19)
 COUNTS = jh.StateSpaceModel(AR, observations.Poisson())
 
@@ -39,7 +41,7 @@ def test_energy_of_trials_and_under_transformations(precision):
     assert_allclose(
         each, [reference.energy(x[:2], y[:2]), 0, reference.energy(x[2:], y[2:])], **close
     )
-    gradients = jax.jit(jax.vmap(jax.grad(lambda x: model.energy(x, y))))(x[None])
+    gradients = quick_jit(jax.vmap(jax.grad(lambda x: model.energy(x, y))))(x[None])
     expected = reference.precision(7, 1) @ x + np.nan_to_num(np.exp(x) - y)
     assert_allclose(gradients[0], expected, **close)
 
@@ -53,7 +55,7 @@ def test_general_dynamics_and_observations():
     y[2, 0] = np.nan
     moves = scipy.stats.t.logpdf(x[1:] - np.asarray(jax.vmap(network)(x[:-1])), 3, scale=0.5).sum()
     data = np.nansum(scipy.stats.norm.logpdf(y, 0, np.exp(x)))
-    energy, gradient = jax.jit(jax.value_and_grad(lambda model: model.energy(x, y)))(model)
+    energy, gradient = quick_jit(jax.value_and_grad(lambda model: model.energy(x, y)))(model)
     assert_allclose(-energy, scipy.stats.logistic.logpdf(x[0]).sum() + moves + data, rtol=1e-5)
     assert all(np.all(np.isfinite(leaf)) and np.any(leaf) for leaf in jax.tree.leaves(gradient))
 
@@ -64,7 +66,7 @@ def test_gaps_do_no_harm_to_a_custom_density_of_narrow_support():
 
     model = jh.StateSpaceModel(dynamics.LinearGaussian(0.0, 1.0), observations.Custom(log_density))
     y = np.array([[0.2, np.nan], [np.nan, np.nan], [0.6, 0.3]])
-    gradient = jax.grad(model.energy)(np.zeros((3, 2)), y, np.ones(3))
+    gradient = quick_jit(jax.grad(lambda x: model.energy(x, y, np.ones(3))))(np.zeros((3, 2)))
     # At b = 1, the derivative of log Beta(y; 2, b) is 3/2 + log(1 - y).
     assert_allclose(gradient, np.nan_to_num(-1.5 - np.log1p(-y)), rtol=1e-5)
 

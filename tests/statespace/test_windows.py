@@ -10,7 +10,10 @@ from benchmarks import two_cores
 from jaxhmm import theory
 from tests.statespace.dense import Reference, rms
 
-pytestmark = pytest.mark.filterwarnings("ignore:map_path stopped")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:map_path stopped"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 NORMAL = Reference("Normal", 0.9, 0.19, scale=1.0)
 Y = NORMAL.simulate(np.random.default_rng(0), 203, 1)
 

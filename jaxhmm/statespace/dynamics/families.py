@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,6 +11,7 @@ from jaxtyping import Array
 
 from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.summary import describe
+from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import is_traced, to_device
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.dynamics.laws import (
@@ -56,7 +56,7 @@ class _AbstractLinear(AbstractDynamics):
             return np.inf if self.flat else None
         return self._initial_covariance.value
 
-    def _dim(self, transition: Any) -> int | None:
+    def _dim(self, transition: Stable | Array | None) -> int | None:
         return common_dim(
             transition=transition,
             covariance=self._covariance,
@@ -91,9 +91,15 @@ class LinearGaussian(_AbstractLinear):
     Matrices are each a scalar, a (d,) diagonal or (d, d). Diagonal ones cost O(d) a step.
 
     Args:
+        transition: A.
+        covariance: that of the noise. It must be positive definite.
         initial_covariance: that of x_0, or `inf` for a flat start. By default it is the stationary
             covariance, and then the transition stays stable under any optimiser's update.
         initial_mean: the mean of x_0, a scalar or (d,). `None` fixes it at zero.
+
+    Raises:
+        ValueError: if the sizes disagree, a covariance is not positive definite, or a stationary
+            start is asked of a transition whose spectral radius is 1 or more.
 
     >>> print(f"{LinearGaussian(transition=0.95, covariance=0.1).transition:.2f}")
     0.95
@@ -107,10 +113,10 @@ class LinearGaussian(_AbstractLinear):
 
     def __init__(
         self,
-        transition: Any,
-        covariance: Any,
-        initial_covariance: Any = None,
-        initial_mean: Any = None,
+        transition: Numbers,
+        covariance: Numbers,
+        initial_covariance: "Numbers | None" = None,
+        initial_mean: "Numbers | None" = None,
     ) -> None:
         if initial_covariance is None:
             self._transition = Stable(transition, "transition")
@@ -140,6 +146,14 @@ class RandomWalk(_AbstractLinear):
 
     It is `LinearGaussian` with a transition of one that fitting leaves alone.
 
+    Args:
+        covariance: that of a move: a scalar, a (d,) diagonal or (d, d).
+        initial_covariance: that of x_0, in the same forms, or `inf` for a flat start.
+        initial_mean: the mean of x_0, a scalar or (d,). `None` fixes it at zero.
+
+    Raises:
+        ValueError: if the sizes disagree, or a covariance is not positive definite.
+
     >>> RandomWalk(covariance=1469.1).initial_covariance
     inf
     """
@@ -150,7 +164,10 @@ class RandomWalk(_AbstractLinear):
     flat: bool = eqx.field(static=True)
 
     def __init__(
-        self, covariance: Any, initial_covariance: Any = np.inf, initial_mean: Any = None
+        self,
+        covariance: Numbers,
+        initial_covariance: Numbers = np.inf,
+        initial_mean: "Numbers | None" = None,
     ) -> None:
         if initial_covariance is None:
             raise ValueError("A random walk has no stationary start: give initial_covariance.")
@@ -178,15 +195,21 @@ class Nonlinear(AbstractDynamics):
         transition: a function or equinox module from shape (d,) to (d,), or a matrix.
         noise, initial: each a `Gaussian`, a `StudentT` or a `Density`.
 
+    Raises:
+        ValueError: if a law is of another kind, or the sizes disagree.
+
     >>> from jaxhmm.statespace.dynamics import Gaussian, StudentT
-    >>> jumps = Nonlinear(jnp.tanh, noise=StudentT(df=3, scale=0.1), initial=Gaussian(1.0))
+    >>> Nonlinear(jnp.tanh, StudentT(df=3, scale=[0.1, 0.2]), initial=Gaussian(1.0)).state_dim
+    2
     """
 
     _transition: Function | Array
     noise: AbstractLaw
     initial: AbstractLaw
 
-    def __init__(self, transition: Any, noise: AbstractLaw, initial: AbstractLaw) -> None:
+    def __init__(
+        self, transition: "Callable | Numbers", noise: AbstractLaw, initial: AbstractLaw
+    ) -> None:
         if callable(transition):
             self._transition = Function(transition, "transition")
         else:
@@ -223,7 +246,7 @@ class Nonlinear(AbstractDynamics):
         return PathPrior(transition, noise, start, jnp.zeros(dim))
 
 
-def _read_start(covariance: Any) -> tuple[Positive | Covariance | None, bool]:
+def _read_start(covariance: "Numbers | None") -> tuple[Positive | Covariance | None, bool]:
     """The start's covariance where it has one of its own, and whether it is flat."""
     if covariance is None:
         return None, False

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.summary import describe
+from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import is_traced, to_device
 from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
@@ -116,7 +117,9 @@ def normal_potential(covariance: Positive | Covariance, mean: Array | None, dim:
     return Quadratic.from_covariance(jnp.broadcast_to(covariance.value, (dim,)), mean)
 
 
-def vector(value: Any, name: str, *variances: Positive | Covariance | None) -> Array | None:
+def vector(
+    value: "Numbers | None", name: str, *variances: Positive | Covariance | None
+) -> Array | None:
     """An optional scalar or vector parameter, which is precise beside these `variances`."""
     if value is None:
         return None
@@ -133,7 +136,14 @@ def vector(value: Any, name: str, *variances: Positive | Covariance | None) -> A
 
 
 class Gaussian(AbstractLaw):
-    """N(mean, covariance), with a scalar, (d,) or (d, d) covariance. `None` fixes the mean at 0.
+    """N(mean, covariance).
+
+    Args:
+        covariance: a scalar, a (d,) diagonal or (d, d).
+        mean: a scalar or (d,). `None` fixes it at zero.
+
+    Raises:
+        ValueError: if the covariance is not positive definite.
 
     >>> Gaussian([1.0, 4.0]).state_dim
     2
@@ -142,7 +152,7 @@ class Gaussian(AbstractLaw):
     _covariance: Positive | Covariance
     mean: Float[Array, "*d"] | None
 
-    def __init__(self, covariance: Any, mean: Any = None) -> None:
+    def __init__(self, covariance: Numbers, mean: "Numbers | None" = None) -> None:
         self._covariance = variances(covariance, "covariance")
         self.mean = vector(mean, "mean", self._covariance)
 
@@ -161,16 +171,22 @@ class Gaussian(AbstractLaw):
 class StudentT(AbstractLaw, AbstractPotential):
     """Independent coordinates with density ∝ (1 + (w / scale)² / df)^(-(df + 1) / 2).
 
-    Its heavy tails let a path jump. Each argument is a scalar or has shape (d,).
+    Its heavy tails let a path jump.
 
-    >>> StudentT(df=3, scale=0.1).state_dim is None
-    True
+    Args:
+        df, scale: each a scalar or of shape (d,).
+
+    Raises:
+        ValueError: unless both are positive.
+
+    >>> StudentT(df=3, scale=[0.1, 0.5]).state_dim
+    2
     """
 
     _df: Positive
     _scale: Positive
 
-    def __init__(self, df: Any, scale: Any) -> None:
+    def __init__(self, df: Numbers, scale: Numbers) -> None:
         self._df = Positive(vector(df, "df"), "df")
         self._scale = Positive(vector(scale, "scale"), "scale")
 
@@ -219,7 +235,12 @@ class Density(AbstractLaw, AbstractPotential):
         scale: a typical size, scalar or (d,): the most that `tol` is measured in.
         sampler: `(key, (d,)) -> draw`, needed only to simulate.
 
-    >>> logistic = Density(jax.scipy.stats.logistic.logpdf, sampler=jax.random.logistic)
+    Raises:
+        ValueError: unless `log_density` is callable and `scale` is positive.
+
+    >>> laplace = Density(lambda w: -abs(w) - np.log(2), sampler=jax.random.laplace)
+    >>> print(f"{laplace.log_density(1.0):.3f}")
+    -1.693
     """
 
     _log_density: Function
@@ -227,11 +248,11 @@ class Density(AbstractLaw, AbstractPotential):
     sampler: Callable | None = eqx.field(static=True)
 
     def __init__(
-        self, log_density: Callable, scale: Any = 1.0, sampler: Callable | None = None
+        self, log_density: Callable, scale: Numbers = 1.0, sampler: Callable | None = None
     ) -> None:
         self._log_density, self.sampler = Function(log_density, "log_density"), sampler
         Positive(scale, "scale")
-        self.scale = tuple(np.ravel(scale).tolist())
+        self.scale = tuple(np.asarray(scale).ravel().tolist())
 
     @property
     def log_density(self) -> Callable:

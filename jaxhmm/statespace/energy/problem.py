@@ -173,7 +173,7 @@ def count_states(
 
 
 def build_prior(dynamics: AbstractDynamics, dim: int) -> PathPrior:
-    size = max(np.size(leaf) for leaf in (0, *jax.tree.leaves(dynamics)))
+    size = max([dim, *map(np.size, jax.tree.leaves(dynamics))])
     return compiled_for(_prior, size)(dynamics, dim)
 
 

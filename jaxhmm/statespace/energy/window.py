@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxhmm.core.linalg import einsum
 from jaxhmm.core.records import record
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import (

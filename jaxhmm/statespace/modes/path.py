@@ -17,9 +17,9 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.runtime import mapped, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop
-from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.energy.conditioning import needs_float64
@@ -216,7 +216,7 @@ def _search(given: Problem, request: Request, host: Loop) -> MapPath:
     if is_traced(given):
         window = WindowEnergy.whole(given.shared, given.padded())
         mode = pad_rows(path, bucket(given.steps), float_dtype())
-        path = trim_rows(compiled(with_derivatives)(window, mode), given.steps)
+        path = trim_rows(compiled_for(with_derivatives, given.entries)(window, mode), given.steps)
     status = search.rule.status(loop, jnp if traced else np)
     converged, bound = status == Status.CONVERGED.value, loop.state.error_bound
     return MapPath(given.as_given(path), converged, bound, loop.error, loop.steps, status)

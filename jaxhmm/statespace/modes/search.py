@@ -20,7 +20,6 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known, namespace
 from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.loop import Loop
-from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.problem import Problem
@@ -143,7 +142,9 @@ class Search:
     def run(self, loop: Iterate, host: Loop | None) -> Iterate:
         """The whole search: from the `host`, which shows and saves it, or else in one program."""
         if host is None:
-            loop = compiled(_in_one_program)(self, loop)
+            plan = self.driver.plan
+            program = compiled_for(_in_one_program, plan.span * plan.row_entries, math.inf)
+            loop = program(self, loop)
             return Iterate(loop.state, *known(loop[1:]))
         plan, search = self.driver.plan, self
         if not plan.resident:
@@ -160,7 +161,7 @@ class Search:
             valid=lambda loop: not np.isnan(loop.error),
         )
 
-    def turn(self, loop: Iterate, wide: Array | bool, xp: ModuleType) -> Iterate:
+    def turn(self, loop: Iterate, wide: AnyArray | bool, xp: ModuleType) -> Iterate:
         """Moves the path on, if `wide` in the widest windows, and measures its error."""
         (x, *others), left = loop.state.paths, self.rule.max_steps - loop.steps
         if self.solver.reach_one and self.driver.plan.cut.frozen:
@@ -207,7 +208,7 @@ class Search:
         return self.driver.sweep(_take_steps, paths, args, rounds=rounds, passes=math.inf)[0], steps
 
     def _measure_error(
-        self, x: AnyArray, wanted: Array | bool, xp: ModuleType
+        self, x: AnyArray, wanted: AnyArray | bool, xp: ModuleType
     ) -> tuple[Scalar, Scalar]:
         """The proved bound, and the error: proved if that meets the tolerance, or else estimated.
 

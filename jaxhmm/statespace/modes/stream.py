@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.iterate import Status
+from jaxhmm.core.iterate import Count, Status
 from jaxhmm.core.notices import warn
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime import precision
@@ -78,7 +78,7 @@ class PathStream:
             ValueError: if the chunk does not fit the model or the earlier chunks, or if Newton's
                 method does not converge on it.
         """
-        if (shape := np.shape(y))[:1] == (0,):
+        if (shape := np.asarray(y).shape)[:1] == (0,):
             parts = (self.model.dynamics, self.model.observation)
             dim = self._x.shape[1] or count_states(*parts, int(np.prod(shape[1:])))
             return np.zeros((0, dim), float_dtype())
@@ -160,7 +160,9 @@ class PathStream:
         return x[1 : ready + 1]
 
 
-def _solve(shared: Shared, rows: Rows, x: Path, tol: Array) -> tuple[Array, ...]:
+def _solve(
+    shared: Shared, rows: Rows, x: Path, tol: Array
+) -> tuple[Path, Array, Count, Array, Array]:
     """The path, the number of rows that have settled, the status, the error and its least unit."""
     window = WindowEnergy.cut(shared, rows, jnp.arange(len(x)), overlap=0, frozen=True)
     rule = window_rule(tol, Newton.default_max_steps)

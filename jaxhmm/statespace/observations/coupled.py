@@ -1,6 +1,6 @@
 """Binary neurons of which two groups fire together."""
 
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.runtime import devices, mapped
 from jaxhmm.runtime.arrays import AnyArray, is_traced, to_device
 from jaxhmm.statespace.algebra.matrices import Path, Stack, where_rows
@@ -32,6 +33,9 @@ class CoupledSpiking(AbstractObservation):
         offset: a scalar or (N,). `None` fixes it at zero.
         coupling_scale: a fixed number, by default 1 / √(N_P N_Q).
 
+    Raises:
+        ValueError: if a group is empty, or a column is in the groups twice.
+
     >>> CoupledSpiking(group_p=[0, 1, 2], group_q=[3, 4], offset=-2.0).state_dim(6)
     8
     """
@@ -44,7 +48,11 @@ class CoupledSpiking(AbstractObservation):
     _complete: bool = eqx.field(static=True, repr=False)
 
     def __init__(
-        self, group_p: Any, group_q: Any, offset: Any = 0.0, coupling_scale: float | None = None
+        self,
+        group_p: Numbers,
+        group_q: Numbers,
+        offset: "Numbers | None" = 0.0,
+        coupling_scale: float | None = None,
     ) -> None:
         self.group_p, self.group_q = _group(group_p, "group_p"), _group(group_q, "group_q")
         columns, uses = np.unique(self._grouped, return_counts=True)
@@ -54,9 +62,9 @@ class CoupledSpiking(AbstractObservation):
                 "can belong to a group only once, and to one group only."
             )
         self.offset = None if offset is None else to_device(finite_array(offset, "offset"))
-        if coupling_scale is None:
-            coupling_scale = (len(self.group_p) * len(self.group_q)) ** -0.5
-        self.coupling_scale = float(finite_array(coupling_scale, "coupling_scale"))
+        default = float((len(self.group_p) * len(self.group_q)) ** -0.5)
+        scale = default if coupling_scale is None else coupling_scale
+        self.coupling_scale = float(finite_array(scale, "coupling_scale"))
         self._complete = False
 
     @property
@@ -149,7 +157,7 @@ class CoupledSpiking(AbstractObservation):
         groups = sorted((self.group_p, self.group_q), key=len)
         return [*map(np.array, groups), np.setdiff1d(np.arange(channels), self._grouped)]
 
-    def _by_group(self, values: Any) -> list[Array]:
+    def _by_group(self, values: AnyArray) -> list:
         # A slice, where the columns allow it, has a far cheaper derivative than a gather.
         return [values[:, _as_slice(columns)] for columns in self._columns(values.shape[1])]
 
@@ -168,7 +176,7 @@ class CoupledSpiking(AbstractObservation):
         return all(np.array_equal(missing.any(1), missing.all(1)) for missing in blocks)
 
 
-def _group(columns: Any, name: str) -> tuple[int, ...]:
+def _group(columns: Numbers, name: str) -> tuple[int, ...]:
     values = np.asarray(finite_array(columns, name))
     if values.ndim != 1 or len(values) == 0 or np.asarray(columns).dtype == bool:
         raise ValueError(f"{name} must be a flat list of at least one column number of y.")

@@ -1,13 +1,12 @@
 """Observations given by any differentiable log-density."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.observations.base import AbstractObservation, Data
@@ -26,7 +25,12 @@ class Custom(AbstractObservation):
         concave: a promise that it is concave in x, which lets `map_path` bound its error.
         sampler: `(key, x)` or `(key, x, inputs)` to one observation, needed only to simulate.
 
-    >>> volatility = Custom(lambda x, y: jax.scipy.stats.norm.logpdf(y, 0, jnp.exp(x / 2)))
+    Raises:
+        ValueError: unless `log_density` is callable.
+
+    >>> quartic = Custom(lambda x, y: -((y - x) ** 4), concave=True)
+    >>> quartic.log_density(1.0, 3.0)
+    -16.0
     """
 
     _log_density: Function
@@ -70,7 +74,7 @@ class Custom(AbstractObservation):
             terms, missing = jnp.sum(terms, 1, keepdims=True), jnp.any(missing, 1, keepdims=True)
         return jnp.where(missing, 0, terms)
 
-    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         missing = np.isnan(data.y)
         partly = missing & ~np.all(missing, 1, keepdims=True)
         if np.any(partly):

@@ -1,6 +1,6 @@
 """The built-in families. `AbstractLinked` describes their shared arguments."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -13,6 +13,8 @@ from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.draws import draw_binomial, draw_poisson
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Positive
+from jaxhmm.core.types import Numbers
+from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.precision import host_exp
 from jaxhmm.statespace.observations.base import Data
 from jaxhmm.statespace.observations.linked import AbstractLinked, Entries
@@ -24,6 +26,13 @@ _COUNT = "a count must be a whole number of at least 0, or NaN if missing"
 class Normal(AbstractLinked):
     """y ~ N(η, scale²), with η = offset + loading x + weights inputs.
 
+    Args:
+        scale: the noise's standard deviation, in any of the shapes of `offset`.
+        offset, loading, weights: as for `AbstractLinked`.
+
+    Raises:
+        ValueError: if `scale` is not positive, or a parameter has the wrong shape.
+
     >>> Normal(scale=2.0, loading=[[1.0, 0.0], [0.5, 1.0], [0.0, 1.0]]).state_dim(3)
     2
     """
@@ -33,7 +42,11 @@ class Normal(AbstractLinked):
     stand_in: ClassVar[float] = 0.0
 
     def __init__(
-        self, scale: Any, offset: Any = None, loading: Any = None, weights: Any = None
+        self,
+        scale: Numbers,
+        offset: "Numbers | None" = None,
+        loading: "Numbers | None" = None,
+        weights: "Numbers | None" = None,
     ) -> None:
         self._scale = Positive(scale, "scale")
         super().__init__(offset, loading, weights)
@@ -43,7 +56,7 @@ class Normal(AbstractLinked):
         return self._scale.value
 
     @property
-    def _least_noise(self) -> Any:
+    def _least_noise(self) -> Array | float:
         return host_exp(self._scale.raw).min()
 
     @property
@@ -75,6 +88,12 @@ class Normal(AbstractLinked):
 class Poisson(AbstractLinked):
     """y ~ Poisson(exp η), with η = offset + loading x + weights inputs.
 
+    Args:
+        offset, loading, weights: as for `AbstractLinked`.
+
+    Raises:
+        ValueError: if a parameter is not finite or has the wrong shape.
+
     >>> print(Poisson(offset=-2.0).offset)
     -2.0
     """
@@ -95,12 +114,18 @@ class Poisson(AbstractLinked):
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return draw_poisson(key, jnp.exp(eta)).astype(int)
 
-    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         return _counts_up_to(data.y, np.inf), _COUNT
 
 
 class Bernoulli(AbstractLinked):
     """y is 1 with probability sigmoid(η) and else 0, with η = offset + loading x + weights inputs.
+
+    Args:
+        offset, loading, weights: as for `AbstractLinked`.
+
+    Raises:
+        ValueError: if a parameter is not finite or has the wrong shape.
 
     >>> Bernoulli(offset=-3.0).separable
     True
@@ -121,13 +146,20 @@ class Bernoulli(AbstractLinked):
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return jax.random.bernoulli(key, jax.nn.sigmoid(eta), mode="high")
 
-    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         y, rule = np.asarray(data.y), "it must be 0 or 1, or NaN if missing"
         return y.dtype == bool or (y == 0) | (y == 1) | (y != y), rule
 
 
 class Binomial(AbstractLinked):
     """y successes in `trials`, each of probability sigmoid(η). Fitting leaves `trials` alone.
+
+    Args:
+        trials: whole numbers, in any of the shapes of `offset`.
+        offset, loading, weights: as for `AbstractLinked`.
+
+    Raises:
+        ValueError: if `trials` is traced or is not whole, or a parameter has the wrong shape.
 
     >>> Binomial(trials=[2, 2, 1]).trials.tolist()
     [2.0, 2.0, 1.0]
@@ -139,7 +171,11 @@ class Binomial(AbstractLinked):
     stand_in: ClassVar[float] = 0.0
 
     def __init__(
-        self, trials: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
+        self,
+        trials: Numbers,
+        offset: "Numbers | None" = 0.0,
+        loading: "Numbers | None" = None,
+        weights: "Numbers | None" = None,
     ) -> None:
         self._trials = Known(finite_array(trials, "trials"), "trials")
         whole = (self.trials >= 0) & (self.trials % 1 == 0)
@@ -162,13 +198,20 @@ class Binomial(AbstractLinked):
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return draw_binomial(key, tables[0], jax.nn.sigmoid(eta)).astype(int)
 
-    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         rule = "it must be a whole number from 0 to the number of trials, or NaN if missing"
         return _counts_up_to(data.y, data.tables["trials"]), rule
 
 
 class NegativeBinomial(AbstractLinked):
     """Counts of mean m = exp η and variance m + m² / shape.
+
+    Args:
+        shape: the inverse of the overdispersion, in any of the shapes of `offset`.
+        offset, loading, weights: as for `AbstractLinked`.
+
+    Raises:
+        ValueError: if `shape` is not positive, or a parameter has the wrong shape.
 
     >>> print(NegativeBinomial(shape=1.0, offset=-1.0).shape)
     1.0
@@ -180,7 +223,11 @@ class NegativeBinomial(AbstractLinked):
     stand_in: ClassVar[float] = 0.0
 
     def __init__(
-        self, shape: Any, offset: Any = 0.0, loading: Any = None, weights: Any = None
+        self,
+        shape: Numbers,
+        offset: "Numbers | None" = 0.0,
+        loading: "Numbers | None" = None,
+        weights: "Numbers | None" = None,
     ) -> None:
         self._shape = Positive(shape, "shape")
         super().__init__(offset, loading, weights)
@@ -206,7 +253,7 @@ class NegativeBinomial(AbstractLinked):
         mixing = jax.random.gamma(rate_key, tables[0], dtype=eta.dtype) / tables[0]
         return draw_poisson(count_key, mixing * jnp.exp(eta)).astype(int)
 
-    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         return _counts_up_to(data.y, np.inf), _COUNT
 
 
@@ -215,7 +262,8 @@ def _logistic(eta: Entries, y: Entries, trials: Array | int) -> tuple[Entries, E
     return trials * probability - y, trials * probability * (1 - probability)
 
 
-def _counts_up_to(y: Any, most: Any) -> Any:
+def _counts_up_to(y: AnyArray, most: AnyArray | float) -> Bool[np.ndarray, "T N"]:
+    y, most = np.asarray(y), np.asarray(most)
     if y.dtype.kind != "f":
         return (y >= 0) & (y <= most)
-    return (densities.is_count(y) & (y <= most)) | np.isnan(y)
+    return (np.asarray(densities.is_count(y)) & (y <= most)) | np.isnan(y)

@@ -1,10 +1,10 @@
 """Keeps padding and missing steps away from a family of the user's own."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxhmm.statespace.algebra.matrices import Path, Stack, stand_in, where_rows
@@ -40,7 +40,7 @@ class Guarded(AbstractObservation):
     def sample(self, key: PRNGKeyArray, x: Path, data: Data) -> Array:
         return self.family.sample(key, x, data)
 
-    def check(self, data: Data, dim: int) -> tuple[Any, str]:
+    def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         return self.family.check(data, dim)
 
     def newton_is_safe(self, step: Path) -> Bool[Array, ""]:

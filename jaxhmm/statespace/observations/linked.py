@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.records import replace
+from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, namespace
 from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
@@ -44,7 +45,12 @@ class AbstractLinked(AbstractObservation):
     gentle: ClassVar[bool] = False
     stand_in: ClassVar[float | None] = None
 
-    def __init__(self, offset: Any = 0.0, loading: Any = None, weights: Any = None) -> None:
+    def __init__(
+        self,
+        offset: "Numbers | None" = 0.0,
+        loading: "Numbers | None" = None,
+        weights: "Numbers | None" = None,
+    ) -> None:
         given = (
             _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)"),
             _optional(loading, "loading", (2,), "(N, d)"),
@@ -167,7 +173,7 @@ class AbstractLinked(AbstractObservation):
         return jnp.max(jnp.abs(self._load(step))) < 1.5
 
     @property
-    def _least_noise(self) -> Any:
+    def _least_noise(self) -> Array | float:
         """The least that an observation's noise is likely to be, on the scale of η."""
         return 0.02
 
@@ -179,7 +185,7 @@ class AbstractLinked(AbstractObservation):
     def _load(self, x: Path) -> Entries:
         return x if self.loading is None else einsum("tj,ij->ti", x, self.loading)
 
-    def _arguments(self, x: Path, data: Data) -> tuple[Any, ...]:
+    def _arguments(self, x: Path, data: Data) -> tuple:
         tables = (data.tables[name] for name in self.entrywise)
         eta = self.predictor(x, data)
         if self.stand_in is not None:
@@ -196,7 +202,9 @@ class AbstractLinked(AbstractObservation):
         return self.draw(key, eta, *(jnp.broadcast_to(table, eta.shape) for table in tables))
 
 
-def _optional(value: Any, name: str, ranks: tuple[int, ...], shapes: str) -> AnyArray | None:
+def _optional(
+    value: "Numbers | None", name: str, ranks: tuple[int, ...], shapes: str
+) -> AnyArray | None:
     if value is None:
         return None
     value = finite_array(value, name)
@@ -205,7 +213,7 @@ def _optional(value: Any, name: str, ranks: tuple[int, ...], shapes: str) -> Any
     return value
 
 
-def _observed(data: Data, values: Any) -> Entries:
+def _observed(data: Data, values: Array) -> Entries:
     return jnp.where(jnp.isnan(data.y), 0, values)
 
 

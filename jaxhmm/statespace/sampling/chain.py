@@ -70,7 +70,7 @@ def advance(
     begin = segment.start + index * segment.stride
     end = jnp.minimum(begin + segment.stride, segment.stop)
 
-    def to_next_record(carry: tuple[Array, Chain]) -> tuple[Array, Chain]:
+    def to_next_record(carry: tuple[Count, Chain]) -> tuple[Count, Chain]:
         """Steps up to the next iteration at which more than the moments must be recorded."""
         now, chain = carry
         opened = now - (now - schedule.first) % schedule.batch
@@ -105,7 +105,7 @@ def advance(
     return chain, sampler.demand(window, chain.adaptation)
 
 
-def _record(chain: Chain, schedule: DrawSchedule, opened: Array, now: Array) -> Chain:
+def _record(chain: Chain, schedule: DrawSchedule, opened: Count, now: Count) -> Chain:
     """Closes the batch that began at `opened` if it ends now, and keeps the draw if it is due."""
     batches, draws, elapsed = chain.batches, chain.draws, now - schedule.first
     if batches is not None:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -90,25 +91,24 @@ def sample_paths(
     0.2 True
     """
     problem, earlier = model.problem(y, inputs), init if isinstance(init, Samples) else None
-    sampler, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)
+    given, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)
     if isinstance(init, Samples):
         problem.read_path(init.chains[0].x, "init")
     path = None if isinstance(init, Samples | None) else problem.read_path(init, "init")
     seeds = read_key(key, num_chains)
-    traced = is_traced(problem, sampler, seeds, init)
+    traced = is_traced(problem, given, seeds, init)
     _check_outputs(keep, traced, mesh, bool(out or checkpoint))
     schedule, after = schedule_draws(before, num_steps, keep.every if keep else 1)
 
     def identity() -> tuple:
-        code = _program(problem, sampler, keep, prepared=earlier is not None)
+        code = _program(problem, given, keep, prepared=earlier is not None)
         settings = schedule, windows, memory, num_chains, getattr(mesh, "size", 1)
-        return model, problem.shared, problem.rows, seeds, sampler, path, earlier, settings, code
+        return model, problem.shared, problem.rows, seeds, given, path, earlier, settings, code
 
     widened = not traced and needs_float64(model, problem, _WELL_CONDITIONED)
     with precision.float64(widened):
-        if widened:
-            problem = problem.joined(model.dynamics, model.observation)
-            sampler = precision.cast(sampler)
+        problem = problem.joined(model.dynamics, model.observation) if widened else problem
+        sampler = cast(AbstractSampler, precision.cast(given))
         draws = keep and keep.allocate(problem, num_chains, num_steps)
         if out is None:
             require_room(problem, sampler, num_chains, num_steps, mesh)

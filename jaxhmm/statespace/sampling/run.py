@@ -77,7 +77,8 @@ class ChainRunner(NamedTuple):
 
     def finish_traced(self, state: RunState) -> RunState:
         """The same steps in one loop, so that the program holds the sampler's step once."""
-        first, last, retunings = self.schedule.first, self.schedule.last, self._retunings(state)
+        first, last = int(self.schedule.first), int(self.schedule.last)
+        retunings = self._retunings(state)
         keep = None if self._once else self.keep
         kept = np.arange(first + keep.every, last + 1, keep.every) if keep else np.zeros(0, int)
         stops = np.unique([*retunings, *kept, last]).astype(np.int32)

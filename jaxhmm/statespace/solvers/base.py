@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.iterate import Count, Iterate, Scalar, StoppingRule, iterate
 from jaxhmm.statespace.algebra.matrices import Path
@@ -42,7 +42,7 @@ class AbstractSolver(eqx.Module):
         return (x, *(jnp.zeros_like(x) for _ in range(self.extra_paths)))
 
     @abc.abstractmethod
-    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
+    def step(self, window: WindowEnergy, state: SolverState, count: Count) -> SolverState:
         """The step that follows `count` others."""
 
     def error(self, window: WindowEnergy, state: SolverState) -> Float[Array, ""]:
@@ -51,7 +51,7 @@ class AbstractSolver(eqx.Module):
         return window.size(solve_hessian(window, x, window.gradient(x), 1e-2).value, x)
 
     def run(
-        self, window: WindowEnergy, state: SolverState, first: Array, count: Array
+        self, window: WindowEnergy, state: SolverState, first: Count, count: Array
     ) -> SolverState:
         """Takes `count` steps."""
 
@@ -62,7 +62,7 @@ class AbstractSolver(eqx.Module):
                 first, first + count, lambda index, state: self.step(window, state, index), state
             )
 
-        arguments = (window, state, first, count)
+        arguments = (window, state, jnp.asarray(first), count)
         return run_in_tiles(plainly, *arguments) if self.reach_one else plainly(*arguments)
 
     def minimise(self, window: WindowEnergy, x: Path, rule: StoppingRule) -> Iterate:
@@ -82,7 +82,7 @@ class AbstractSolver(eqx.Module):
 
 
 def window_rule(
-    tol: Scalar, max_steps: Count | int, margin: float = 30, xp: ModuleType = jnp
+    tol: Scalar | float, max_steps: Count | int, margin: float = 30, xp: ModuleType = jnp
 ) -> StoppingRule:
     """Windows aim below the tolerance, so that the proved bound, which is looser, can meet it.
 

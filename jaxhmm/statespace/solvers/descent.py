@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from jaxhmm.core.checks import finite_array, require
-from jaxhmm.core.iterate import Scalar
+from jaxhmm.core.iterate import Count, Scalar
 from jaxhmm.core.records import replace
 from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState
@@ -20,6 +19,9 @@ class GradientDescent(AbstractSolver):
         step_size: h. By default it is 1.8 / μ for a bound μ on the curvature. Where there is no
             global bound, as for counts, each entry uses the one that holds around it.
 
+    Raises:
+        ValueError: unless `step_size` is one positive number.
+
     >>> print(GradientDescent(step_size=0.25).step_size)
     0.25
     """
@@ -30,7 +32,7 @@ class GradientDescent(AbstractSolver):
     def __init__(self, step_size: Scalar | float | None = None) -> None:
         self.step_size = _scalar(step_size, "step_size", 0, jnp.inf)
 
-    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
+    def step(self, window: WindowEnergy, state: SolverState, count: Count) -> SolverState:
         (x,) = state
         size = 1.8 / window.stiffness(x) if self.step_size is None else self.step_size
         return (x - size * window.gradient(x),)
@@ -39,13 +41,18 @@ class GradientDescent(AbstractSolver):
 class Accelerated(AbstractSolver):
     """Nesterov's method, which needs about √κ steps where gradient descent needs κ = μ / λ.
 
+    A step is v ← βv - h ∇U(x + βv) and x ← x + v, for the momentum β.
+
     Args:
         step_size: by default 1 / μ, with μ as for `GradientDescent`.
         momentum: the limit to which the momentum k / (k + 3) rises. By default it is
             (√κ - 1) / (√κ + 1) for an estimate of κ.
 
-    >>> Accelerated().momentum is None
-    True
+    Raises:
+        ValueError: unless `step_size` is positive, and `momentum` lies between 0 and 1.
+
+    >>> print(Accelerated(momentum=0.5).momentum)
+    0.5
     """
 
     step_size: Scalar | None
@@ -64,7 +71,7 @@ class Accelerated(AbstractSolver):
             return self
         return replace(self, momentum=1 - 2 / (condition() ** 0.5 + 1))
 
-    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
+    def step(self, window: WindowEnergy, state: SolverState, count: Count) -> SolverState:
         # x is the point looked ahead to, so that one gradient of reach one serves the whole step.
         x, velocity = state
         momentum = (count / (count + 3)).astype(x.dtype)

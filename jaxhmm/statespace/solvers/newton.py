@@ -5,8 +5,9 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jaxhmm.core.iterate import Count
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.window import WindowEnergy
@@ -32,7 +33,7 @@ class AbstractNewton(AbstractSolver):
     ) -> tuple[Path, Array | float]:
         """H⁻¹ gradient, and the share of the error that it may leave if U is quadratic."""
 
-    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
+    def step(self, window: WindowEnergy, state: SolverState, count: Count) -> SolverState:
         x, last, _ = state
         gradient = window.gradient(x)
         step, shrinkage = self.direction(window, state, gradient)

@@ -5,8 +5,9 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jaxhmm.core.iterate import Count
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState, energy_change
@@ -22,7 +23,7 @@ class Optimiser(AbstractSolver):
     def init(self, window: WindowEnergy, x: Path) -> SolverState:
         return x, self.optimiser.init(x)
 
-    def step(self, window: WindowEnergy, state: SolverState, count: Int[Array, ""]) -> SolverState:
+    def step(self, window: WindowEnergy, state: SolverState, count: Count) -> SolverState:
         x, memory = state
         gradient = window.gradient(x)
 

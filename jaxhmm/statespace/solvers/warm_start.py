@@ -7,9 +7,10 @@ Neither need succeed: the search measures the error, and goes on by exact elimin
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jaxtyping import Array
 
-from jaxhmm.core.iterate import Iterate, StoppingRule
+from jaxhmm.core.iterate import Count, Iterate, Scalar, StoppingRule
 from jaxhmm.statespace.algebra.matrices import Path, earlier, later
 from jaxhmm.statespace.energy.hessian import solve_steadily
 from jaxhmm.statespace.energy.window import Shared, WindowEnergy
@@ -33,7 +34,7 @@ def suits_warm_start(shared: Shared, steps: int) -> bool:
 
 def warm_start(
     window: WindowEnergy, x: Path, args: tuple[StoppingRule, int], index: Array
-) -> tuple[Path, tuple[Array, Array]]:
+) -> tuple[Path, tuple[Count, Array]]:
     """The path, the steps taken, and 1 if it gave up. An edge is forgotten in `overlap` rows."""
     rule, overlap = args
     folds = min(window.shared.plan.fold_columns // x.shape[1], len(x) // (4 * overlap + 4))
@@ -49,7 +50,7 @@ def warm_start(
 class SteadyNewton(AbstractNewton):
     """Newton's steps by `solve_steadily`, each only as accurate as it can use."""
 
-    tol: Float[Array, ""]
+    tol: Scalar | float
 
     def direction(
         self, window: WindowEnergy, state: SolverState, gradient: Path
@@ -75,7 +76,7 @@ def _solve_folded(
     assert isinstance(observation, AbstractLinked)
     length = -(-total // folds) | 1  # Even strides make a transpose slow.
 
-    def fold(values: ArrayLike) -> Array:
+    def fold(values: Array | np.ndarray) -> Array:
         values = jnp.reshape(values, (len(values), -1))
         if len(values) == 1:
             return values if values.size == 1 else jnp.tile(values, folds)

@@ -1,17 +1,24 @@
 """Counts of spikes in bins of time."""
 
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
 from jaxhmm.core.checks import finite_array, require
+from jaxhmm.core.types import Numbers, SupportsArray
+from jaxhmm.runtime.arrays import AnyArray
 
 _MOST_COUNTS = 2**32
 
 
 def bin_spikes(
-    times: Any, width: float, *, units: Any = None, start: float = 0.0, stop: float | None = None
+    times: Numbers,
+    width: float,
+    *,
+    units: Sequence[Hashable] | SupportsArray | None = None,
+    start: float = 0.0,
+    stop: float | None = None,
 ) -> Int[np.ndarray, "n N"]:
     """The number of spikes of each unit in [start + t·width, start + (t + 1)·width).
 
@@ -25,6 +32,13 @@ def bin_spikes(
         start: where the first bin starts. Earlier spikes are left out.
         stop: where the recording ends; by default, with the bin of the last spike.
 
+    Returns:
+        The counts, of shape (n, N) for n bins and N units.
+
+    Raises:
+        ValueError: if a time is not finite, the labels do not match the spikes, or there would be
+            more than 2³² counts.
+
     >>> bin_spikes([0.05, 0.3, 0.31, 0.12], 0.1, units=["a", "a", "a", "b"]).T.tolist()
     [[1, 0, 0, 2], [0, 1, 0, 0]]
     """
@@ -32,7 +46,7 @@ def bin_spikes(
     require(width_ > 0, width_, "width", "it must be positive")
     times, columns, num_units = _read_spikes(times, units)
 
-    def bin_of(time: Any) -> np.ndarray:
+    def bin_of(time: AnyArray) -> np.ndarray:
         # 0.3 / 0.1 is just under 3 in binary.
         rounding = 4 * np.finfo(float).eps * (np.abs(time) + abs(start_))
         return np.floor((time - start_ + rounding) / width_)
@@ -55,10 +69,13 @@ def bin_spikes(
     return counts
 
 
-def _read_spikes(times: Any, units: Any) -> tuple[np.ndarray, np.ndarray, int]:
+def _read_spikes(
+    times: Numbers, units: Sequence[Hashable] | SupportsArray | None
+) -> tuple[np.ndarray, np.ndarray, int]:
     """Every spike's time and column, and the number of columns."""
-    many = isinstance(times, list | tuple) and len(times) > 0 and np.ndim(times[0]) > 0
-    named = {f"times[{i}]": train for i, train in enumerate(times)} if many else {"times": times}
+    named, many = {"times": times}, False
+    if isinstance(times, list | tuple) and len(times) > 0 and np.asarray(times[0]).ndim > 0:
+        named, many = {f"times[{i}]": train for i, train in enumerate(times)}, True
     trains = [np.asarray(finite_array(train, name)) for name, train in named.items()]
     for name, train in zip(named, trains, strict=True):
         if train.ndim != 1:

@@ -85,17 +85,17 @@ def _first_certified(evaluate: Callable[[Sum, Fields], PyTree], fields: Fields) 
     def full(chunk: Fields) -> PyTree:
         return evaluate(lambda chunk: (full_log_normaliser(chunk), jnp.array(True)), chunk)[0]
 
-    def climb(truncations: list[int], chunk: Fields) -> PyTree:
+    def cheapest(truncations: list[int], chunk: Fields) -> PyTree:
         if not truncations:
             # Large tables go one step at a time.
             return _in_chunks(full, chunk, 1) if size > _TRUNCATIONS[0] else full(chunk)
         result, certified = evaluate(partial(_truncated, truncations[0]), chunk)
-        harder = partial(climb, truncations[1:])
+        harder = partial(cheapest, truncations[1:])
         return jax.lax.cond(anywhere(~certified), harder, lambda _: result, chunk)
 
-    ladder = partial(climb, [kept for kept in _TRUNCATIONS if kept < size])
+    evaluate_chunk = partial(cheapest, [kept for kept in _TRUNCATIONS if kept < size])
     lanes = _LANES * max(1, (_TRUNCATIONS[0] // size) ** 2)
-    return _in_chunks(jax.checkpoint(ladder), fields, max(1, min(steps, lanes)))
+    return _in_chunks(jax.checkpoint(evaluate_chunk), fields, max(1, min(steps, lanes)))
 
 
 def _in_chunks(function: Callable[[Fields], PyTree], fields: Fields, lanes: int) -> PyTree:

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from jaxhmm.core.types import Numbers
 from jaxhmm.statespace.energy.problem import build_prior, count_states
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations import AbstractLinked
@@ -41,7 +42,7 @@ class Edges(NamedTuple):
         return bisect.bisect_left(range(most), True, key=enough)
 
 
-class System(NamedTuple):
+class LinearSystem(NamedTuple):
     """A, Σ and P₀⁻¹, with matrices below, typical of and above the observations' Hessian."""
 
     transition: np.ndarray
@@ -93,7 +94,9 @@ class System(NamedTuple):
         sides = ((back, (noise + noise.T) / 2), forward)
         return Edges([self._edge(*side, stationary) for side in sides])
 
-    def _edge(self, transition: np.ndarray, noise: np.ndarray, stationary: Any) -> tuple:
+    def _edge(
+        self, transition: np.ndarray, noise: np.ndarray, stationary: np.ndarray | None
+    ) -> tuple:
         values, vectors = np.linalg.eigh(self.typical)
         if values[-1] <= 0:
             if stationary is None:
@@ -136,8 +139,8 @@ class System(NamedTuple):
         values = np.array([least(omega) for omega in grid])
         for index in np.argsort(values)[:4]:
             around = grid[max(index - 1, 0)], grid[min(index + 1, len(grid) - 1)]
-            found: Any = scipy.optimize.minimize_scalar(least, bounds=around, method="bounded")
-            values[index] = min(values[index], found.fun)
+            least_near: Any = scipy.optimize.minimize_scalar(least, bounds=around, method="bounded")
+            values[index] = min(values[index], least_near.fun)
         return float(values.min())
 
     def _exact_convexity(self, c: float, steps: int) -> float:
@@ -161,7 +164,9 @@ class System(NamedTuple):
         return low
 
 
-def systems_of(model: StateSpaceModel, curvature: Any = None, complete: Any = None) -> list[System]:
+def systems_of(
+    model: StateSpaceModel, curvature: "Numbers | None" = None, complete: np.ndarray | None = None
+) -> list[LinearSystem]:
     """One system for each distinct coordinate if they separate, and otherwise one for all."""
     dynamics, observation = model.dynamics, model.observation
     channels = (
@@ -189,8 +194,8 @@ def systems_of(model: StateSpaceModel, curvature: Any = None, complete: Any = No
         raise ValueError(f"curvature must fit the model's {prior.dim} states.")
     arrays = [array if array.ndim == 2 else np.broadcast_to(array, prior.dim) for array in arrays]
     if any(array.ndim == 2 for array in arrays):
-        return [System(*(array if array.ndim == 2 else np.diag(array) for array in arrays))]
-    return [System(*row[:, None, None]) for row in np.unique(np.stack(arrays, 1), axis=0)]
+        return [LinearSystem(*(array if array.ndim == 2 else np.diag(array) for array in arrays))]
+    return [LinearSystem(*row[:, None, None]) for row in np.unique(np.stack(arrays, 1), axis=0)]
 
 
 def _norm(matrix: np.ndarray) -> float:

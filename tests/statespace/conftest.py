@@ -1,0 +1,1 @@
+from tests.statespace.quick import unoptimised  # noqa: F401
