@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
@@ -20,6 +21,8 @@ Squares = Float[Array, "d d #W"]
 # For one matrix of these sizes LAPACK is faster. A larger one would wake OpenBLAS's threads, whose
 # spinning beside ours costs far more than the work.
 _LAPACK_SIZES = range(13, DENSE_LIMIT)
+# Up to this size, a loop or a library call for a block takes longer than its arithmetic.
+_TINY = 3
 
 
 def in_lanes(
@@ -56,7 +59,7 @@ def in_lanes(
 
 
 def multiply(left: Squares, right: Float[Array, "d *columns #W"]) -> Float[Array, "d *columns W"]:
-    if left.shape[-1] == 1:
+    if left.shape[-1] == 1 and len(left) > _TINY:
         return apply(left[..., 0], right, axis=0)
     return contract(left if right.ndim == 2 else left[:, :, None], right[None], 1)
 
@@ -88,7 +91,7 @@ def _sweep_out(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
     def sweep(matrix: Squares, unit: Array, column: Array, row: Array) -> Squares:
         return matrix * (1 - unit)[:, None] * (1 - unit)[None] - column[:, None] * row[None]
 
-    def next_pivot(state: tuple, place: tuple[Array, Array]) -> tuple[tuple, Array]:
+    def next_pivot(state: tuple, place: tuple) -> tuple[tuple, Array]:
         # A sweep waits a turn, so that XLA cannot fuse its division into the d × d update.
         (k, unit), matrix = place, sweep(*state)
         pivot, column = matrix[k, k], matrix[k] * (1 - unit) - unit
@@ -97,10 +100,15 @@ def _sweep_out(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
         row = column * jnp.where(size < jnp.finfo(size.dtype).tiny, 0, 1 / size)[None]
         return (matrix, unit, column, row), pivot
 
-    units, zeros = jnp.eye(len(matrix), dtype=matrix.dtype)[..., None], jnp.zeros_like(matrix[0])
-    start = (matrix, 0 * units[0], zeros, zeros)
-    state, pivots = jax.lax.scan(next_pivot, start, (jnp.arange(len(matrix)), units))
-    return -sweep(*state), pivots
+    units, zeros = np.eye(len(matrix), dtype=matrix.dtype)[..., None], jnp.zeros_like(matrix[0])
+    state, pivots = (matrix, 0 * units[0], zeros, zeros), []
+    if len(matrix) > _TINY:
+        state, pivots = jax.lax.scan(next_pivot, state, (np.arange(len(matrix)), units))
+    else:
+        for place in enumerate(units):
+            state, pivot = next_pivot(state, place)
+            pivots.append(pivot)
+    return -sweep(*state), jnp.asarray(pivots)
 
 
 @invert.defjvp

@@ -98,23 +98,23 @@ class Factor(NamedTuple):
 def factorise(curvature: Curvature, differentiable: bool = False) -> Factor:
     """Eliminates the rows in turn. Ask for `differentiable` to use reverse mode on the result."""
     own, transition, precision, linked, free, plan = curvature
+    if own.ndim == 2:
+        return factorise_diagonal(curvature)
     coupling = jax.vmap(product)(*jnp.broadcast_arrays(precision, transition))
     ahead = jax.vmap(product)(*jnp.broadcast_arrays(transition.swapaxes(1, -1), coupling))
-    if own.ndim == 2:
-        inverse, pivots = _eliminate(plan, own, ahead, precision, linked, free)
-    else:
-        eliminate = in_lanes(_eliminate_blocks, differentiable)
-        inverse, pivots = eliminate(own, ahead, precision, coupling, linked, free)
+    eliminate = in_lanes(_eliminate_blocks, differentiable)
+    inverse, pivots = eliminate(own, ahead, precision, coupling, linked, free)
     return Factor(inverse, coupling, linked, pivots, plan)
 
 
-def _eliminate(
-    plan: KernelPlan, own: Stack, ahead: Stack, precision: Stack, linked: Array, free: Array
-) -> tuple[Stack, Path]:
-    """The information filter, which never subtracts.
+def factorise_diagonal(curvature: Curvature) -> Factor:
+    """The information filter, entry by entry over any axes after time.
 
-    In float32 the textbook recursion loses weak data beside a stiff prior.
+    It never subtracts: in float32 the textbook recursion loses weak data beside a stiff prior.
     """
+    own, transition, precision, linked, free, plan = curvature
+    coupling = precision * transition
+    ahead = transition * coupling
     limits = jnp.finfo(own.dtype)
 
     def update(
@@ -130,7 +130,8 @@ def _eliminate(
     pivots = where_rows(free, known + where_rows(later(linked), _next(ahead)), 1)
     # A GPU keeps subnormal numbers, whose reciprocals overflow.
     pivots = jnp.where(jnp.abs(pivots) < limits.tiny, 0, pivots)
-    return where_rows(free, jnp.where(pivots == 0, 0, 1 / pivots)), pivots
+    inverse = where_rows(free, jnp.where(pivots == 0, 0, 1 / pivots))
+    return Factor(inverse, coupling, linked, pivots, plan)
 
 
 def _eliminate_blocks(*stacks: Array) -> tuple[Float[Array, "T d d W"], Float[Array, "T d W"]]:

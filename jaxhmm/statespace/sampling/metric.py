@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Path, contract, earlier, later, where_rows
-from jaxhmm.statespace.algebra.tridiagonal import Curvature, factorise
+from jaxhmm.statespace.algebra.tridiagonal import Curvature, factorise, factorise_diagonal
 from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.sampling.blocks import Blocks
 
@@ -32,14 +32,15 @@ class Metric(NamedTuple):
         # A block's first row is tied to the frozen row that ends the block before.
         tied = where_rows(curvature.linked & ~earlier(inner), curvature.precision)
         curvature = curvature._replace(own=curvature.own + tied, free=curvature.free & inner)
-        axes = jax.tree.map(lambda part: None if len(part) == 1 else 1, curvature)
         parts = jax.tree.map(lambda part: part if len(part) == 1 else blocks.cut(part), curvature)
+        if curvature.own.ndim == 2:
+            # Without `vmap`, which would transpose the blocks back and forth.
+            parts = jax.tree.map(lambda x: x[:, None] if len(x) == 1 else jnp.atleast_3d(x), parts)
+            inverse, coupling, linked, *_ = factorise_diagonal(parts)
+            return cls(blocks, jnp.sqrt(inverse), coupling * earlier(inverse) * linked)
+        axes = jax.tree.map(lambda part: None if len(part) == 1 else 1, curvature)
         factor = jax.vmap(factorise, (axes,), 1)(parts)
-        inverse, coupling = factor.inverse, factor.coupling
-        if inverse.ndim == 3:
-            gain = coupling * earlier(inverse) * factor.linked[..., None]
-            return cls(blocks, jnp.sqrt(inverse), gain)
-        inverse, coupling = jnp.moveaxis(inverse, 1, -1), jnp.moveaxis(coupling, 1, -1)
+        inverse, coupling = (jnp.moveaxis(part, 1, -1) for part in factor[:2])
         gain = contract(coupling[:, :, :, None], earlier(inverse)[:, None], 2)
         return cls(blocks, _cholesky(inverse), gain * factor.linked[:, None, None])
 

@@ -8,7 +8,7 @@ Neither need succeed: the search measures the error, and goes on by exact elimin
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jaxhmm.core.iterate import Count, Iterate, Scalar, StoppingRule
 from jaxhmm.statespace.algebra.matrices import Path, earlier, later
@@ -76,8 +76,8 @@ def _solve_folded(
     assert isinstance(observation, AbstractLinked)
     length = -(-total // folds) | 1  # Even strides make a transpose slow.
 
-    def fold(values: Array | np.ndarray) -> Array:
-        values = jnp.reshape(values, (len(values), -1))
+    def fold(values: ArrayLike) -> Array:
+        values = jnp.reshape(values, (np.shape(values)[0], -1))
         if len(values) == 1:
             return values if values.size == 1 else jnp.tile(values, folds)
         cores = jnp.pad(values, ((0, folds * length - total), (0, 0))).reshape(folds, length, -1)
@@ -88,13 +88,17 @@ def _solve_folded(
     y, inputs, tables = window.data
     if inputs is not None:
         tables = tables | {"offset": observation.predictor(jnp.zeros_like(x), window.data)}
-    free = fold(window.free).at[0].set(False).at[-1].set(False)
+    # The masks are folded together, as the bits of one array.
+    masks = window.free, window.linked, *(mask for mask, _ in window.starts)
+    bits = fold(sum(mask.astype(jnp.uint8) << bit for bit, mask in enumerate(masks)))
+    free, linked, *firsts = ((bits & (1 << bit)) > 0 for bit in range(len(masks)))
+    row = jnp.arange(len(bits))[:, None]
+    free, linked = free & (row > 0) & (row < len(bits) - 1), linked & (row > 0)
     data = Data(jnp.where(free, fold(y), jnp.nan), None, jax.tree.map(fold, tables))
     prior, laws = jax.tree.map(
         lambda part: jnp.tile(part, folds), (window.prior, [law for _, law in window.starts])
     )
-    starts = tuple(zip((fold(mask) for mask, _ in window.starts), laws, strict=True))
-    linked = fold(window.linked).at[0].set(False)
+    starts = tuple(zip(firsts, laws, strict=True))
     shared = window.shared._replace(prior=prior)
     folded = WindowEnergy(shared, data, fold(window.times), linked, starts, free, free)
     loop = Newton().minimise(folded, fold(x), rule)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, cast
 
 import equinox as eqx
 import jax
@@ -25,6 +26,8 @@ from jaxhmm.statespace.energy.problem import Problem, stored_type
 from jaxhmm.statespace.energy.window import Rows, Shared
 from jaxhmm.statespace.windows.plan import WindowPlan
 from jaxhmm.statespace.windows.sweep import Advance, Cut, Totals, sweep_span, zeros_like
+
+_SMALL_BYTES = 2**15
 
 
 @record
@@ -75,8 +78,8 @@ class Driver:
 
     def collect(self, values: AnyArray, out: np.ndarray | None = None) -> AnyArray:
         """An array of the state without its padding, in `out` if that is given."""
-        if isinstance(values, jax.Array):
-            values = devices.first_rows(values, int(self.steps), self.plan.mesh)
+        if self.plan.resident:
+            values = devices.first_rows(cast(Array, values), int(self.steps), self.plan.mesh)
         if out is None:
             # On the CPU this shares the memory.
             return jax.device_put(values) if tuning().cpu and not self.plan.resident else values
@@ -160,15 +163,19 @@ class Driver:
 
 
 def require_room_on_host(shape: tuple[int, ...]) -> None:
-    size = np.prod(shape, dtype=float) * float_dtype().itemsize
-    remedy = "Pass a NumPy memory map as out=."
-    devices.require_memory(size, f"A result of shape {shape}", remedy, host_memory())
+    size, remedy = math.prod(shape) * float_dtype().itemsize, "Pass a NumPy memory map as out=."
+    # Reading the system's limits takes longer than a short search.
+    if size > _SMALL_BYTES:
+        devices.require_memory(size, f"A result of shape {shape}", remedy, host_memory())
 
 
-def _spread(values: AnyArray, dtype: np.dtype, plan: WindowPlan) -> Array:
-    return devices.spread_rows(
-        values, plan.span * devices.count_devices(plan.mesh), dtype, plan.mesh
-    )
+def _spread(values: AnyArray, dtype: np.dtype, plan: WindowPlan) -> AnyArray:
+    rows = plan.span * devices.count_devices(plan.mesh)
+    small = rows * math.prod(values.shape[1:]) * dtype.itemsize <= _SMALL_BYTES
+    if small and plan.mesh is None and tuning().cpu:
+        # A program takes it from the host in less time than `device_put` does.
+        return pad_rows(values, rows, dtype)
+    return devices.spread_rows(values, rows, dtype, plan.mesh)
 
 
 def _sweep_resident(
