@@ -17,6 +17,7 @@ from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import bucket
 from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.identity import program
+from jaxhmm.runtime.programs import compiled
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.problem import Dataset, Problem, stored_type
 from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
@@ -67,6 +68,8 @@ class FitData:
         return WindowEnergy.whole(problem.shared, rows)
 
 
+# A program of its own, so that an optimiser's step and its line search share one trace.
+@compiled
 def laplace_objective(model: StateSpaceModel, data: FitData, start: Path) -> tuple[Array, Path]:
     """Laplace's approximation to log p(y), and the mode, from which the next search starts."""
     return marginal_likelihood(data.window(model), start)

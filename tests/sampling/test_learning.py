@@ -68,7 +68,7 @@ def test_polio_keeps_the_published_estimates(data_folder, polio_inputs):
 @pytest.mark.parametrize(
     ("name", "variance"), [("nile", 1469.1), ("tokyo_rain", 0.04216), ("boat_race", 0.1539)]
 )
-def test_random_walks(data_folder, name, variance):
+def test_random_walks(data_folder, name, variance, compilations):
     data = pd.read_csv(data_folder / f"{name}.csv")
     family = {
         "nile": lambda: observations.Normal(100.0),
@@ -77,6 +77,7 @@ def test_random_walks(data_folder, name, variance):
     }[name]()
     start = jh.StateSpaceModel(dynamics.RandomWalk(3 * variance), family)
     fit = jh.fit_gradient(start, data.iloc[:, 1], method="auto" if name == "nile" else "laplace")
+    assert len(compilations) <= 6
     np.testing.assert_allclose(fit.model.dynamics.covariance, variance, rtol=2e-3)
     # A flat start leaves an offset undetermined, so that is not counted.
     assert fit.num_parameters == (2 if name == "nile" else 1)

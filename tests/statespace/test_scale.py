@@ -42,7 +42,7 @@ def test_files_on_both_sides_are_never_held_whole(tmp_path):
 
 
 def test_what_cannot_fit_is_refused_at_once():
-    y = np.broadcast_to(False, (10**6, 10**6))
+    y = np.broadcast_to(False, (10**7, 10**5))
     with pytest.raises(ValueError, match=r"GB of memory.*Windows"):
         jh.map_path(SPIKES.model(), y, windows=None)
     with pytest.raises(ValueError, match=r"GB of memory.*out="):

@@ -84,6 +84,7 @@ def sample_paths(
         ValueError: if the data or an option does not fit the model or the memory, if the
             checkpoint is another run's, or if a chain diverges in a plain call.
 
+    >>> import jax
     >>> from jaxhmm import dynamics, observations
     >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Poisson())
     >>> samples = sample_paths(model, [0, 1, 3, 0, 2], jax.random.key(0), num_steps=4000)

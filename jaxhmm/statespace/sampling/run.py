@@ -80,8 +80,8 @@ class ChainRunner(NamedTuple):
         first, last = int(self.schedule.first), int(self.schedule.last)
         retunings = self._retunings(state)
         keep = None if self._once else self.keep
-        kept = np.arange(first + keep.every, last + 1, keep.every) if keep else np.zeros(0, int)
-        stops = np.unique([*retunings, *kept, last]).astype(np.int32)
+        kept = range(first + keep.every, last + 1, keep.every) if keep else range(0)
+        stops = np.array(sorted({*retunings, *kept, last}), np.int32)
 
         arrays, static = eqx.partition(state._replace(draws=None), eqx.is_array)
 

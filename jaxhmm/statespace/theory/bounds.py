@@ -213,8 +213,8 @@ def window_bound(
 
     >>> from jaxhmm import dynamics, observations
     >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Normal(1.0))
-    >>> print(f"{window_bound(model, np.ones(100), length=10, overlap=60):.3f}")
-    0.1
+    >>> print(f"{window_bound(model, np.ones(100), length=10, overlap=30):.2g}")
+    0.0015
     """
     problem = model.problem(y, inputs)
     _require(length >= 1, length, "length", "it must be at least 1")
