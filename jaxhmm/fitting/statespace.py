@@ -101,10 +101,8 @@ def _fit(
     seeds = None if key is None else read_key(key, 1)
     covariates = Covariates.of(model, problem, frozen, free_level)
     model, standard = covariates.standardised(model, problem.rows.data.inputs)
-    data, log_prior = (
-        marginal.FitData.of(problem, standard, mesh),
-        prior and composed(covariates, prior),
-    )
+    data = marginal.FitData.of(problem, standard, mesh)
+    log_prior = prior and composed(covariates, prior)
     if tol > 0 and max_steps > 0 and optimizer is LBFGS:
         model = in_units_of_data(model, data.problem(model), frozen)
     units, gaussian = functools.partial(marginal.units, data), problem.shared.prior.gaussian

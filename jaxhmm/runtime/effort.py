@@ -29,6 +29,8 @@ _OPTIONS = {
     "light": _OLD_GENERATOR | _VECTORISED,
     "full": _VECTORISED,
 }
+# The older generator's loops are up to a third slower, which does not show in so few passes.
+_FEW_PASSES = 2
 _lock = threading.Lock()
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
@@ -41,7 +43,8 @@ def compiled_for(function: Callable[..., R], entries: float, passes: float = 1) 
         # Inside a transformation the program is part of the caller's, and takes its options.
         if jax.default_backend() != "cpu" or get_opaque_trace_state() != _TOP_LEVEL:
             return compiled(function)(*args, **kwargs)
-        effort = "light" if entries <= tuning().light_compile_entries else "full"
+        light = entries <= tuning().light_compile_entries or passes <= _FEW_PASSES
+        effort = "light" if light else "full"
         effort = "least" if entries * passes <= tuning().least_compile_work else effort
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays, signature = [], []

@@ -17,8 +17,8 @@ COUNTS, NORMAL = Reference("Poisson", 0.9, 0.19), Reference("Normal", 0.9, 0.19)
 Y = COUNTS.simulate(np.random.default_rng(0), 50, 7)
 # The most programs, and the most kernels on JAX 0.10 and on later versions.
 FIRST_CALLS = {
-    "map_path": (lambda: jh.map_path(COUNTS.model(), Y), 4, (90, 130)),
-    "laplace": (lambda: jh.laplace(NORMAL.model(), Y), 3, (50, 70)),
+    "map_path": (lambda: jh.map_path(COUNTS.model(), Y), 4, (90, 170)),
+    "laplace": (lambda: jh.laplace(NORMAL.model(), Y), 3, (50, 90)),
     "sample_paths": (lambda: jh.sample_paths(COUNTS.model(), Y[:, 1:], KEY, 400), 7, (230, 380)),
 }
 

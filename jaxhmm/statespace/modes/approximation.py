@@ -1,5 +1,7 @@
 """Kernels of Laplace's approximation. All of them share one elimination of the Hessian."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -16,10 +18,19 @@ from jaxhmm.statespace.solvers import Newton
 _MOST_NEWTON_STEPS, _NEWTON_PATIENCE = 100, 10
 
 
+class Approximation(NamedTuple):
+    """`error_squares` are those of the mode, in the units of the tolerance, or 0 if unverified."""
+
+    mode: Path
+    std: Path
+    log_likelihood: Float[Array, "*B"]
+    error_squares: Float[Array, ""]
+
+
 def approximate(
     shared: Shared, rows: Rows, x: Path, lengths: Int[Array, " B"] | None, verify: bool
-) -> tuple[Path, Path, Float[Array, "*B"], Float[Array, ""] | None]:
-    """The mode, the standard deviations, the log-likelihood, and the squares of the mode's error.
+) -> Approximation:
+    """The normal law at the mode.
 
     Args:
         x: the mode, or if it is to be verified and the energy is quadratic, any path.
@@ -27,14 +38,15 @@ def approximate(
         verify: whether to measure the error, by Newton's step.
     """
     window = WindowEnergy.whole(shared, rows)
-    factor, squares = _factorise_at(window, x), None
+    factor, squares = _factorise_at(window, x), jnp.zeros(())
     if verify:
         # If U is quadratic, one step lands on the mode, and a second measures its rounding.
         moved, step = _newton_steps(window, factor, x, 2 if shared.quadratic else 1)
         x = moved if shared.quadratic else x
         squares = error_squares(window, x, Solution(step, jnp.all(factor.pivots > 0)))
     std = jnp.sqrt(where_rows(window.free, factor.variances(), 1))
-    return x, std, sum_by_sequence(_log_likelihood_terms(window, x, factor), lengths), squares
+    total = sum_by_sequence(_log_likelihood_terms(window, x, factor), lengths)
+    return Approximation(x, std, total, squares)
 
 
 def marginal_likelihood(window: WindowEnergy, start: Path) -> tuple[Float[Array, ""], Path]:

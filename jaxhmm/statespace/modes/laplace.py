@@ -13,7 +13,7 @@ from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
 from jaxhmm.statespace.energy.problem import Dataset, PerStep, Problem, check_entries, values_of
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.statespace.modes.approximation import approximate
+from jaxhmm.statespace.modes.approximation import Approximation, approximate
 from jaxhmm.statespace.modes.path import Request, find_path, first_sweep, read_request
 from jaxhmm.statespace.modes.result import reported
 
@@ -94,7 +94,7 @@ def _laplace(model: StateSpaceModel, problem: Problem, request: Request) -> Lapl
     devices.require_memory(8 * entries * float_dtype().itemsize, "Laplace's method", remedy)
     plain, rows = not is_traced(problem, request), problem.padded()
 
-    def approximate_at(x: AnyArray) -> tuple:
+    def approximate_at(x: AnyArray) -> Approximation:
         x, lengths = pad_rows(x, size, float_dtype()), problem.lengths if problem.many else None
         return compiled_for(approximate, problem.entries, 2)(shared, rows, x, lengths, plain)
 
@@ -104,17 +104,16 @@ def _laplace(model: StateSpaceModel, problem: Problem, request: Request) -> Lapl
         guess = np.zeros((1, problem.dim))
     elif plain:
         guess = first_sweep(problem, request, whole=not shared.convex)
-    parts = None if guess is None else approximate_at(guess)
-    if parts and float(parts[3]) < tol**2 * problem.steps:
-        mean, converged = problem.as_given(trim_rows(parts[0], problem.steps)), np.True_
+    fit = None if guess is None else approximate_at(guess)
+    if fit and float(fit.error_squares) < tol**2 * problem.steps:
+        mean, converged = problem.as_given(trim_rows(fit.mode, problem.steps)), np.True_
     else:
+        if fit and np.isfinite(fit.error_squares):
+            request = request._replace(init=trim_rows(fit.mode, problem.steps))
         result = reported(find_path(model, problem, request), tol)
-        mean, converged, parts = (
-            result.path,
-            result.converged,
-            approximate_at(values_of(result.path)),
-        )
-    std, log_likelihood = trim_rows(parts[1], problem.steps), parts[2]
+        mean, converged = result.path, result.converged
+        fit = approximate_at(values_of(mean))
+    std, log_likelihood = trim_rows(fit.std, problem.steps), fit.log_likelihood
     if not is_traced(log_likelihood) and not np.all(np.isfinite(log_likelihood)):
         raise ValueError(
             "The energy is not curved upwards at the path found, so there is no normal "

@@ -202,13 +202,11 @@ def _search(given: Problem, request: Request, host: Loop) -> MapPath:
     # After the plan, so that a refusal need not wait for a pass over the data.
     if not request.checked:
         check_entries(given)
-    search, traced = (
-        Search.of(problem, request.solver, request.rule, strategy),
-        strategy.plan.traced,
-    )
+    search = Search.of(problem, request.solver, request.rule, strategy)
     loop = search.start(_start(problem, request), request.out)
     # Newton's method takes few turns, so an accelerator need not stop between them.
     unwatched = request.checkpoint is None and not request.progress and strategy.plan.resident
+    traced = strategy.plan.traced
     at_once = traced or (unwatched and not tuning().cpu and isinstance(search.solver, Newton))
     loop = search.run(loop, None if at_once else host)
 

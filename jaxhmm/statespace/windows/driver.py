@@ -27,6 +27,7 @@ from jaxhmm.statespace.energy.window import Rows, Shared
 from jaxhmm.statespace.windows.plan import WindowPlan
 from jaxhmm.statespace.windows.sweep import Advance, Cut, Totals, sweep_span, zeros_like
 
+# Up to this size, the calls that handle an array take longer than copying it.
 _SMALL_BYTES = 2**15
 
 
