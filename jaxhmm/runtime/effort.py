@@ -43,7 +43,7 @@ def compiled_for(function: Callable[..., R], entries: float, passes: float = 1) 
         # Inside a transformation the program is part of the caller's, and takes its options.
         if jax.default_backend() != "cpu" or get_opaque_trace_state() != _TOP_LEVEL:
             return compiled(function)(*args, **kwargs)
-        light = entries <= tuning().light_compile_entries or passes <= _FEW_PASSES
+        light = passes <= _FEW_PASSES or entries <= tuning().light_compile_entries
         effort = "light" if light else "full"
         effort = "least" if entries * passes <= tuning().least_compile_work else effort
         leaves, structure = jax.tree.flatten((args, kwargs))

@@ -31,7 +31,7 @@ class Tuning:
     # Continuous states.
     # XLA does not optimise a program that handles at most so many numbers in a run.
     least_compile_work: int
-    # Its quicker code generator serves for arrays of at most so many entries.
+    # Its quicker code generator serves for many passes over at most so many entries.
     light_compile_entries: int
     # The steps of a path up to which cutting it costs more than it saves.
     short_path_steps: int
@@ -63,7 +63,7 @@ CPU = Tuning(
     # Discrete states.
     # Continuous states.
     least_compile_work=2**13,
-    light_compile_entries=2**16,
+    light_compile_entries=2**13,
     short_path_steps=2048,
     window_cache_entries=2**16,
     window_group_entries=2**19,
@@ -83,7 +83,7 @@ ACCELERATOR = Tuning(
     # Discrete states.
     # Continuous states.
     least_compile_work=2**13,
-    light_compile_entries=2**16,
+    light_compile_entries=2**13,
     short_path_steps=2048,
     window_cache_entries=2**16,
     window_group_entries=2**19,

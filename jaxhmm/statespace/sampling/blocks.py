@@ -42,10 +42,10 @@ class Blocks(NamedTuple):
         return cls(steps, length, shift, times[0] - shift + starts)
 
     def cut(self, values: Shaped[Array, "T ..."]) -> Shaped[Array, "L B ..."]:
-        return self._by_block(values).swapaxes(0, 1)
+        return _transposed(self._by_block(values))
 
     def join(self, values: Shaped[Array, "L B ..."]) -> Shaped[Array, "T ..."]:
-        rows = self.stored(jax.lax.collapse(values.swapaxes(0, 1), 0, 2))
+        rows = self.stored(jax.lax.collapse(_transposed(values), 0, 2))
         return jax.lax.dynamic_slice_in_dim(rows, self.shift, self.steps)
 
     def total(self, values: Shaped[Array, "T ..."]) -> Shaped[Array, "B ..."]:
@@ -69,3 +69,10 @@ class Blocks(NamedTuple):
         rows = jnp.zeros((count * self.length, *rest), values.dtype)
         rows = jax.lax.dynamic_update_slice_in_dim(rows, self.stored(values), self.shift, 0)
         return rows.reshape(count, self.length, *rest)
+
+
+def _transposed(values: Shaped[Array, "A B ..."]) -> Shaped[Array, "B A ..."]:
+    """XLA transposes a single column faster without its axis of length one."""
+    if values.shape[2:] == (1,):
+        return values[..., 0].T[..., None]
+    return values.swapaxes(0, 1)
