@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from jaxhmm.core.types import Numbers
 from jaxhmm.statespace.energy.problem import build_prior, count_states
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.observations import AbstractLinked
@@ -41,12 +42,12 @@ class Edges(NamedTuple):
         return bisect.bisect_left(range(most), True, key=enough)
 
 
-class System(NamedTuple):
+class LinearSystem(NamedTuple):
     """A, Σ and P₀⁻¹, with matrices below, typical of and above the observations' Hessian."""
 
     transition: np.ndarray
     covariance: np.ndarray
-    opening: np.ndarray
+    initial: np.ndarray
     least: np.ndarray
     typical: np.ndarray
     most: np.ndarray
@@ -60,7 +61,7 @@ class System(NamedTuple):
         # The spectrum bounds every finite path only from a start no vaguer than the stationary.
         if (
             stationary is not None
-            and np.linalg.eigvals(self.opening @ stationary).real.min() > 1 - 1e-5
+            and np.linalg.eigvals(self.initial @ stationary).real.min() > 1 - 1e-5
         ):
             bounds += [least for least in [self._spectrum(c, 1)] if least >= 0]
         if not bounds:
@@ -70,7 +71,7 @@ class System(NamedTuple):
     def smoothness(self) -> float:
         if not np.all(np.isfinite(self.most)):
             return math.inf
-        excess = np.linalg.eigvalsh(self.opening - np.linalg.inv(self.covariance))[-1]
+        excess = np.linalg.eigvalsh(self.initial - np.linalg.inv(self.covariance))[-1]
         return float(np.linalg.eigvalsh(self.most)[-1] - self._spectrum(1, -1) + max(excess, 0))
 
     def coupling_norms(self) -> tuple[float, float]:
@@ -93,7 +94,9 @@ class System(NamedTuple):
         sides = ((back, (noise + noise.T) / 2), forward)
         return Edges([self._edge(*side, stationary) for side in sides])
 
-    def _edge(self, transition: np.ndarray, noise: np.ndarray, stationary: Any) -> tuple:
+    def _edge(
+        self, transition: np.ndarray, noise: np.ndarray, stationary: np.ndarray | None
+    ) -> tuple:
         values, vectors = np.linalg.eigh(self.typical)
         if values[-1] <= 0:
             if stationary is None:
@@ -115,8 +118,8 @@ class System(NamedTuple):
     def _closed_form(self, c: float) -> list[float]:
         factor = np.linalg.cholesky(self.covariance)
         kappa = _norm(np.linalg.solve(factor, self.transition @ factor))
-        opening = np.linalg.eigvalsh(factor.T @ self.opening @ factor)[0]
-        gap = min(1 - c * kappa, opening) + kappa**2 - c * kappa
+        initial = np.linalg.eigvalsh(factor.T @ self.initial @ factor)[0]
+        gap = min(1 - c * kappa, initial) + kappa**2 - c * kappa
         variances = np.linalg.eigvalsh(self.covariance)
         return [float(gap / variances[-1 if gap >= 0 else 0])] if kappa <= c else []
 
@@ -136,15 +139,15 @@ class System(NamedTuple):
         values = np.array([least(omega) for omega in grid])
         for index in np.argsort(values)[:4]:
             around = grid[max(index - 1, 0)], grid[min(index + 1, len(grid) - 1)]
-            found: Any = scipy.optimize.minimize_scalar(least, bounds=around, method="bounded")
-            values[index] = min(values[index], found.fun)
+            least_near: Any = scipy.optimize.minimize_scalar(least, bounds=around, method="bounded")
+            values[index] = min(values[index], least_near.fun)
         return float(values.min())
 
     def _exact_convexity(self, c: float, steps: int) -> float:
         precision, coupling, ahead = self._blocks()
         dim = len(precision)
         panels = np.zeros((steps, 3 * dim, dim))
-        panels[0, :dim], panels[1:, :dim] = self.opening, precision
+        panels[0, :dim], panels[1:, :dim] = self.initial, precision
         panels[:-1, : 2 * dim] += np.vstack([ahead, -c * coupling])
         depth, column = np.ogrid[: 2 * dim, :dim]
         bands = panels[:, column + depth, column].transpose(1, 0, 2).reshape(2 * dim, -1)
@@ -161,7 +164,9 @@ class System(NamedTuple):
         return low
 
 
-def systems_of(model: StateSpaceModel, curvature: Any = None, complete: Any = None) -> list[System]:
+def systems_of(
+    model: StateSpaceModel, curvature: "Numbers | None" = None, complete: np.ndarray | None = None
+) -> list[LinearSystem]:
     """One system for each distinct coordinate if they separate, and otherwise one for all."""
     dynamics, observation = model.dynamics, model.observation
     channels = (
@@ -189,8 +194,8 @@ def systems_of(model: StateSpaceModel, curvature: Any = None, complete: Any = No
         raise ValueError(f"curvature must fit the model's {prior.dim} states.")
     arrays = [array if array.ndim == 2 else np.broadcast_to(array, prior.dim) for array in arrays]
     if any(array.ndim == 2 for array in arrays):
-        return [System(*(array if array.ndim == 2 else np.diag(array) for array in arrays))]
-    return [System(*row[:, None, None]) for row in np.unique(np.stack(arrays, 1), axis=0)]
+        return [LinearSystem(*(array if array.ndim == 2 else np.diag(array) for array in arrays))]
+    return [LinearSystem(*row[:, None, None]) for row in np.unique(np.stack(arrays, 1), axis=0)]
 
 
 def _norm(matrix: np.ndarray) -> float:
