@@ -22,6 +22,15 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if not config.getoption("optimise"):
+        # In the environment, so that the tests' own subprocesses follow.
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+        if jax.__version_info__ < (0, 11):
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+
+
 @pytest.fixture(autouse=True)
 def optimisation(request):
     """Most tests spend their time compiling, so only those that compute for long optimise."""

@@ -13,7 +13,7 @@ Built from the docstrings by `python docs/build_api.py`. The examples run as doc
 `jnp`, `np` and the documented name in scope.
 """
 # Models and data have entries of their own, and the rest serve only the algorithms.
-NOT_RESULTS = {"HMM", "MarkovChain", "Problem", "Sequences", "StateSpaceModel", "Tuning"}
+NOT_RESULTS = {"HMM", "MarkovChain", "Problem", "Sequences", "StateSpaceModel", "Adaptation"}
 
 
 def public(module):

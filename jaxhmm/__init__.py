@@ -1,6 +1,6 @@
 """Fast, exact, differentiable Markov models in JAX."""
 
-from jaxhmm import emissions, trellis
+from jaxhmm import emissions, results, trellis
 from jaxhmm.chain import MarkovChain, fit_chain
 from jaxhmm.core.labels import Labels
 from jaxhmm.core.sequences import Sequences
@@ -41,5 +41,7 @@ __all__ = [  # noqa: RUF022
     "Sequential", "Associative", "Windows",
     # Fitting and saving
     "fit", "fit_em", "fit_gradient", "compare_states", "Fit", "Prior", "save", "load",
+    # The types of results
+    "results",
 ]
 # fmt: on

@@ -16,6 +16,8 @@ from jaxhmm.runtime.devices import without_explicit_axes
 
 # pandas and polars are optional, so their objects are known only by their attributes.
 Table = Any
+# A result with time first: an array for one sequence, and `Sequences` for many.
+PerStep = Any
 _NUMBERS_ONLY = "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
 
 

@@ -160,7 +160,7 @@ class Binomial(AbstractTrials):
 
     @classmethod
     def template(
-        cls, y: HostRows, num_states: int, inputs: HostRows | None, trials: "Numbers | None" = None
+        cls, y: HostRows, num_states: int, inputs: HostRows | None, trials: Numbers | None = None
     ) -> Self:
         if trials is None:
             raise ValueError("Give the number of trials: emissions.Binomial.family(trials=...).")

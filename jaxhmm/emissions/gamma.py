@@ -63,7 +63,7 @@ class Gamma(AbstractEntrywise):
     stand_in: ClassVar[float] = 1.0
 
     def __init__(
-        self, mean: Numbers, shape: Numbers, zero_probability: "Numbers | None" = None
+        self, mean: Numbers, shape: Numbers, zero_probability: Numbers | None = None
     ) -> None:
         mean = per_state(mean, "mean")
         self._shape = Positive(per_state(shape, "shape", mean.shape), "shape")

@@ -1,25 +1,34 @@
 """Gradient ascent to a maximum: runs an optimiser until it rests, and checks what is left."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PyTree
 
+from jaxhmm.core.flat import ravel
+from jaxhmm.core.types import Optimizer, constant, with_extra_arguments
 from jaxhmm.fitting import parameterisation
 from jaxhmm.fitting.history import History
 from jaxhmm.fitting.newton import Outlook, look_ahead
-from jaxhmm.fitting.optimiser import Limits, Loss, Objective, State, advance, initial_memory
+from jaxhmm.fitting.optimiser import (
+    Loss,
+    Objective,
+    OptimiserState,
+    StepLimits,
+    advance,
+    initial_state,
+)
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.effort import Effort
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop, steps_per_visit
+from jaxhmm.runtime.programs import compiled
 
-# The default optimiser. It is one object, so that calls share their compiled loop.
-LBFGS = optax.lbfgs()
 # The steps without change after which L-BFGS is at rest, and after which any other optimiser is.
 _LBFGS_PATIENCE, _PATIENCE = 5, 20
 # Other optimisers, and minibatches, close in slowly. They may leave so many times `tol` to gain.
@@ -27,6 +36,14 @@ _SLACK, _MINIBATCH_SLACK = 100, 500
 # Up to so many parameters, the curvature is measured, at two gradients for each.
 _MOST_CHECKED = 100
 _NEVER = np.int32(2**30)
+
+
+@functools.cache
+def lbfgs() -> Optimizer:
+    """The default optimiser. It is one object, so that calls share their compiled loop."""
+    import optax
+
+    return optax.lbfgs()
 
 
 class Goal(NamedTuple):
@@ -37,34 +54,47 @@ class Goal(NamedTuple):
         size: the steps in the data. The optimiser sees the mean over them.
         units: gives the size of a natural step in each leaf of a model.
         alone: whether programs must run one at a time, as on a mesh.
+        effort: how to compile the optimiser's loop.
     """
 
     objective: Objective
     data: Callable[[], PyTree]
-    optimizer: optax.GradientTransformation
+    optimizer: Optimizer
     size: int
     frozen: frozenset[str]
     log_prior: Callable | None
-    units: Callable[[Any], PyTree]
+    units: Callable[[PyTree], PyTree]
     shuffle: Array | None = None
     alone: bool = False
+    effort: Effort = None
 
-    def begin(self, model: Any, carry: PyTree) -> tuple[Loss, State]:
+    def begin(self, model: PyTree, carry: PyTree) -> tuple[Loss, OptimiserState]:
         free, fixed = parameterisation.split(jax.device_get(model), self.frozen)
         # Powers of two, so that a parameter that does not move comes back exactly.
         units = parameterisation.split(self.units(model), self.frozen)[0]
         units = jax.tree.map(lambda unit: 2 ** np.round(np.log2(unit)), units)
-        size: Any = float_dtype().type(max(self.size, 1))
+        size = constant(max(self.size, 1), float_dtype())
         point = jax.tree.map(np.divide, free, units)
         loss = Loss(self.objective, self.log_prior, fixed, units, size)
-        return loss, State.at(point, initial_memory(self.optimizer, point), carry)
+        return loss, OptimiserState.at(
+            point, compiled(initial_state, "least")(self.optimizer, point), carry
+        )
 
-    def optimizer_program(self, model: Any) -> str:
+    def advance(self, state: OptimiserState, loss: Loss, data: PyTree, limits: StepLimits) -> tuple:
+        return compiled(advance, self.effort)(
+            state, loss, data, self.optimizer, self.shuffle, limits
+        )
+
+    def optimizer_program(self, model: PyTree) -> str:
         """What identifies the optimiser, with its settings."""
 
         def step(point: PyTree) -> tuple:
-            optimizer: Any = optax.with_extra_args_support(self.optimizer)
-            extra = {"value": jnp.zeros(()), "grad": point, "value_fn": optax.tree.sum}
+            optimizer = with_extra_arguments(self.optimizer)
+            extra = {
+                "value": jnp.zeros(()),
+                "grad": point,
+                "value_fn": lambda x: ravel(x, float).sum(),
+            }
             return optimizer.update(point, optimizer.init(point), point, **extra)
 
         return program(step, parameterisation.split(model, self.frozen)[0])
@@ -79,7 +109,7 @@ class Ascent(NamedTuple):
         slope: the gradient, if it or the value is not finite at the start.
     """
 
-    model: Any
+    model: PyTree
     log_likelihood: float
     history: Float[np.ndarray, " steps+1"]
     converged: bool
@@ -107,19 +137,19 @@ def ascend(
     L-BFGS starts again, in the units of where it stands, after each of Newton's steps. The user's
     own optimiser is only checked, since it may hold or pull on parameters by design.
     """
-    ours, history = goal.optimizer is LBFGS and goal.shuffle is None, History.empty(max_steps)
+    ours, history = goal.optimizer is lbfgs() and goal.shuffle is None, History.empty(max_steps)
     slack = 1 if ours else _SLACK if goal.shuffle is None else _MINIBATCH_SLACK
     patience = _NEVER if tol == 0 else _LBFGS_PATIENCE if ours else _PATIENCE
     loss, state = goal.begin(model, carry)
 
-    def until_rest(loss: Loss, state: State, history: History, data: PyTree) -> tuple:
+    def until_rest(loss: Loss, state: OptimiserState, history: History, data: PyTree) -> tuple:
         band = float_dtype().type(tol * slack**0.5)
 
-        def step(pair: tuple[State, History]) -> tuple[State, History]:
+        def step(pair: tuple[OptimiserState, History]) -> tuple[OptimiserState, History]:
             state, history = pair
             count, before = min(steps_per_visit(4 * goal.size), history.room), int(state.steps)
-            limits = Limits(np.int32(count), band, np.int32(patience))
-            state, values = advance(state, loss, data, goal.optimizer, goal.shuffle, limits)
+            limits = StepLimits(np.int32(count), band, np.int32(patience))
+            state, values = goal.advance(state, loss, data, limits)
             return state, history.extended(np.asarray(values)[: int(state.steps) - before])
 
         state, history = loop.run(
@@ -132,7 +162,7 @@ def ascend(
         )
         return jax.device_get(state), history
 
-    def result(converged: bool = False, **details: Any) -> Ascent:
+    def result(converged: bool = False, **details: PyTree) -> Ascent:
         _, log_likelihood, point = state.best
         summary = loss.model(point), float(log_likelihood), history.values, converged
         return Ascent(*summary, state.carry, **details)
@@ -142,12 +172,12 @@ def ascend(
             begun = goal.begin(precision.narrowed(model), carry)
             ended, steps = until_rest(*begun, history, goal.data())
         if not ended.broken:
-            # The optimiser goes on with the same memory, in the wider types.
+            # The optimiser goes on with the same state, in the wider types.
             wider = jax.tree.map(lambda x, like: np.asarray(x, like.dtype), ended, state)
             state, history = wider, steps
             if not history.room:
                 return result(exact=False)
-            state = State.at(*state[:3], state.steps)
+            state = OptimiserState.at(*state[:3], state.steps)
 
     data, before = goal.data(), -np.inf
     while True:
@@ -178,17 +208,17 @@ def ascend(
 
 
 def _outlook(
-    goal: Goal, loss: Loss, state: State, data: PyTree, tol: float, gain: float, ours: bool
+    goal: Goal, loss: Loss, state: OptimiserState, data: PyTree, tol: float, gain: float, ours: bool
 ) -> Outlook:
     """What is left at the best point: by its curvature, or for a large model by rougher signs."""
     model = loss.model(state.best[2])
     coordinates = parameterisation.Coordinates.of(model, goal.frozen, goal.units(model))
 
-    def evaluate(model: Any) -> tuple[float, PyTree]:
+    def evaluate(model: PyTree) -> tuple[float, PyTree]:
         point = jax.tree.map(np.divide, parameterisation.split(model, goal.frozen)[0], loss.units)
-        fresh = State.at(point, state.memory, state.carry)
-        limits = Limits(np.int32(1), float_dtype().type(0), _NEVER, np.False_)
-        found = jax.device_get(advance(fresh, loss, data, goal.optimizer, goal.shuffle, limits)[0])
+        fresh = OptimiserState.at(point, state.opt_state, state.carry)
+        limits = StepLimits(np.int32(1), float_dtype().type(0), _NEVER, np.False_)
+        found = jax.device_get(goal.advance(fresh, loss, data, limits)[0])
         slope = jax.tree.map(lambda x, unit: -x * loss.size / unit, found.slope, loss.units)
         return float(found.best[0]), slope
 

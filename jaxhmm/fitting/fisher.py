@@ -12,15 +12,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, UInt32
 
 from jaxhmm.core.iterate import Count
+from jaxhmm.core.types import Optimizer
 from jaxhmm.fitting.marginal import FitData
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, known
-from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.loop import Loop
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.model import StateSpaceModel
@@ -47,7 +47,7 @@ class FisherState(NamedTuple):
     sampler: BlockHMC
     iteration: Count
     point: Point
-    memory: optax.OptState
+    memory: PyTree
 
 
 class FisherProblem(NamedTuple):
@@ -58,7 +58,7 @@ class FisherProblem(NamedTuple):
     units: PyTree
     data: FitData
     log_prior: Callable | None
-    optimizer: optax.GradientTransformation
+    optimizer: Optimizer
     seed: UInt32[AnyArray, "2"]
 
     def model(self, point: Point) -> StateSpaceModel:
@@ -192,7 +192,7 @@ def _measure(
     return measure(problem.window(point), x, args)
 
 
-def _begin(problem: FisherProblem, mode: Path, origin: Point) -> tuple[Adaptation, optax.OptState]:
+def _begin(problem: FisherProblem, mode: Path, origin: Point) -> tuple[Adaptation, PyTree]:
     # Weakly typed entries would change type in the first step, and compile the loop twice.
     memory = problem.optimizer.init(problem.free)
     memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), memory)
@@ -227,7 +227,7 @@ def _batch(
         score, (x, adaptation) = jax.grad(log_joint, has_aux=True)(point, state, age)
         # The optimiser sees the same mean loss as in any other fit.
         change, later = problem.optimizer.update(unravel(-score / size), memory, unravel(point))
-        memory = optax.tree.where(pace > 0, later, memory)
+        memory = jax.tree.map(lambda new, old: jnp.where(pace > 0, new, old), later, memory)
         point += pace * ravel_pytree(change)[0]
         return FisherState(x, adaptation, sampler, iteration + 1, point, memory), (point, score)
 

@@ -8,14 +8,13 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.names import holding
-from jaxhmm.core.types import Series
+from jaxhmm.core.types import Optimizer, Series
 from jaxhmm.emissions.parameters import off_boundary
-from jaxhmm.fitting.ascent import LBFGS, Goal, ascend
+from jaxhmm.fitting.ascent import Goal, ascend, lbfgs
 from jaxhmm.fitting.minibatches import minibatches
 from jaxhmm.fitting.parameterisation import Names
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
@@ -30,7 +29,7 @@ from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.model import StateSpaceModel
-from jaxhmm.trellis.batches import Batch
+from jaxhmm.trellis.batches import Batch, effort
 from jaxhmm.trellis.schedules import Schedule
 
 # The most steps of EM that make a start from the data.
@@ -41,7 +40,7 @@ _EM_STEPS = 200
 def fit_gradient(
     model: HMM | StateSpaceModel,
     y: Series,
-    optimizer: optax.GradientTransformation = LBFGS,
+    optimizer: Optimizer | None = None,
     *,
     max_steps: int = 5000,
     tol: float = 1e-4,
@@ -90,7 +89,8 @@ def fit_gradient(
     3.0
     """
     check_limits(max_steps, tol)
-    if not isinstance(optimizer, optax.GradientTransformation):
+    optimizer = lbfgs() if optimizer is None else optimizer
+    if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
     if isinstance(model, StateSpaceModel):
         if stationary or not (labels is None and batch_size is None and schedule is None):
@@ -119,16 +119,16 @@ def fit_gradient(
 
         goal = Goal(
             _Likelihood(task.stationary), data, optimizer, task.steps, task.frozen, task.prior,
-            task.units, shuffle, alone=mesh is not None,
+            task.units, shuffle, alone=mesh is not None, effort=effort(task.start._potentials),
         )  # fmt: skip
         loop = Loop(progress, checkpoint, identity)
         # A line search needs the values' last digits, and would gain little from float32.
-        rough = optimizer is not LBFGS and task.suits_float32(task.start)
+        rough = optimizer is not lbfgs() and task.suits_float32(task.start)
         ascent = ascend(goal, task.start, max_steps, tol, loop, rough=rough)
         if ascent.slope is not None:
             task.refuse(ascent.log_likelihood, ascent.slope)
         far = began_far_away(task, ascent.history)
-        if tol > 0 and far and optimizer is LBFGS and can_restart(task):
+        if tol > 0 and far and optimizer is lbfgs() and can_restart(task):
             other = ascend(goal, _from_data(task, loop), max_steps, tol, loop)
             ascent = max(ascent, other, key=lambda one: one.standing(one is ascent))
         hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model

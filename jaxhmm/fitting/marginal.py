@@ -15,9 +15,8 @@ from jaxhmm.core.records import record
 from jaxhmm.runtime import devices
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import bucket
-from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.identity import program
-from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.programs import compiled, compiled_for
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.problem import Dataset, Problem, stored_type
 from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy

@@ -1,7 +1,7 @@
 """What is left to gain near a maximum, by the curvature there, and a step that gains it."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, PyTree
@@ -19,11 +19,11 @@ class Outlook(NamedTuple):
     """The log-likelihood that is `left` to gain, and a `better` model if one was found."""
 
     left: float
-    better: Any
+    better: PyTree
 
 
 def look_ahead(
-    evaluate: Callable[[Any], tuple[float, PyTree]],
+    evaluate: Callable[[PyTree], tuple[float, PyTree]],
     coordinates: Coordinates,
     tol: float,
     alone: bool,
@@ -45,7 +45,7 @@ def look_ahead(
     lengths = slopes / np.maximum(abs(values), _FLAT)
     left = float(slopes @ lengths / 2)
 
-    def gains(steps: Iterator[Float[np.ndarray, " P"]]) -> Iterator[tuple[float, Any]]:
+    def gains(steps: Iterator[Float[np.ndarray, " P"]]) -> Iterator[tuple[float, PyTree]]:
         for step in steps:
             model = coordinates.moved(step)
             yield np.nan_to_num(evaluate(model)[0] - value, nan=-np.inf), model

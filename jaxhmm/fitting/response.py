@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.fitting.fisher import BATCH, FisherProblem, FisherState, Point, scores
-from jaxhmm.fitting.freedom import Coordinates, flatten
+from jaxhmm.fitting.parameterisation import Coordinates, flatten
 from jaxhmm.fitting.uncertainty import Information
-from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.executor import parallel_map
+from jaxhmm.runtime.programs import compiled_for
 
 # A first move is this many spreads of the parameter given the path, and a second this many standard
 # errors. Each has a limit in natural steps, within which the gradient is nearly linear.

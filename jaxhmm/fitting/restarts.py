@@ -60,6 +60,7 @@ def best_of_restarts(
     # A run of no steps compiles EM while the starts compile their own program.
     with jax.enable_x64(jax.enable_x64.value and not sample.suits_float32(task.start)):
         em, idle = sample.em(), EMRun.start(task.start, 0, 0).state
+        em.expect_any_chain()
         ready = in_background(lambda: sample.mesh is None and em.advance(idle, 0))
     candidates = starts(task.start, np.asarray(sample.data["y"].lengths), estimate)
     count = num_starts or _default_starts(sample.steps, task.start.num_states)

@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -11,11 +10,8 @@ from jaxtyping import PyTree
 
 from jaxhmm.core.checks import check_whole
 from jaxhmm.runtime.arrays import is_traced
-from jaxhmm.runtime.checkpoint import Checkpoint
 from jaxhmm.runtime.identity import fingerprint
-from jaxhmm.runtime.progress import progress_bar
 
-State = TypeVar("State")
 # The most bytes of data that a fit copies, for its standard errors.
 _MOST_COPIED = 2**28
 
@@ -55,41 +51,3 @@ def retained(data: PyTree) -> Callable[[], PyTree]:
         return data
 
     return checked
-
-
-class Run:
-    """Shows the progress of a fit and, given a `checkpoint` file, keeps its state there.
-
-    A fit is a series of stages, each of which begins with `resume`. The file holds the last state
-    of every stage so far, so a resumed fit passes through the finished ones at once.
-
-    Args:
-        identity: gives a pytree of all that decides the result.
-    """
-
-    def __init__(self, progress: bool | None, checkpoint: Any, identity: Callable) -> None:
-        self._file = None if checkpoint is None else Checkpoint(checkpoint, identity())
-        self._saved = [np.array(leaf) for leaf in self._file.arrays()] if self._file else []
-        self._states, self._progress, self._bar = [], progress, progress_bar(0, "", False)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._bar.close()
-
-    def resume(self, title: str, total: int, fresh: State) -> State:
-        """Begins a stage of `total` steps, from its saved state, or `fresh` if there is none."""
-        self._bar.close()
-        self._bar = progress_bar(total, title, self._progress)
-        leaves, structure = jax.tree.flatten(fresh)
-        saved, self._saved = self._saved[: len(leaves)], self._saved[len(leaves) :]
-        self._states.append(structure.unflatten(saved or leaves) if self._file else None)
-        return self._states[-1] if saved else fresh
-
-    def reach(self, done: int, state: PyTree) -> None:
-        """Records that `done` of the stage's steps have led to `state`."""
-        self._bar.update(int(done) - self._bar.n)
-        if self._file is not None:
-            self._states[-1] = jax.tree.map(np.array, state)
-            self._file.save(self._states)

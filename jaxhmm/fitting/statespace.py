@@ -2,27 +2,29 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core.names import holding, leaf_names
-from jaxhmm.core.types import Series
-from jaxhmm.fitting import fisher, freedom, marginal, response, uncertainty
-from jaxhmm.fitting.ascent import LBFGS, Ascent, Goal, ascend
+from jaxhmm.core.types import Optimizer, Series
+from jaxhmm.fitting import fisher, marginal, parameterisation, response, uncertainty
+from jaxhmm.fitting.ascent import Ascent, Goal, ascend, lbfgs
 from jaxhmm.fitting.rescaling import Covariates, in_units_of_data
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import Run, require_known
+from jaxhmm.fitting.runs import require_known
 from jaxhmm.fitting.standardisation import composed
 from jaxhmm.runtime import devices, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, to_device
 from jaxhmm.runtime.buckets import pad_rows
+from jaxhmm.runtime.effort import effort_for
+from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.settings import with_settings
 from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
 from jaxhmm.statespace.energy.conditioning import condition
@@ -35,8 +37,6 @@ _METHODS = ("auto", "laplace", "sampling")
 _MATERIAL_GAIN = 0.5
 # A fit that is allowed fewer steps than this is not worth checking.
 _FEWEST_STEPS = 100
-# For line searches, which noisy gradients defeat. `_pace` sets its learning rate.
-_ADAM = optax.adam(1.0, b2=0.99)
 # Differentiating through a step keeps about this many arrays like the Hessian's blocks.
 _LIVE_ARRAYS = 24
 
@@ -44,12 +44,12 @@ _LIVE_ARRAYS = 24
 def fit_state_space(
     model: StateSpaceModel,
     y: Series,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     *,
     method: str,
     max_steps: int,
     tol: float,
-    inputs: "Series | None",
+    inputs: Series | None,
     frozen: str | Iterable[str] | None,
     prior: Callable | None,
     key: PRNGKeyArray | None,
@@ -72,11 +72,11 @@ def fit_state_space(
 def _fit(
     given: StateSpaceModel,
     y: Series,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     method: str,
     max_steps: int,
     tol: float,
-    inputs: "Series | None",
+    inputs: Series | None,
     frozen: str | Iterable[str] | None,
     prior: Callable | None,
     key: PRNGKeyArray | None,
@@ -87,7 +87,7 @@ def _fit(
 ) -> tuple[Fit, float]:
     """The fit in float64, and its condition number. If the user is in `single`, samples may be."""
     model = given
-    problem, frozen = model.problem(y, inputs), freedom.read_frozen(model, frozen)
+    problem, frozen = model.problem(y, inputs), parameterisation.read_frozen(model, frozen)
     free_level = _has_free_level(model, problem, frozen)
     # With a value for every step, a parameter would explain the data by itself.
     undetermined = [*problem.rows.data.tables, *["offset"] * free_level]
@@ -103,13 +103,13 @@ def _fit(
     model, standard = covariates.standardised(model, problem.rows.data.inputs)
     data = marginal.FitData.of(problem, standard, mesh)
     log_prior = prior and composed(covariates, prior)
-    if tol > 0 and max_steps > 0 and optimizer is LBFGS:
+    if tol > 0 and max_steps > 0 and optimizer is lbfgs():
         model = in_units_of_data(model, data.problem(model), frozen)
     units, gaussian = functools.partial(marginal.units, data), problem.shared.prior.gaussian
     exact = tractable and gaussian and problem.shared.observation.quadratic
     goal = Goal(
         marginal.laplace_objective, lambda: data, optimizer, problem.steps, frozen, log_prior,
-        units, alone=mesh is not None,
+        units, alone=mesh is not None, effort=effort_for(data.entries, math.inf),
     )  # fmt: skip
 
     def identity() -> tuple:
@@ -117,25 +117,25 @@ def _fit(
         settings = sorted(frozen), method, max_steps, tol, single
         return given, problem.shared, problem.rows, prior, settings, code
 
-    with Run(progress, checkpoint, identity) as run:
-        # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
-        if method == "laplace" or (method == "auto" and tractable and gaussian):
-            ascent = ascend(goal, model, max_steps, tol, run, np.zeros((data.size, problem.dim)))
-            if ascent.slope is not None:
-                raise ValueError(
-                    "Laplace's approximation or its gradient is not finite at the start. A flat "
-                    "start needs data for every state; otherwise try another start, or "
-                    "method='sampling'."
-                )
-            model, mode = ascent.model, ascent.carry
-        else:
-            path = find_mode(model, data.problem(model), progress=progress)
-            ascent, mode = None, pad_rows(np.asarray(path), data.size, float_dtype())
+    loop = Loop(progress, checkpoint, identity)
+    # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
+    if method == "laplace" or (method == "auto" and tractable and gaussian):
+        ascent = ascend(goal, model, max_steps, tol, loop, np.zeros((data.size, problem.dim)))
+        if ascent.slope is not None:
+            raise ValueError(
+                "Laplace's approximation or its gradient is not finite at the start. A flat "
+                "start needs data for every state; otherwise try another start, or "
+                "method='sampling'."
+            )
+        model, mode = ascent.model, ascent.carry
+    else:
+        path = find_mode(model, data.problem(model), progress=progress)
+        ascent, mode = None, pad_rows(np.asarray(path), data.size, float_dtype())
 
     score = functools.partial(marginal.laplace_score, data, mode, log_prior)
     measure, steps = functools.partial(uncertainty.differenced, score, alone=mesh is not None), None
     doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
-    if ascent is None or (doubtful and jax.tree.leaves(freedom.split(model, frozen)[0])):
+    if ascent is None or (doubtful and jax.tree.leaves(parameterisation.split(model, frozen)[0])):
         rough = single and condition(data.problem(model)) <= precision.WELL_CONDITIONED
         with jax.enable_x64(jax.enable_x64.value and not rough):
             seed = (read_key(jax.random.key(0), 1) if seeds is None else seeds)[0]
@@ -172,10 +172,12 @@ def _by_samples(
     progress: bool | None,
 ) -> tuple[fisher.FisherProblem, fisher.Rounds]:
     """Stochastic ascent from `model`, in the precision that is set."""
-    scales = freedom.split(goal.units(model), goal.frozen)[0]
-    free, fixed = freedom.split(model, goal.frozen)
+    scales = parameterisation.split(goal.units(model), goal.frozen)[0]
+    free, fixed = parameterisation.split(model, goal.frozen)
+    import optax
+
     searches = optax.tree.get(jax.eval_shape(goal.optimizer.init, free), "value") is not None
-    optimizer = _ADAM if searches else goal.optimizer
+    optimizer = _adam() if searches else goal.optimizer
     task = precision.narrowed(
         fisher.FisherProblem(free, fixed, scales, goal.data(), goal.log_prior, optimizer, seed)
     )
@@ -207,6 +209,14 @@ def _loading_absorbs_scale(model: StateSpaceModel, frozen: frozenset[str]) -> bo
     coupled = ranks.pop("dynamics.transition", 0) == 2 and "dynamics.transition" in frozen
     variances = list(ranks) == ["dynamics.covariance"] and ranks["dynamics.covariance"] < 2
     return variances and not coupled and "observation.loading" in leaves.keys() - frozen
+
+
+@functools.cache
+def _adam() -> Optimizer:
+    """For line searches, which noisy gradients defeat. `_pace` sets its learning rate."""
+    import optax
+
+    return optax.adam(1.0, b2=0.99)
 
 
 def _pace(problem: Problem) -> float:

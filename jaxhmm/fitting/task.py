@@ -38,16 +38,19 @@ from jaxhmm.runtime.buckets import stays_on_device
 from jaxhmm.runtime.devices import count_devices, flatten_mesh, require_memory, sample_rows
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches, derivatives
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.execution import execute
 from jaxhmm.trellis.kernels.forward import Forward
 from jaxhmm.trellis.kernels.potentials import Columns
-from jaxhmm.trellis.schedules import Schedule
+from jaxhmm.trellis.schedules import Schedule, Sequential
 
 LogPrior = Callable[[HMM], Float[Array, ""]]
 # From so many steps times states, float32 saves more time than a second program takes to compile.
 _BULK = 2**16
+# Below so many parameters times steps times states, windows would not repay their compilation.
+_BRIEF = 2**20
 
 
 class Options(NamedTuple):
@@ -225,9 +228,14 @@ class Task:
 
     def _information(self, coordinates: Coordinates) -> uncertainty.Information:
         with jax.enable_x64(True):
-            batch = self.batch("Standard errors")
+            work = coordinates.size * self.steps * self.start.num_states
+            brief = work < _BRIEF and tuning().cpu and self.mesh is None
+            task = (
+                dataclasses.replace(self, schedule=self.schedule or Sequential()) if brief else self
+            )
+            batch = task.batch("Standard errors")
             batch = batch if self.mesh else jax.device_put(batch)
-        score = _SCORE[batches.one_core(self.start._potentials)]
+        score = compiled(_score, batches.effort(self.start._potentials))
         return uncertainty.differenced(
             lambda hmm: score(hmm, batch, self.prior, self.stationary),
             coordinates,
@@ -244,9 +252,6 @@ def _score(hmm: HMM, batch: Batch, prior: LogPrior | None, stationary: bool) -> 
         return log_likelihood(hmm, batch, stationary) + (0 if prior is None else prior(hmm))
 
     return eqx.filter_grad(log_posterior)(hmm)
-
-
-_SCORE = {one_core: compiled(_score, one_core) for one_core in (False, True)}
 
 
 def _constrained(hmm: HMM, options: Options) -> tuple[HMM, frozenset[str]]:

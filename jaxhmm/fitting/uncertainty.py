@@ -37,7 +37,7 @@ class Information(NamedTuple):
 
 
 def differenced(
-    score: Callable[[Any], PyTree], coordinates: Coordinates, alone: bool
+    score: Callable[[PyTree], PyTree], coordinates: Coordinates, alone: bool
 ) -> Information:
     """The information by central differences of the gradient, `score(model)`, in float64."""
     size, least = coordinates.size, 1e-12 * abs(coordinates.position)
@@ -67,9 +67,9 @@ def differenced(
 def standard_errors(
     model: Any,
     frozen: frozenset[str],
-    units: Callable[[Any], PyTree],
+    units: Callable[[PyTree], PyTree],
     measure: Callable[[Coordinates], Information],
-    constraint: Callable[[Any], Any] | None = None,
+    constraint: Callable[[PyTree], PyTree] | None = None,
 ) -> SimpleNamespace:
     """Each argument's standard error: 0 if fixed, and NaN on a boundary or if undetermined.
 
@@ -121,7 +121,7 @@ def _factors(
     return rows[sound], rows[~sound]
 
 
-def _jacobian(model: Any, coordinates: Coordinates, constraint: Callable | None) -> dict:
+def _jacobian(model: PyTree, coordinates: Coordinates, constraint: Callable | None) -> dict:
     """For each argument of the model, its derivatives by the coordinates, which come first."""
     with jax.enable_x64(True):
         directions = coordinates.changes(np.eye(coordinates.size))
@@ -129,14 +129,14 @@ def _jacobian(model: Any, coordinates: Coordinates, constraint: Callable | None)
 
 
 @compiled
-def _changes(model: Any, directions: PyTree, constraint: Callable | None) -> dict:
-    def estimates(model: Any) -> dict:
+def _changes(model: PyTree, directions: PyTree, constraint: Callable | None) -> dict:
+    def estimates(model: PyTree) -> dict:
         return _estimates(model if constraint is None else constraint(model))
 
     return jax.vmap(lambda one: eqx.filter_jvp(estimates, (model,), (one,))[1])(directions)
 
 
-def _estimates(part: Any) -> Any:
+def _estimates(part: PyTree) -> PyTree:
     if isinstance(part, eqx.Module):
         return {name: _estimates(value) for name, value in arguments(part).items()}
     if isinstance(part, tuple | list):
@@ -144,7 +144,7 @@ def _estimates(part: Any) -> Any:
     return part if eqx.is_inexact_array(part) else None
 
 
-def _namespace(errors: Any) -> Any:
+def _namespace(errors: PyTree) -> PyTree:
     if isinstance(errors, dict):
         return SimpleNamespace(**{name: _namespace(value) for name, value in errors.items()})
     return tuple(map(_namespace, errors)) if isinstance(errors, list) else errors

@@ -43,7 +43,12 @@ class EMLoop:
             batch = batches.prepare(model, *self._terms, "repeated")
             self._batch = jax.device_put(batch) if mesh is None else batch
             self._fallback = not tuning().cpu or mesh is not None
-            self._advance = _ADVANCE[batches.one_core(model)]
+            self._advance = compiled(_advance, batches.effort(model))
+
+    def expect_any_chain(self) -> None:
+        """Among many starts some will not forget, so the fallbacks are compiled at once."""
+        if self._batch is not None and self._batch.plan.layout.windowed:
+            self._fallback = True
 
     def advance(self, state: EMState, count: int) -> tuple[EMState, Float[np.ndarray, " steps"]]:
         """From one to `count` more steps, and the best value after each."""
@@ -95,5 +100,4 @@ def _zeros_like(leaf: object) -> object:
     return np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
 
 
-_ADVANCE = {one_core: compiled(_advance, one_core) for one_core in (False, True)}
 _trial_model, _step = compiled(baum_welch.trial_model), compiled(baum_welch.step)

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxhmm.chain import MarkovChain
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.data import infer
@@ -19,7 +20,7 @@ from jaxhmm.hmm.transitions import AbstractTransition
 from jaxhmm.hmm.transitions.constant import Constant
 from jaxhmm.hmm.transitions.stepwise import Stepwise
 from jaxhmm.runtime.settings import entry_point
-from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
+from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 
 

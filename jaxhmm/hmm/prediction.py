@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.reader import as_matrix
 from jaxhmm.core.records import record, replace
-from jaxhmm.core.sequences import as_array
+from jaxhmm.core.sequences import PerStep, as_array
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import Block, Inputs
@@ -30,7 +30,6 @@ from jaxhmm.trellis.kernels.forward import Filter, Forward
 from jaxhmm.trellis.kernels.seams import Outputs
 from jaxhmm.trellis.kernels.semirings import AbstractSemiring
 from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.results import PerStep
 
 if TYPE_CHECKING:
     from jaxhmm.hmm.model import HMM

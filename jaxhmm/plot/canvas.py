@@ -50,7 +50,7 @@ def new_axes(width: float, height: float) -> Axes:
     return ax
 
 
-def time_axes(ax: Axes | None, time: "Numbers | None", length: int) -> tuple[Axes, np.ndarray]:
+def time_axes(ax: Axes | None, time: Numbers | None, length: int) -> tuple[Axes, np.ndarray]:
     # pandas' periods, such as months, are drawn where they begin.
     starts = getattr(getattr(time, "dt", time), "start_time", time)
     places = np.arange(length) if time is None else np.asarray(starts)

@@ -95,7 +95,7 @@ def window_error(
     errors: Numbers,
     *,
     rate: float | None = None,
-    bounds: "Numbers | None" = None,
+    bounds: Numbers | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draws the error of windows against their overlap δ, on a logarithmic scale.

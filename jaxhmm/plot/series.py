@@ -32,7 +32,7 @@ def states(
     y: Numbers,
     states: Numbers,
     *,
-    time: "Numbers | None" = None,
+    time: Numbers | None = None,
     names: Sequence[object] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -81,7 +81,7 @@ def states(
 def state_probabilities(
     probs: "Numbers | HasProbs",
     *,
-    time: "Numbers | None" = None,
+    time: Numbers | None = None,
     names: Sequence[object] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -117,10 +117,10 @@ def state_probabilities(
 
 def path(
     mean: Numbers,
-    std: "Numbers | None" = None,
+    std: Numbers | None = None,
     *,
-    truth: "Numbers | None" = None,
-    time: "Numbers | None" = None,
+    truth: Numbers | None = None,
+    time: Numbers | None = None,
     label: str = "estimate",
     ax: Axes | None = None,
 ) -> Axes:

@@ -18,7 +18,6 @@ from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
 
 AXIS = "shards"
-_MOST_THREADS = 4
 
 
 def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -35,19 +34,6 @@ def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
 
 def count_devices(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.size
-
-
-def workers(mesh: Mesh | None) -> list[Any]:
-    """Where independent pieces of work may run at once. `None` is the default device."""
-    if mesh is not None:
-        return list(mesh.devices.flat)
-    return [None] * (min(tuning().cores, _MOST_THREADS) if on_cpu() else 1)
-
-
-def on_cpu(mesh: Mesh | None = None) -> bool:
-    if mesh is None or mesh.devices.flat[0].platform == jax.default_backend():
-        return tuning().cpu
-    return mesh.devices.flat[0].platform == "cpu"
 
 
 def shard(function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh) -> Callable:

@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state, subjaxprs
 from jaxtyping import PyTree
 
+from jaxhmm.runtime.effort import OPTIONS, Effort, effort_for
 from jaxhmm.runtime.tuning import OVERRIDE
 
 R = TypeVar("R")
@@ -28,14 +29,6 @@ CAPACITY = 80_000
 # What even the smallest program counts for.
 _LEAST_SIZE = 50
 _ARRAYS = (np.ndarray, np.generic, jax.core.Tracer, jax.Array)
-# XLA on the CPU shares out operations so small that waking a thread takes longer than the work.
-_ONE_CORE = {
-    "xla_cpu_multi_thread_eigen": False,
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
-# JAX 0.10 still has XLA's older code generator, which takes 40% less time over the same kernels.
-if jax.__version_info__ < (0, 11):
-    _ONE_CORE["xla_cpu_use_fusion_emitters"] = False
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
 
@@ -51,10 +44,10 @@ _cache: dict[Hashable, _Program] = {}
 _lock, _clock = threading.Lock(), itertools.count()
 
 
-def compiled(function: Callable[..., R], one_core: bool = False) -> Callable[..., R]:
+def compiled(function: Callable[..., R], effort: Effort = None) -> Callable[..., R]:
     """`jax.jit` with every leaf static that is not an array, and with a bounded cache.
 
-    With `one_core`, XLA keeps a program that is not part of the caller's on one thread.
+    The `effort` counts on the CPU, unless the program is part of the caller's.
     """
 
     @functools.wraps(function)
@@ -67,12 +60,13 @@ def compiled(function: Callable[..., R], one_core: bool = False) -> Callable[...
                 signature.append((None, leaf.shape, leaf.dtype))
             else:
                 signature.append((type(leaf), leaf))
-        alone = one_core and get_opaque_trace_state() == _TOP_LEVEL
-        key = function, structure, tuple(signature), alone, jax.enable_x64.value, OVERRIDE.value
+        own = get_opaque_trace_state() == _TOP_LEVEL and jax.default_backend() == "cpu"
+        level = effort if own else None
+        key = function, structure, tuple(signature), level, jax.enable_x64.value, OVERRIDE.value
         program = _cache.get(key)
         if program is None:
             # Tracing runs the user's code, which may wait for other threads, so it holds no lock.
-            program = _traced(function, structure, signature, arrays, alone)
+            program = _traced(function, structure, signature, arrays, level)
             with _lock:
                 _evict(CAPACITY - program.size)
                 program = _cache.setdefault(key, program)
@@ -82,14 +76,13 @@ def compiled(function: Callable[..., R], one_core: bool = False) -> Callable[...
     return call
 
 
-def clear() -> None:
-    """Drops every program."""
-    with _lock:
-        _evict(0)
+def compiled_for(function: Callable[..., R], entries: float, passes: float = 1) -> Callable[..., R]:
+    """`compiled`, for a run that makes so many `passes` over so many `entries`."""
+    return compiled(function, effort_for(entries, passes))
 
 
 def _traced(
-    function: Callable, structure: PyTree, signature: list[tuple], arrays: list, one_core: bool
+    function: Callable, structure: PyTree, signature: list[tuple], arrays: list, effort: Effort
 ) -> _Program:
     def flat(*arrays: jax.Array) -> object:
         remaining = iter(arrays)
@@ -98,7 +91,7 @@ def _traced(
         return function(*args, **kwargs)
 
     flat.__name__ = function.__name__
-    run = jax.jit(flat, compiler_options=_ONE_CORE if one_core else None)
+    run = jax.jit(flat, compiler_options=OPTIONS[effort])
     return _Program(run, max(_count_operations(run.trace(*arrays).jaxpr), _LEAST_SIZE))
 
 

@@ -12,7 +12,7 @@ from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.energy.conditioning import needs_float64
@@ -51,12 +51,12 @@ class StateSpaceModel(AbstractModel):
             )
         self.dynamics, self.observation = dynamics, observation
 
-    def problem(self, y: Series, inputs: "Series | None" = None) -> Problem:
+    def problem(self, y: Series, inputs: Series | None = None) -> Problem:
         """The model joined with checked data, as the algorithms take it."""
         return check_entries(Dataset.read(y, inputs).joined(self.dynamics, self.observation))
 
     @entry_point
-    def energy(self, x: Series, y: Series, inputs: "Series | None" = None) -> Float[Array, "*B"]:
+    def energy(self, x: Series, y: Series, inputs: Series | None = None) -> Float[Array, "*B"]:
         """U = -log p(x, y) with all its constants, in O(n) steps.
 
         Args:
@@ -84,7 +84,7 @@ class StateSpaceModel(AbstractModel):
         self,
         key: PRNGKeyArray,
         num_steps: int,
-        inputs: "Numbers | None" = None,
+        inputs: Numbers | None = None,
         dim: int | None = None,
     ) -> tuple[Float[AnyArray, "n d"], AnyArray]:
         """Simulates a path and its observations.

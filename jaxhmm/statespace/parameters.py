@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Array, PyTree
 
 from jaxhmm.core.checks import finite_array
@@ -14,7 +14,7 @@ from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Positive
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.statespace.algebra.matrices import gram_sum, product
 
 FOREVER = 2**30

@@ -18,6 +18,7 @@ from jaxhmm.core.types import constant
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import bucket, pad_rows, stays_on_device
 from jaxhmm.runtime.devices import count_devices, shard, spread_rows, take_rows
+from jaxhmm.runtime.effort import Effort
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis.kernels.blocks import Lanes
@@ -149,7 +150,7 @@ def cut(
 
 def run(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
     """The algorithm's solution. Given the lengths, its terms are each sequence's sum."""
-    return (_run_on_one_core if one_core(potentials) else _run)(algorithm, potentials, batch)
+    return _PROGRAMS[effort(potentials)](algorithm, potentials, batch)
 
 
 def run_known(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
@@ -171,9 +172,9 @@ def _without_fallback(plan: Plan) -> Plan:
     return dataclasses.replace(plan, fallback=False)
 
 
-def one_core(potentials: AbstractPotentials) -> bool:
-    """Whether XLA should keep a program of this chain's on one thread."""
-    return tuning().cpu and potentials.num_states ** (1 + potentials.varies) <= _NARROW
+def effort(potentials: AbstractPotentials) -> Effort:
+    """How to compile a program of this chain's."""
+    return "one core" if potentials.num_states ** (1 + potentials.varies) <= _NARROW else None
 
 
 def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
@@ -201,7 +202,7 @@ def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) ->
     return solution._replace(terms=terms, per_step=jax.tree.map(lambda x: x[:given], per_step))
 
 
-_run, _run_on_one_core = compiled(trellis), compiled(trellis, one_core=True)
+_PROGRAMS = {level: compiled(trellis, level) for level in (None, "one core")}
 
 
 def _padded(rows: Float[Array, "N _"] | Bool[Array, " N"], size: int) -> Array:

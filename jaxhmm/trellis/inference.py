@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.notices import warn
 from jaxhmm.core.reader import Data
-from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.sequences import PerStep, Sequences
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace, to_jax
 from jaxhmm.runtime.buckets import trim_rows
@@ -26,7 +26,7 @@ from jaxhmm.trellis.kernels.segments import for_each_step
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.kernels.viterbi import PosteriorDraw, Viterbi
 from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.results import Decoded, Filtered, PerStep, Smoothed
+from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 
 # A log-likelihood beyond this comes from an outlier whose scores float32 cannot tell apart.

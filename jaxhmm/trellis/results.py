@@ -1,15 +1,10 @@
 """What inference returns. For many sequences, each per-step field is a `Sequences`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxhmm.core.records import record
-from jaxhmm.core.sequences import Sequences
-
-PerStep = Any
-"""An array with time first for one sequence, and `Sequences` for many. The call decides which."""
+from jaxhmm.core.sequences import PerStep, Sequences
 
 
 @record

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.tuning import tuned
 
 

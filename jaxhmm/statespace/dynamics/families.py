@@ -115,8 +115,8 @@ class LinearGaussian(_AbstractLinear):
         self,
         transition: Numbers,
         covariance: Numbers,
-        initial_covariance: "Numbers | None" = None,
-        initial_mean: "Numbers | None" = None,
+        initial_covariance: Numbers | None = None,
+        initial_mean: Numbers | None = None,
     ) -> None:
         if initial_covariance is None:
             self._transition = Stable(transition, "transition")
@@ -167,7 +167,7 @@ class RandomWalk(_AbstractLinear):
         self,
         covariance: Numbers,
         initial_covariance: Numbers = np.inf,
-        initial_mean: "Numbers | None" = None,
+        initial_mean: Numbers | None = None,
     ) -> None:
         if initial_covariance is None:
             raise ValueError("A random walk has no stationary start: give initial_covariance.")
@@ -246,7 +246,7 @@ class Nonlinear(AbstractDynamics):
         return PathPrior(transition, noise, start, jnp.zeros(dim))
 
 
-def _read_start(covariance: "Numbers | None") -> tuple[Positive | Covariance | None, bool]:
+def _read_start(covariance: Numbers | None) -> tuple[Positive | Covariance | None, bool]:
     """The start's covariance where it has one of its own, and whether it is flat."""
     if covariance is None:
         return None, False

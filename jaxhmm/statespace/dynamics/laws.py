@@ -118,7 +118,7 @@ def normal_potential(covariance: Positive | Covariance, mean: Array | None, dim:
 
 
 def vector(
-    value: "Numbers | None", name: str, *variances: Positive | Covariance | None
+    value: Numbers | None, name: str, *variances: Positive | Covariance | None
 ) -> Array | None:
     """An optional scalar or vector parameter, which is precise beside these `variances`."""
     if value is None:
@@ -152,7 +152,7 @@ class Gaussian(AbstractLaw):
     _covariance: Positive | Covariance
     mean: Float[Array, "*d"] | None
 
-    def __init__(self, covariance: Numbers, mean: "Numbers | None" = None) -> None:
+    def __init__(self, covariance: Numbers, mean: Numbers | None = None) -> None:
         self._covariance = variances(covariance, "covariance")
         self.mean = vector(mean, "mean", self._covariance)
 

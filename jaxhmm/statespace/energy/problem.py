@@ -5,16 +5,17 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from jaxhmm.core.checks import require
+from jaxhmm.core.reader import read_aligned
 from jaxhmm.core.records import record
-from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
+from jaxhmm.core.sequences import PerStep, Sequences, read_sequences
 from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, mapped, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.algebra.sizes import KernelPlan
 from jaxhmm.statespace.dynamics import AbstractDynamics
@@ -28,9 +29,6 @@ from jaxhmm.statespace.observations import (
     Data,
 )
 from jaxhmm.statespace.observations.guarded import Guarded
-
-PerStep = Array | np.ndarray | Sequences
-"""A result with a row for each step: shape (n, d), or `Sequences` of those for many trials."""
 
 
 @record
@@ -48,16 +46,18 @@ class Dataset:
     many: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def read(cls, y: Series, inputs: "Series | None") -> Self:
+    def read(cls, y: Series, inputs: Series | None) -> Self:
         """Checks the sizes and the covariates, but not yet the entries of y."""
-        sequences, many = read_sequences(y)
-        require_same_order(y, inputs, "inputs")
+        data, many = read_aligned(y, inputs=inputs)
+        sequences = data["y"]
         values = as_columns(sequences.values, "y")
         if values.size == 0:
             raise ValueError(
                 f"y has shape {values.shape}, but it needs at least one step and column."
             )
-        covariates = _read_inputs(inputs, len(values), sequences.lengths)
+        covariates = None if inputs is None else as_columns(data["inputs"].values, "inputs")
+        if covariates is not None:
+            _require_finite(covariates, "inputs")
         rows = Rows(Data(values, covariates, {}), _positions(sequences.lengths, len(values)))
         return cls(rows, sequences.lengths, sequences.max_length, many)
 
@@ -144,20 +144,6 @@ class Problem(Dataset):
 def values_of(result: PerStep) -> AnyArray:
     """Undoes `Dataset.as_given`."""
     return result.values if isinstance(result, Sequences) else result
-
-
-def _read_inputs(inputs: "Series | None", steps: int, lengths: AnyArray) -> AnyArray | None:
-    if inputs is None:
-        return None
-    covariates, _ = read_sequences(inputs, "inputs")
-    values = as_columns(covariates.values, "inputs")
-    if len(values) != steps or not _same_lengths(covariates, lengths):
-        raise ValueError(
-            f"inputs has {len(values)} steps and y has {steps}, but inputs needs one row for each "
-            "step, in sequences of the same lengths."
-        )
-    _require_finite(values, "inputs")
-    return values
 
 
 def count_states(

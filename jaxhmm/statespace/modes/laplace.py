@@ -4,14 +4,15 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
-from jaxhmm.statespace.energy.problem import Dataset, PerStep, Problem, check_entries, values_of
+from jaxhmm.statespace.energy.problem import Dataset, Problem, check_entries, values_of
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.approximation import Approximation, approximate
 from jaxhmm.statespace.modes.path import Request, find_path, first_sweep, read_request
@@ -43,8 +44,8 @@ def laplace(
     y: Series,
     tol: float = 1e-4,
     *,
-    inputs: "Series | None" = None,
-    init: "Series | None" = None,
+    inputs: Series | None = None,
+    init: Series | None = None,
 ) -> Laplace:
     """N(ξ, H⁻¹) for the Hessian H at the MAP path ξ, and log p(y) ≈ -U(ξ) - ½ log det(H / 2π).
 

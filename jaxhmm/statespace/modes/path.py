@@ -7,19 +7,18 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxhmm.core.iterate import Status, StoppingRule
-from jaxhmm.core.types import Series
+from jaxhmm.core.types import Optimizer, Series
 from jaxhmm.core.windows import Windows
 from jaxhmm.runtime import mapped, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
-from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.energy.conditioning import needs_float64
@@ -44,11 +43,11 @@ def map_path(
     y: Series,
     tol: float = 1e-4,
     *,
-    solver: AbstractSolver | optax.GradientTransformation | None = None,
+    solver: AbstractSolver | Optimizer | None = None,
     max_steps: int | None = None,
     windows: Windows | None = AUTOMATIC,
-    inputs: "Series | None" = None,
-    init: "Series | None" = None,
+    inputs: Series | None = None,
+    init: Series | None = None,
     mesh: Mesh | None = None,
     memory: float | None = None,
     out: np.ndarray | None = None,
@@ -115,11 +114,11 @@ class Request(NamedTuple):
 def read_request(
     problem: Problem,
     tol: float,
-    init: "Series | None",
-    solver: AbstractSolver | optax.GradientTransformation | None = None,
+    init: Series | None,
+    solver: AbstractSolver | Optimizer | None = None,
     max_steps: int | None = None,
 ) -> Request:
-    if isinstance(solver, optax.GradientTransformation):
+    if isinstance(solver, Optimizer):
         solver = Optimiser(solver)
     if not isinstance(solver, AbstractSolver | None):
         raise ValueError(

@@ -7,9 +7,10 @@ from jaxtyping import Bool, Float, Int
 from jaxhmm.core.iterate import Scalar, Status
 from jaxhmm.core.notices import warn
 from jaxhmm.core.records import replace
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.runtime import devices, mapped, precision
 from jaxhmm.runtime.arrays import AnyArray, is_traced
-from jaxhmm.statespace.energy.problem import PerStep, Problem, values_of
+from jaxhmm.statespace.energy.problem import Problem, values_of
 
 
 class MapPath(eqx.Module):

@@ -18,8 +18,8 @@ from jaxhmm.core.iterate import Count, Iterate, Scalar, StoppingRule, iterate
 from jaxhmm.core.records import record, replace
 from jaxhmm.core.windows import Windows
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known, namespace
-from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.loop import Loop
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.problem import Problem

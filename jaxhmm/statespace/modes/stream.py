@@ -13,7 +13,7 @@ from jaxhmm.core.types import Numbers
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.buckets import bucket, pad_rows
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
@@ -65,7 +65,7 @@ class PathStream:
         return self._rounded(self._x[1:])
 
     @entry_point
-    def update(self, y: Numbers, inputs: "Numbers | None" = None) -> Float[np.ndarray, "settled d"]:
+    def update(self, y: Numbers, inputs: Numbers | None = None) -> Float[np.ndarray, "settled d"]:
         """Takes the next steps.
 
         Args:

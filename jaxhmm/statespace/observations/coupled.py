@@ -51,7 +51,7 @@ class CoupledSpiking(AbstractObservation):
         self,
         group_p: Numbers,
         group_q: Numbers,
-        offset: "Numbers | None" = 0.0,
+        offset: Numbers | None = 0.0,
         coupling_scale: float | None = None,
     ) -> None:
         self.group_p, self.group_q = _group(group_p, "group_p"), _group(group_q, "group_q")

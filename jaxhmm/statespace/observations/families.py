@@ -44,9 +44,9 @@ class Normal(AbstractLinked):
     def __init__(
         self,
         scale: Numbers,
-        offset: "Numbers | None" = None,
-        loading: "Numbers | None" = None,
-        weights: "Numbers | None" = None,
+        offset: Numbers | None = None,
+        loading: Numbers | None = None,
+        weights: Numbers | None = None,
     ) -> None:
         self._scale = Positive(scale, "scale")
         super().__init__(offset, loading, weights)
@@ -173,9 +173,9 @@ class Binomial(AbstractLinked):
     def __init__(
         self,
         trials: Numbers,
-        offset: "Numbers | None" = 0.0,
-        loading: "Numbers | None" = None,
-        weights: "Numbers | None" = None,
+        offset: Numbers | None = 0.0,
+        loading: Numbers | None = None,
+        weights: Numbers | None = None,
     ) -> None:
         self._trials = Known(finite_array(trials, "trials"), "trials")
         whole = (self.trials >= 0) & (self.trials % 1 == 0)
@@ -225,9 +225,9 @@ class NegativeBinomial(AbstractLinked):
     def __init__(
         self,
         shape: Numbers,
-        offset: "Numbers | None" = 0.0,
-        loading: "Numbers | None" = None,
-        weights: "Numbers | None" = None,
+        offset: Numbers | None = 0.0,
+        loading: Numbers | None = None,
+        weights: Numbers | None = None,
     ) -> None:
         self._shape = Positive(shape, "shape")
         super().__init__(offset, loading, weights)

@@ -47,9 +47,9 @@ class AbstractLinked(AbstractObservation):
 
     def __init__(
         self,
-        offset: "Numbers | None" = 0.0,
-        loading: "Numbers | None" = None,
-        weights: "Numbers | None" = None,
+        offset: Numbers | None = 0.0,
+        loading: Numbers | None = None,
+        weights: Numbers | None = None,
     ) -> None:
         given = (
             _optional(offset, "offset", (0, 1, 2), "(), (N,) or (n, N)"),
@@ -203,7 +203,7 @@ class AbstractLinked(AbstractObservation):
 
 
 def _optional(
-    value: "Numbers | None", name: str, ranks: tuple[int, ...], shapes: str
+    value: Numbers | None, name: str, ranks: tuple[int, ...], shapes: str
 ) -> AnyArray | None:
     if value is None:
         return None

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.runtime import devices
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.hardware import host_memory
 from jaxhmm.runtime.programs import compiled
-from jaxhmm.statespace.energy.problem import PerStep, Problem
+from jaxhmm.statespace.energy.problem import Problem
 from jaxhmm.statespace.sampling.base import require_count
 
 

@@ -53,7 +53,7 @@ class ULA(AbstractSampler):
 
     def __init__(
         self,
-        step_size: "Numbers | None" = None,
+        step_size: Numbers | None = None,
         leimkuhler_matthews: bool = False,
         precondition: bool = False,
     ) -> None:

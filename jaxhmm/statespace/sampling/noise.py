@@ -5,6 +5,7 @@ a short elementwise formula of its counters, so XLA fuses it into the update tha
 """
 
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import Self
 
 import equinox as eqx
@@ -12,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
-from scipy.special import erfinv
 
 from jaxhmm.core.threefry import Words, threefry
 
@@ -80,7 +80,7 @@ def _coefficients(function: Callable, degree: int) -> list[float]:
 
 def _quantile_ratio(scaled_log: np.ndarray) -> np.ndarray:
     signed = np.sqrt(1 - 2 ** (_HALF_RANGE * (scaled_log - 1)))
-    return 2**0.5 * erfinv(signed) / signed
+    return np.vectorize(NormalDist().inv_cdf)((1 + signed) / 2) / signed
 
 
 # For a signed uniform u in float32, log₂(1 - u²) lies within this of its negative.

@@ -50,7 +50,7 @@ def sample_paths(
     num_chains: int | None = None,
     keep: Draws | None = None,
     windows: Windows | None = AUTOMATIC,
-    inputs: "Series | None" = None,
+    inputs: Series | None = None,
     init: "Series | Samples | None" = None,
     mesh: Mesh | None = None,
     memory: float | None = None,

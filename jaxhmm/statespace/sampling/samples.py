@@ -7,8 +7,8 @@ from jaxtyping import Bool, PyTree
 
 from jaxhmm.core.iterate import Count, Scalar
 from jaxhmm.core.notices import warn
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known, namespace
-from jaxhmm.statespace.energy.problem import PerStep
 from jaxhmm.statespace.sampling.base import AbstractSampler
 from jaxhmm.statespace.sampling.chain import Chain
 from jaxhmm.statespace.sampling.diagnostics import (

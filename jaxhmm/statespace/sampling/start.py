@@ -6,7 +6,7 @@ from jaxtyping import Array, PyTree, UInt32
 
 from jaxhmm.core.iterate import Scalar, Status
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.statespace.algebra.matrices import Path
 from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.problem import Problem, values_of

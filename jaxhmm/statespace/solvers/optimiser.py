@@ -4,10 +4,10 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
 from jaxhmm.core.iterate import Count
+from jaxhmm.core.types import Optimizer, with_extra_arguments
 from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.energy.window import WindowEnergy
 from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState, energy_change
@@ -16,7 +16,7 @@ from jaxhmm.statespace.solvers.base import AbstractSolver, SolverState, energy_c
 class Optimiser(AbstractSolver):
     """The wrapper that `map_path` puts around an optax optimiser. Each window has its own state."""
 
-    optimiser: optax.GradientTransformation
+    optimiser: Optimizer
     steps_per_check: ClassVar[int] = 25
     default_max_steps: ClassVar[int] = 20_000
 
@@ -33,7 +33,7 @@ class Optimiser(AbstractSolver):
             return energy_change(window, x, gradient, moved)
 
         objective.defjvps(lambda tangent, _, moved: jnp.sum(window.gradient(moved) * tangent))
-        updates, memory = optax.with_extra_args_support(self.optimiser).update(
+        updates, memory = with_extra_arguments(self.optimiser).update(
             gradient, memory, x, value=jnp.zeros((), x.dtype), grad=gradient, value_fn=objective
         )
         return x + where_rows(window.free, jnp.asarray(updates, x.dtype)), memory

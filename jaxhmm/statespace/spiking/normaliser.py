@@ -11,8 +11,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
-from scipy.special import gammaln
 
 from jaxhmm.core.batching import anywhere
 from jaxhmm.core.linalg import einsum
@@ -163,7 +163,11 @@ def _log_tail_bound(log_sums: Array, eta_q: Array, coupling: Array, size: int) -
     """
     kept, dtype = len(log_sums) - 1, log_sums.dtype
     counts = np.arange(kept - 1, size + 1)
-    log_choose = gammaln(size + 1) - gammaln(counts + 1) - gammaln(size - counts + 1)
+    log_choose = (
+        scipy.special.gammaln(size + 1)
+        - scipy.special.gammaln(counts + 1)
+        - scipy.special.gammaln(size - counts + 1)
+    )
     before, last = log_sums[-2] - float(log_choose[0]), log_sums[-1] - float(log_choose[1])
     beyond = (counts[2:, None] - kept).astype(dtype)
     symmetric = log_choose[2:, None].astype(dtype) + last[None] + beyond * (last - before)[None]

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxhmm.core.checks import require
 from jaxhmm.core.types import Numbers
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.theory.systems import systems_of
@@ -60,7 +60,7 @@ def smoothness(model: StateSpaceModel) -> float:
     return max(system.smoothness() for system in systems_of(model))
 
 
-def decay_rate(model: StateSpaceModel, curvature: "Numbers | None" = None) -> float:
+def decay_rate(model: StateSpaceModel, curvature: Numbers | None = None) -> float:
     """r: an error at a window's edge has shrunk by r^j at j steps inside.
 
     Args:
@@ -83,7 +83,7 @@ def decay_rate(model: StateSpaceModel, curvature: "Numbers | None" = None) -> fl
 
 
 def edge_error(
-    model: StateSpaceModel, depth: int, curvature: "Numbers | None" = None
+    model: StateSpaceModel, depth: int, curvature: Numbers | None = None
 ) -> tuple[float, float]:
     """The root-mean-square error of a state at `depth` steps inside a left and a right edge.
 
@@ -111,7 +111,7 @@ def edge_error(
     return float(left), float(right)
 
 
-def overlap(model: StateSpaceModel, tol: float, curvature: "Numbers | None" = None) -> int:
+def overlap(model: StateSpaceModel, tol: float, curvature: Numbers | None = None) -> int:
     """The least δ for which `edge_error`, summed in squares over a whole core, is within `tol`.
 
     Args:
@@ -191,7 +191,7 @@ def window_bound(
     length: int,
     overlap: int,
     gamma: float | None = None,
-    inputs: "Numbers | None" = None,
+    inputs: Numbers | None = None,
 ) -> float:
     """A bound, known before solving, on the Euclidean error of the first window's core.
 

@@ -5,8 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
+import scipy
 
 from jaxhmm.core.types import Numbers
 from jaxhmm.statespace.energy.problem import build_prior, count_states
@@ -165,7 +164,7 @@ class LinearSystem(NamedTuple):
 
 
 def systems_of(
-    model: StateSpaceModel, curvature: "Numbers | None" = None, complete: np.ndarray | None = None
+    model: StateSpaceModel, curvature: Numbers | None = None, complete: np.ndarray | None = None
 ) -> list[LinearSystem]:
     """One system for each distinct coordinate if they separate, and otherwise one for all."""
     dynamics, observation = model.dynamics, model.observation

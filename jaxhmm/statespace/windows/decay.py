@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxhmm.core.iterate import Scalar
 from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace
 from jaxhmm.runtime.buckets import bucket, stays_on_device
-from jaxhmm.runtime.effort import compiled_for
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.steady import SteadyFactor
 from jaxhmm.statespace.energy.problem import Problem, stored_type

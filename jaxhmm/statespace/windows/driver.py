@@ -18,9 +18,9 @@ from jaxhmm.core.records import record
 from jaxhmm.runtime import devices, mapped
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace
 from jaxhmm.runtime.buckets import pad_rows
-from jaxhmm.runtime.effort import compiled_for
 from jaxhmm.runtime.executor import parallel_map
 from jaxhmm.runtime.hardware import host_memory
+from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.statespace.energy.problem import Problem, stored_type
 from jaxhmm.statespace.energy.window import Rows, Shared

@@ -1,0 +1,18 @@
+"""The types of what the library returns, for annotations and `isinstance`."""
+
+from jaxhmm.fitting import Comparison, Fit
+from jaxhmm.hmm import Forecast
+from jaxhmm.statespace import Laplace, MapPath, Samples
+from jaxhmm.trellis import Decoded, Filtered, Smoothed
+
+__all__ = [
+    "Comparison",
+    "Decoded",
+    "Filtered",
+    "Fit",
+    "Forecast",
+    "Laplace",
+    "MapPath",
+    "Samples",
+    "Smoothed",
+]
