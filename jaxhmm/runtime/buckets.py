@@ -31,7 +31,12 @@ def pad_rows(
         return jnp.concatenate([values.astype(dtype), tail])
     padded = aligned_empty((rows, *values.shape[1:]), dtype)
     padded[: len(values)] = values
-    padded[len(values) : stop] = filler
+    tail = padded[len(values) : stop]
+    tail[:1] = filler
+    if tail.size:
+        # NumPy is slow along the long axis of a narrow array, unless a row is one item.
+        items = tail.reshape(len(tail), -1).view(f"V{tail[:1].nbytes}")
+        items[1:] = items[0, 0]
     return padded
 
 

@@ -72,8 +72,9 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
     outer, inner = (matrix, x) if x.shape[1] >= size else (x, matrix)
     terms = [outer[slab, :, None] + inner[slab, None] for slab in slabs]
     # A select is one instruction; `maximum` takes four, to pass NaN on.
-    tops = largest(functools.reduce(lambda a, b: lax.select(a > b, a, b), terms))
-    return tops if inner is x else tops.T
+    tops = functools.reduce(lambda a, b: lax.select(a > b, a, b), terms)
+    # A chain would fuse with the transpose, and stop vectorising.
+    return largest(tops) if inner is x else lax.reduce_max(tops, (0,)).T
 
 
 def _short(x: Array) -> bool:

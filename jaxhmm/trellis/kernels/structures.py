@@ -85,9 +85,16 @@ class Dense(AbstractStructure):
     """One K×K matrix, at O(K²) a step."""
 
     matrix: Float[Array, "K K"]
+    # XLA's fast product cannot read a transpose, so a sweep in plain numbers stores one.
+    by_target: Float[Array, "K K"] | None = None
+
+    def convert(self, semiring: AbstractSemiring) -> "Dense":
+        matrix = semiring.from_log(self.matrix)
+        return Dense(matrix, matrix.T if semiring == SCALED else None)
 
     def multiply(self, semiring: AbstractSemiring, x: Message, reverse: bool) -> Message:
-        return semiring.product(self.matrix.T if reverse else self.matrix, x)
+        matrix = self.matrix if self.by_target is None else self.by_target.T
+        return semiring.product(self.matrix.T if reverse else matrix, x)
 
     def into(self, state: Float[Array, " L"]) -> Message:
         return reductions.rows(self.matrix.T, state)
