@@ -16,7 +16,8 @@ from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.records import AbstractPart
-from jaxhmm.runtime.arrays import is_traced, namespace, to_device, to_jax
+from jaxhmm.core.types import Numbers
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device, to_jax
 from jaxhmm.runtime.buckets import stays_on_device
 from jaxhmm.runtime.fusion import select
 from jaxhmm.runtime.precision import condition_number, exact_namespace, stored
@@ -47,7 +48,7 @@ class Positive(AbstractParameter):
 
     raw: Float[Array, "*shape"]
 
-    def __init__(self, value: Any, name: str, condition: float = 1.0) -> None:
+    def __init__(self, value: Numbers, name: str, condition: float = 1.0) -> None:
         value = finite_array(value, name)
         require(value > 0, value, name, "it must be positive")
         self.raw = stored(namespace(value).log(value), condition)
@@ -71,7 +72,7 @@ class Probabilities(AbstractParameter):
     zeros: bytes | None = eqx.field(static=True)
     zeros_shape: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Numbers, name: str) -> None:
         value = check_probabilities(value, name)
         self.raw = to_device(_logits(value))
         structural = not is_traced(value) and bool(np.any(value == 0))
@@ -128,7 +129,7 @@ class Covariance(AbstractParameter):
 
     raw: Float[Array, "*batch D D"]
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Numbers, name: str) -> None:
         value = finite_array(value, name)
         if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
             raise ValueError(f"{name} must hold square matrices, but has shape {value.shape}.")
@@ -175,7 +176,7 @@ def has_zeros(model: PyTree) -> bool:
     return any(isinstance(part, Probabilities) and part.zeros is not None for part in parts)
 
 
-def check_probabilities(value: Any, name: str) -> Any:
+def check_probabilities(value: Numbers, name: str) -> AnyArray:
     """`value` as laws along the last axis. Known values are checked and renormalised."""
     value = finite_array(value, name)
     if value.ndim == 0 or value.shape[-1] == 0:
@@ -197,9 +198,9 @@ def _packed(factor: Any) -> Any:
     return xp.where(on_diagonal, xp.log(diagonal), factor / diagonal)
 
 
-def _logits(probs: Any) -> Any:
+def _logits(probs: AnyArray) -> AnyArray:
     if is_traced(probs):
-        return jnp.maximum(safe_log(probs), _LOG_ZERO)
+        return jnp.maximum(safe_log(jnp.asarray(probs)), _LOG_ZERO)
     with np.errstate(divide="ignore"):
         return np.maximum(np.log(probs), _LOG_ZERO)
 

@@ -36,7 +36,7 @@ def count_devices(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.size
 
 
-def shard(function: Callable[[Any, Any], tuple[Any, Any]], mesh: Mesh) -> Callable:
+def shard(function: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], mesh: Mesh) -> Callable:
     """Runs `function(shared, rows) -> (shared, rows)` on each device of a flattened mesh.
 
     Both are pytrees. Every device has all of `shared`, and its own part of the first axis of
@@ -113,7 +113,7 @@ def without_explicit_axes(values: AnyArray) -> AnyArray:
     return jax.device_put(values, NamedSharding(mesh, sharding.spec))
 
 
-def spans_processes(values: Any) -> bool:
+def spans_processes(values: object) -> bool:
     """Whether part of `values` belongs to another process."""
     return isinstance(values, jax.Array) and not (is_traced(values) or values.is_fully_addressable)
 

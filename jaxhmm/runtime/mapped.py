@@ -14,13 +14,14 @@ _BLOCK_ENTRIES = 2**18
 _RELEASE_EVERY = 64
 
 
-def release(array: Any) -> None:
+def release(array: object) -> None:
     """Lets the system take back the pages of a memory map. Their contents stay in the file."""
     while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
         array = array.base
     # A copy-on-write map keeps its changes nowhere else.
-    shared = isinstance(array, np.memmap) and array.mode != "c"
-    if shared and isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+    if not isinstance(array, np.memmap) or array.mode == "c":
+        return
+    if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         array.base.madvise(mmap.MADV_DONTNEED)
 
 

@@ -9,13 +9,14 @@ A parameter or a result that float32 would spoil is a NumPy float64 array. Any o
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import ArrayLike, Float, PyTree
 
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, to_device
 from jaxhmm.runtime.buckets import stays_on_device
@@ -48,7 +49,7 @@ def float64(wanted: bool = True) -> AbstractContextManager:
 def cast(tree: PyTree) -> PyTree:
     """`tree` with its float32 arrays widened, if the working precision is float64."""
 
-    def widen(leaf: Any) -> Any:
+    def widen(leaf: PyTree) -> PyTree:
         if getattr(leaf, "dtype", None) != np.float32:
             return leaf
         return (leaf if stays_on_device(leaf) else np.asarray(leaf)).astype(np.float64)
@@ -62,7 +63,7 @@ def narrowed(tree: PyTree, tolerance: float | None = None) -> PyTree:
     With a `tolerance`, an array that rounding would change by more stays in float64.
     """
 
-    def narrow(leaf: Any) -> Any:
+    def narrow(leaf: PyTree) -> PyTree:
         if getattr(leaf, "dtype", None) != np.float64:
             return leaf
         if stays_on_device(leaf) and (tolerance is None or not leaf.is_fully_addressable):
@@ -99,7 +100,7 @@ def needs_float64(model: PyTree, condition: float) -> bool:
 def on_host(tree: PyTree) -> PyTree:
     """Results from `float64` that are to stay so. JAX cannot use float64 arrays outside it."""
 
-    def fetch(leaf: Any) -> Any:
+    def fetch(leaf: PyTree) -> PyTree:
         return (
             np.asarray(leaf) if isinstance(leaf, jax.Array) and leaf.is_fully_addressable else leaf
         )
@@ -131,12 +132,12 @@ def has_float64(tree: PyTree) -> bool:
     return any(wide) and float_dtype() == np.float32
 
 
-def exact_namespace(part: PyTree) -> Any:
+def exact_namespace(part: PyTree) -> ModuleType:
     """`numpy` for a part with float64 parameters, so that they read back whole; or `jax.numpy`."""
     return np if has_float64(part) and not is_traced(part) else jnp
 
 
-def condition_number(size: Any, noise: Any) -> float:
+def condition_number(size: ArrayLike, noise: ArrayLike) -> float:
     """The largest `size` over its `noise`; infinite in extreme units, and 0 if it is not known."""
     if isinstance(size, jax.core.Tracer) or isinstance(noise, jax.core.Tracer):
         return 0.0
@@ -194,7 +195,9 @@ def _level_and_step(values: Float[AnyArray, "N D"]) -> tuple[np.ndarray, np.ndar
     )
 
 
-def column_medians(sample: Float[np.ndarray, "N D"], otherwise: Any) -> Float[np.ndarray, " D"]:
+def column_medians(
+    sample: Float[np.ndarray, "N D"], otherwise: ArrayLike
+) -> Float[np.ndarray, " D"]:
     """Of each column's finite entries. NumPy's `nanmedian` is slow, and warns if there are none."""
     count = np.isfinite(sample).sum(0)
     if not count.any():

@@ -52,7 +52,7 @@ class StateSpaceModel(AbstractModel):
         self.dynamics, self.observation = dynamics, observation
 
     def problem(self, y: Series, inputs: Series | None = None) -> Problem:
-        """The model joined with checked data, as the algorithms take it."""
+        # The model joined with checked data, as the algorithms take it.
         return check_entries(Dataset.read(y, inputs).joined(self.dynamics, self.observation))
 
     @entry_point

@@ -86,14 +86,11 @@ def prepare(
     y, plan = data["y"], choose_plan(schedule, describe(model, data, mesh, use), tuning())
     if use == "traced":
         rows = {n: pad_rows(x.values, len(x.values) or 1, float_dtype()) for n, x in data.items()}
-        steps = Steps(cast(dict, rows), constant(len(y.values), np.int32), constant(entry is None))
-        return Batch(
-            replace(steps, entry=entry),
-            cast(Array, y.lengths) if by_sequence else None,
-            plan,
-            mesh,
-            by_sequence,
-        )
+        steps = Steps(cast(dict, rows), constant(len(y.values), np.int32), constant(True))
+        if entry is not None:
+            steps = replace(steps, entry=entry, first=(entry == 0).all())
+        lengths = cast(Array, y.lengths) if by_sequence else None
+        return Batch(steps, lengths, plan, mesh, by_sequence)
     starts = None if by_sequence else find_starts(data, resumed=entry is not None)
     steps = cut(data, starts, 0, plan, mesh, brief=use == "once")
     steps = steps if entry is None else replace(steps, entry=entry)
@@ -145,7 +142,9 @@ def cut(
         first = first if mesh is None else spread_rows(first, room, first.dtype, mesh)
     parts = {name: rows(part.values) for name, part in data.items()}
     count = None if blocks is None else constant(blocks, np.int32)
-    return Steps(cast(dict, parts), constant(min(left, span), np.int32), cast(Array, first), count)
+    return Steps(
+        cast(dict, parts), constant(min(left, span + 1), np.int32), cast(Array, first), count
+    )
 
 
 def run(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:

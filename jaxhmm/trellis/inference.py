@@ -37,7 +37,7 @@ _LARGEST_TOTAL = 1e11
 class Inference:
     """A model and its data, and whether the user gave `many` sequences.
 
-    With an `entry`, the one sequence goes on from that log filter.
+    With an `entry`, the one sequence goes on from that log filter. Zeros stand for no steps yet.
     """
 
     model: AbstractTrellis
@@ -50,6 +50,8 @@ class Inference:
     def __post_init__(self) -> None:
         self.y, self.mesh = self.data["y"], flatten_mesh(self.mesh)
         self.traced = is_traced(self.model, self.data, self.entry)
+        if not (self.traced or self.entry is None or np.asarray(self.entry).any()):
+            self.entry = None
 
     def log_likelihood(self) -> Float[Array, "*B"]:
         if self.traced:

@@ -94,6 +94,7 @@ def test_an_outcome_that_occurs_once(name, long_data):
 @pytest.mark.parametrize(
     ("mean", "scale", "length"), [(-4, 1, 12), (3, 1, 40), (0, 0.02, 200), (6, 0.1, 100)]
 )
+@pytest.mark.optimised
 def test_a_rare_state_is_found(mean, scale, length, long_data):
     rng, states = long_data
     y = rng.normal(6.0 * states)

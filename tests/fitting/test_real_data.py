@@ -15,6 +15,7 @@ CASES = [case for case in BEST if not re.search("4 states|geyser, 2|geyser.*stat
 
 @pytest.mark.filterwarnings("ignore:The data never shows")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.optimised
 def test_the_best_known_fit_is_reached(case, data_folder, key):
     fit = jh.fit(**problem(case, data_folder), key=key)
     assert fit.converged and fit.log_likelihood == pytest.approx(BEST[case], abs=slack(case))

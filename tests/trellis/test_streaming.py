@@ -101,10 +101,21 @@ def test_filtering_resumes(changes):
     initial, transition, _ = random_problem(0, "left-to-right", 1)
     scores = 30 * np.random.default_rng(0).normal(size=(300, 3))
     result, probs = None, []
-    for chunk in np.split(scores, [1, 20, 20, 45]):
+    for chunk in np.split(scores, [0, 1, 20, 20, 290]):
         with tuned(**changes):
             result = jh.trellis.filter(initial, transition, chunk, previous=result)
         probs.append(result.probs)
     expected = recursions(initial, transition, scores)
     assert_allclose(np.concatenate(probs), expected.filtered, atol=1e-4)
     assert_allclose(result.log_likelihood, expected.log_likelihood, rtol=1e-5)
+
+
+def test_a_jitted_filter_resumes_from_no_steps():
+    initial, transition, _ = random_problem(1, "dense", 1)
+    scores = np.random.default_rng(0).normal(size=(5, 3))
+    empty = jh.trellis.filter(initial, transition, scores[:0])
+    step = jax.jit(lambda y, previous: jh.trellis.filter(initial, transition, y, previous=previous))
+    twice = step(scores, step(scores, empty))
+    expected = recursions(initial, transition, np.vstack([scores, scores]))
+    assert_allclose(twice.probs, expected.filtered[5:], atol=1e-6)
+    assert_allclose(twice.log_likelihood, expected.log_likelihood, rtol=1e-5)

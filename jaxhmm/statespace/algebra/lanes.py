@@ -9,7 +9,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.linalg import einsum
@@ -81,7 +80,9 @@ def invert(matrix: Squares) -> tuple[Squares, Float[Array, "d W"]]:
 def invert_definite(matrix: Float[Array, "d d"]) -> tuple[Float[Array, "d d"], Float[Array, " d"]]:
     """The inverse and the pivots by Cholesky's method. They are NaN unless it is definite."""
     factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+    whitener = jax.scipy.linalg.solve_triangular(
+        factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True
+    )
     return einsum("ki,kj->ij", whitener, whitener), jnp.diagonal(factor) ** 2
 
 

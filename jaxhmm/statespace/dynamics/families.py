@@ -25,7 +25,11 @@ from jaxhmm.statespace.parameters import FOREVER, Function, Stable, common_dim, 
 
 
 class AbstractDynamics(eqx.Module):
-    """The law of the hidden path as the user states it."""
+    """The law of the hidden path as the user states it.
+
+    >>> LinearGaussian([0.9, 0.5], 0.1).state_dim
+    2
+    """
 
     def __repr__(self) -> str:
         return describe(self)
@@ -37,7 +41,14 @@ class AbstractDynamics(eqx.Module):
 
     @abc.abstractmethod
     def prior(self, dim: int) -> PathPrior:
-        """The law in `dim` dimensions, ready to compute with."""
+        """The law in `dim` dimensions, ready to compute with.
+
+        Args:
+            dim: d.
+
+        Returns:
+            A `PathPrior`, which gives the energy of a path and its derivatives.
+        """
 
 
 class _AbstractLinear(AbstractDynamics):

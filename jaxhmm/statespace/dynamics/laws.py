@@ -2,13 +2,12 @@
 
 import abc
 from collections.abc import Callable
-from typing import Self
+from typing import Self, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core import densities
@@ -72,7 +71,9 @@ class Quadratic(AbstractPotential):
     def from_factor(cls, factor: Matrix, mean: Array | None = None) -> Self:
         identity = jnp.eye(len(factor), dtype=factor.dtype)
         whitener = (
-            1 / factor if factor.ndim == 1 else solve_triangular(factor, identity, lower=True)
+            1 / factor
+            if factor.ndim == 1
+            else jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
         )
         log_normaliser = jnp.log(matrices.diagonal(factor)) + densities.HALF_LOG_2PI
         precision = matrices.product(whitener.T, whitener)
@@ -187,8 +188,8 @@ class StudentT(AbstractLaw, AbstractPotential):
     _scale: Positive
 
     def __init__(self, df: Numbers, scale: Numbers) -> None:
-        self._df = Positive(vector(df, "df"), "df")
-        self._scale = Positive(vector(scale, "scale"), "scale")
+        self._df = Positive(cast(Array, vector(df, "df")), "df")
+        self._scale = Positive(cast(Array, vector(scale, "scale")), "scale")
 
     @property
     def df(self) -> Array:

@@ -30,6 +30,12 @@ class Laplace(eqx.Module):
             `Sequences` for many trials.
         log_likelihood: the approximation to log p(y): a scalar, or shape (B,) for many trials.
         converged: whether the MAP path met the tolerance, and the precision sufficed for `std`.
+
+    >>> import jaxhmm as jh
+    >>> white = jh.dynamics.LinearGaussian(0.0, 1.0)
+    >>> model = jh.StateSpaceModel(white, jh.observations.Normal(1.0))
+    >>> round(jh.laplace(model, [2.0]).std.item(), 3)
+    0.707
     """
 
     mean: PerStep

@@ -26,6 +26,13 @@ class MapPath(eqx.Module):
             tolerance, and otherwise an estimate that does not allow for the worst rounding.
         steps: the solver's steps, in the window that took most.
         status: why the search stopped, as a number that `jit` can return. `reason` gives the words.
+
+    >>> import jaxhmm as jh
+    >>> white = jh.dynamics.LinearGaussian(0.0, 1.0)
+    >>> model = jh.StateSpaceModel(white, jh.observations.Normal(1.0))
+    >>> result = jh.map_path(model, [2.0])
+    >>> round(result.path.item(), 3), bool(result.converged)
+    (1.0, True)
     """
 
     path: PerStep

@@ -35,6 +35,10 @@ class AbstractLinked(AbstractObservation):
             the log and logit links. Newton's method then skips most of its line searches.
         stand_in: a value in the support, which the family sees in place of a missing entry. By
             default it sees another entry of the same column.
+
+    >>> from jaxhmm import observations
+    >>> observations.Poisson(loading=np.ones((5, 2))).state_dim(channels=5)
+    2
     """
 
     # Type checkers take these for the constructor of any family that has none of its own.
@@ -57,7 +61,7 @@ class AbstractLinked(AbstractObservation):
             _optional(weights, "weights", (1, 2), "(p,) or (N, p)"),
         )
         # A large offset is a level, or cancels against covariates that are far from 0.
-        condition = 0 if offset is None else condition_number(given[0], self._least_noise)
+        condition = 0 if given[0] is None else condition_number(given[0], self._least_noise)
         self.offset, self.loading, self.weights = (
             x if x is None else stored(x, condition) for x in given
         )
@@ -67,13 +71,29 @@ class AbstractLinked(AbstractObservation):
 
     @abc.abstractmethod
     def steepest(self, eta: Entries, y: Entries, *tables: Array) -> Float[Array, "#T #N"]:
-        """A bound on the second derivative between η and the value that fits y best."""
+        """A bound on the second derivative between η and the value that fits y best.
+
+        Args:
+            eta, y: the predictors and the observations, of shape (T, N).
+            tables: the parameters named in `entrywise`.
+
+        Returns:
+            An array that broadcasts to (T, N).
+        """
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array: ...
 
     def derivatives(self, eta: Entries, y: Entries, *tables: Array) -> tuple[Entries, Entries]:
-        """The first and second derivatives in η of minus the log-density, by default automatic."""
+        """The first and second derivatives in η of minus the log-density, by default automatic.
+
+        Args:
+            eta, y: the predictors and the observations, of shape (T, N).
+            tables: the parameters named in `entrywise`.
+
+        Returns:
+            Two arrays of shape (T, N).
+        """
         slope = jax.grad(lambda eta: -jnp.sum(self.log_density(eta, y, *tables)))
         return jax.jvp(slope, (eta,), (jnp.ones_like(eta),))
 
@@ -116,7 +136,7 @@ class AbstractLinked(AbstractObservation):
         return {name: value for name, value in values.items() if value is not None}
 
     def curvature_range(self, channels: int) -> tuple[AnyArray, AnyArray]:
-        """For each channel, the least and the most second derivative in η, for any data."""
+        # For each channel, the least and the most second derivative in η, for any data.
         tables = [self.tables[name] for name in self.entrywise]
         tables = [
             table.reshape(-1, 1) if channels == 1 else jnp.atleast_2d(table) for table in tables
@@ -138,7 +158,7 @@ class AbstractLinked(AbstractObservation):
         return slope if self.loading is None else einsum("ti,ij->tj", slope, self.loading)
 
     def channel_curvature(self, x: Path, data: Data) -> Entries:
-        """The second derivative of the energy in each η."""
+        # The second derivative of the energy in each η.
         return _observed(data, self.derivatives(*self._arguments(x, data))[1])
 
     def curvature(self, x: Path, data: Data, dense: bool) -> Stack:

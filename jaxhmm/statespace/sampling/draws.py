@@ -42,11 +42,11 @@ class Draws:
             raise ValueError(f"function must take a path, but it is {self.function!r}.")
 
     def of(self, problem: Problem, path: AnyArray) -> PyTree:
-        """What is kept of one path."""
+        # What is kept of one path.
         return path if self.function is None else _apply(self.function, problem.as_given(path))
 
     def allocate(self, problem: Problem, chains: int, num_steps: int) -> PyTree:
-        """Room for all that a run keeps, with chains and then draws first."""
+        # Room for all that a run keeps, with chains and then draws first.
         path = jax.ShapeDtypeStruct((problem.steps, problem.dim), float_dtype())
         one, count = jax.eval_shape(lambda x: self.of(problem, x), path), num_steps // self.every
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
@@ -56,7 +56,7 @@ class Draws:
         return jax.tree.map(lambda leaf: np.zeros((chains, count, *leaf.shape), leaf.dtype), one)
 
     def as_given(self, problem: Problem, draws: PyTree, chains: int) -> PyTree:
-        """Without an axis for a single chain, and with one array for each of many trials."""
+        # Without an axis for a single chain, and with one array for each of many trials.
         draws = jax.tree.map(lambda leaf: leaf[0] if chains == 1 else leaf, draws)
         if self.function is not None or not problem.many:
             return draws

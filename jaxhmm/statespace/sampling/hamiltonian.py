@@ -132,7 +132,7 @@ class BlockHMC(AbstractSampler):
         noise: Noise,
         adapting: Array | bool,
     ) -> tuple[Path, Float[Array, "T #d"]]:
-        """The next path, and the chance that each row's block had of accepting."""
+        # The next path, and the chance that each row's block had of accepting.
         blocks = Blocks.at(
             window.times, None if self._uncut else self.block_length, noise.iteration
         )

@@ -35,6 +35,13 @@ class Samples(eqx.Module):
             trials come as a list.
         sampler: with the settings that were chosen, such as `step_size`.
         status: the outcome, as a number that `jit` can return. `reason` gives the words.
+
+    >>> import jax
+    >>> from jaxhmm import StateSpaceModel, dynamics, observations, sample_paths
+    >>> model = StateSpaceModel(dynamics.LinearGaussian(0.9, 0.19), observations.Poisson())
+    >>> samples = sample_paths(model, [0, 1, 3, 0, 2], jax.random.key(0), num_steps=4000)
+    >>> print(f"{np.asarray(samples.mean)[2, 0]:.1f}", samples.converged)
+    0.2 True
     """
 
     mean: PerStep

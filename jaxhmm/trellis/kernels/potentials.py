@@ -52,7 +52,7 @@ class Steps:
 
     Attributes:
         rows: the data, a row for each step.
-        size: the rows before the blank ones.
+        size: the rows before the blank ones. It exceeds those of a chunk that is not the last.
         first: whether each row begins a sequence. For one sequence it may be only row 0's flag.
         blocks: the blocks to visit, if not all. It is data, so one program serves many lengths.
         entry, exit: for a chunk, the log messages that reach it from either side.

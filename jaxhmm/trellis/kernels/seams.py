@@ -93,9 +93,8 @@ def run_lanes(
 
     def block_at(turn: Array, in_turn: Flag) -> Block:
         index = jax.lax.rem(turn, blocks) if repair.warm_up == 0 else turn % blocks
-        return Block(
-            lanes, blocks - 1 - index if reverse else index, in_turn if fixed is None else fixed
-        )
+        index = blocks - 1 - index if reverse else index
+        return Block(lanes, index, in_turn if fixed is None else fixed)
 
     def visit_turn(turn: Array, in_turn: Flag, message: Message) -> tuple[Message, Outputs]:
         return visit(block_at(turn, in_turn), message)
@@ -106,10 +105,8 @@ def run_lanes(
         visit_at = jax.checkpoint(visit_at, prevent_cse=False)
 
     def advance(turn: Array, message: Message, result: Pass) -> Pass:
-        block, (leaving, new) = (
-            block_at(turn, result.in_turn),
-            visit_at(turn, result.in_turn, message),
-        )
+        block = block_at(turn, result.in_turn)
+        leaving, new = visit_at(turn, result.in_turn, message)
         # All the sums share one array, since each array costs kernels to fill and to add up.
         entered, sums, kept = jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, block.index, 0),
@@ -123,19 +120,17 @@ def run_lanes(
 
     def one_block(loop: _Loop) -> _Loop:
         result, turn = advance(loop.turn, loop.message, loop.result), loop.turn + 1
+        # Inside a round each lane goes on from its own message, and then from its neighbour's.
         inside, in_turn = jax.lax.rem(turn, blocks) != 0, result.in_turn
         passed = _pass_on(layout, result.leaving, outside, block_at(turn, in_turn).in_turn, reverse)
         message = select(inside, result.leaving, passed)
         before = jax.lax.dynamic_index_in_dim(result.entered, block_at(turn, False).index, 0, False)
         error, share = _compare(layout, message, before, measure=not repair.exchange)
         result = result._replace(leaving=select(inside, loop.result.leaving, result.leaving))
+        # The lanes give way if a whole round of repair has closed few seams, or after many rounds.
         if may_give_way and not reverse:
             if finite and repair.long:
-                share = select(
-                    _all_finite(layout, result.outputs.sums) | in_turn,
-                    share,
-                    np.ones((), share.dtype),
-                )
+                share = select(~(_all_finite(layout, result.outputs.sums) | in_turn), 1, share)
             slow = (turn > blocks) & (share > (1 if repair.patient else 0.8))
             hopeless = ~inside & (share > 0) & (slow | (turn >= repair.rounds * blocks))
             give_way = anywhere(hopeless) & ~in_turn
