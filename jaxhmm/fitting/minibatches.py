@@ -30,7 +30,7 @@ def minibatches(task: Task, size: int, key: PRNGKeyArray) -> Batch:
 
     def batch(index: int) -> Batch:
         # An empty sequence is added, so that every batch takes the form for many.
-        rows, own = groups[index], np.append(lengths[owner == index], 0)
+        rows, own = groups[index], np.pad(lengths[owner == index], (0, 1))
         data = {n: Sequences.packed(np.asarray(x.values)[rows], own) for n, x in task.data.items()}
         return Batch(
             batches.cut(data, batches.find_starts(data), 0, plan, None, brief=False),

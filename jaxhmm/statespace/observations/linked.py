@@ -37,7 +37,7 @@ class AbstractLinked(AbstractObservation):
             default it sees another entry of the same column.
 
     >>> from jaxhmm import observations
-    >>> observations.Poisson(loading=np.ones((5, 2))).state_dim(channels=5)
+    >>> observations.Poisson(loading=[[1, 0], [0, 1], [1, 1]]).state_dim(channels=3)
     2
     """
 
