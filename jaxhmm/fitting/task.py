@@ -235,7 +235,7 @@ class Task:
             )
             batch = task.batch("Standard errors")
             batch = batch if self.mesh else jax.device_put(batch)
-        score = compiled(_score, batches.effort(self.start._potentials))
+        score = compiled(_score, "light" if brief else batches.effort(self.start._potentials))
         return uncertainty.differenced(
             lambda hmm: score(hmm, batch, self.prior, self.stationary),
             coordinates,

@@ -14,7 +14,7 @@ from jaxhmm.core.summary import arguments
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting.parameterisation import Coordinates
 from jaxhmm.runtime.executor import in_background, parallel_map
-from jaxhmm.runtime.programs import compiled
+from jaxhmm.runtime.programs import compiled_for
 
 _MOST_PARAMETERS = 5000
 # A logarithm with less information than this is on its way to the boundary.
@@ -124,11 +124,11 @@ def _factors(
 def _jacobian(model: PyTree, coordinates: Coordinates, constraint: Callable | None) -> dict:
     """For each argument of the model, its derivatives by the coordinates, which come first."""
     with jax.enable_x64(True):
+        program = compiled_for(_changes, coordinates.size, coordinates.size)
         directions = coordinates.changes(np.eye(coordinates.size))
-        return jax.device_get(_changes(model, directions, constraint))
+        return jax.device_get(program(model, directions, constraint))
 
 
-@compiled
 def _changes(model: PyTree, directions: PyTree, constraint: Callable | None) -> dict:
     def estimates(model: PyTree) -> dict:
         return _estimates(model if constraint is None else constraint(model))

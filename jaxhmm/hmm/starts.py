@@ -57,7 +57,7 @@ class Estimator(NamedTuple):
             for name in ("y", "inputs")
         )
         padded, frozen = pad_rows(weights, width, float_dtype()).T, within(self.frozen, "emission")
-        found = _estimate(template, key, y, padded, inputs, frozen, self.floor)
+        found = compiled(_estimate, "light")(template, key, y, padded, inputs, frozen, self.floor)
         return off_boundary(found, _RAREST)
 
 
@@ -208,7 +208,6 @@ def _distances(centres: np.ndarray, points: np.ndarray) -> Float[np.ndarray, "K 
     return np.maximum(squares - 2 * centres @ points.T, 0)
 
 
-@compiled
 def _estimate(
     emission: AbstractEmission,
     key: UInt32[Array, "2"],
