@@ -17,7 +17,6 @@ Use = Literal["once", "repeated", "traced"]
 # Lanes come in multiples of this. With a power of two, the rows of a block fall in the same few
 # sets of the cache, and a transpose takes three times as long.
 _GRAIN = 15
-# With so few states, logarithms take only about twice as long as plain numbers.
 _FEW_STATES = 8
 # Below so many transitions in all, plain numbers would not repay the time to compile them.
 _FEW_TRANSITIONS = 2**10
@@ -101,7 +100,9 @@ def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -
     # Only a long series on an accelerator repays an associative scan's work and compilation.
     associative = not tuning.cpu and problem.steps > 2048 and problem.states <= 32
     associative = associative and _associative_bytes(layout.columns, problem) < tuning.memory / 8
-    scaled_in_turn = problem.may_scale and problem.states > _FEW_STATES and not associative
+    # A traced call compiles every sweep in advance, so with few states it does without this one.
+    scaled_in_turn = problem.use != "traced" or problem.states > _FEW_STATES
+    scaled_in_turn = scaled_in_turn and problem.may_scale and not associative
     kept = _kept_arrays(layout, problem, tuning)
     logs_in_lanes = problem.zeros or not tuning.cpu
     return Plan(layout, repair, problem.may_scale, scaled_in_turn, logs_in_lanes, kept, associative)
