@@ -3,6 +3,7 @@
 from jaxhmm import emissions, results, trellis
 from jaxhmm.chain import MarkovChain, fit_chain
 from jaxhmm.core.labels import Labels
+from jaxhmm.core.names import mask, unconstrained
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.windows import Windows
 from jaxhmm.fitting import Fit, Prior, compare_states, fit, fit_em, fit_gradient
@@ -14,7 +15,6 @@ from jaxhmm.statespace import (
     Draws,
     GradientDescent,
     Newton,
-    PathStream,
     StateSpaceModel,
     bin_spikes,
     dynamics,
@@ -25,6 +25,7 @@ from jaxhmm.statespace import (
     theory,
 )
 from jaxhmm.storage import load, save
+from jaxhmm.streams import PathStream
 from jaxhmm.trellis import Associative, Sequential
 
 # fmt: off
@@ -41,6 +42,8 @@ __all__ = [  # noqa: RUF022
     "Sequential", "Associative", "Windows",
     # Fitting and saving
     "fit", "fit_em", "fit_gradient", "compare_states", "Fit", "Prior", "save", "load",
+    # Training with optax
+    "unconstrained", "mask",
     # The types of results
     "results",
 ]

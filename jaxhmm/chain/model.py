@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -40,6 +41,8 @@ class MarkovChain(AbstractModel):
 
     _initial: Probabilities
     _transition: Probabilities
+    # The structural zeros as packed bits, since they decide the shapes of traced results.
+    _zeros: bytes = eqx.field(static=True)
 
     def __init__(self, initial: Numbers, transition: Numbers) -> None:
         self._initial = Probabilities(initial, "initial")
@@ -49,6 +52,8 @@ class MarkovChain(AbstractModel):
                 f"initial has shape {self._initial.shape} and transition {self._transition.shape}"
                 ", but for K states they must have shapes (K,) and (K, K)."
             )
+        support = self._transition.support
+        self._zeros = b"" if is_traced(support) else np.packbits(~support).tobytes().rstrip(b"\0")
 
     @property
     def initial(self) -> Float[Array, " K"]:
@@ -81,7 +86,7 @@ class MarkovChain(AbstractModel):
         """
         data, many = read_states(states, self.num_states, "states")
         values = log_likelihoods(_logs(self._initial), _logs(self._transition), data)
-        return _result(values if many else values.reshape(()))
+        return _result(values if many and not data.is_member else values.reshape(()))
 
     @entry_point
     def standard_errors(self, states: Series) -> StandardErrors:
@@ -264,7 +269,7 @@ class MarkovChain(AbstractModel):
         >>> ruin.stationary_distributions().tolist()
         [[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]
         """
-        return _by_class(self._transition, long_run.class_laws)
+        return _by_class(self, long_run.class_laws)
 
     @entry_point
     def second_eigenvalue_modulus(self) -> Float[Array, ""]:
@@ -345,7 +350,7 @@ class MarkovChain(AbstractModel):
         [0.6 0.4]
         """
         if targets is None:
-            return _by_class(self._transition, long_run.absorption)
+            return _by_class(self, long_run.absorption)
         if isinstance(targets, numbers.Number) or len(targets) == 0:
             raise ValueError(f"targets is {targets}, but it must list at least one target.")
         sets = [
@@ -406,15 +411,17 @@ def _result(values: AnyArray) -> Array:
         return to_device(values)
 
 
-def _by_class(laws: Probabilities, analysis: Callable[..., AnyArray]) -> Array:
-    transition = _laws(laws)
+def _by_class(chain: MarkovChain, analysis: Callable[..., AnyArray]) -> Array:
+    transition, size = _laws(chain._transition), chain.num_states
     if not is_traced(transition):
         return _result(
             analysis(transition, structure.recurrent_classes(np.asarray(transition) > 0))
         )
     # Shapes cannot depend on traced values, so the classes follow the structural zeros.
-    result = analysis(transition, structure.recurrent_classes(laws.support))
-    return jnp.where(jnp.all((transition > 0) == laws.support), result, jnp.nan)
+    bits = np.frombuffer(chain._zeros.ljust(size**2, b"\0"), np.uint8)
+    support = np.unpackbits(bits, count=size**2).reshape(size, size) == 0
+    result = analysis(transition, structure.recurrent_classes(support))
+    return jnp.where(jnp.all((transition > 0) == support), result, jnp.nan)
 
 
 def _edges(laws: Probabilities) -> Bool[np.ndarray, "K K"]:

@@ -24,12 +24,18 @@ def check_whole(value: object, name: str, least: int) -> None:
 
 
 def finite_array(values: Numbers, name: str) -> AnyArray:
-    """A parameter as a float array: NumPy's float64 if its value is known, and then checked."""
+    """`float_array`, checked if its value is known."""
+    array = float_array(values, name)
+    if isinstance(array, np.ndarray):
+        require(np.isfinite(array), array, name, "it must be finite")
+    return array
+
+
+def float_array(values: Numbers, name: str) -> AnyArray:
+    """A parameter as a float array: NumPy's float64 if its value is known."""
     if is_traced(values):
         return jnp.asarray(values, float_dtype())
     try:
-        array = np.asarray(values, np.float64)
+        return np.asarray(values, np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-    require(np.isfinite(array), array, name, "it must be finite")
-    return array

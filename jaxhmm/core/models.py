@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from types import MethodType
 
-import equinox as eqx
 from jax.tree_util import register_pytree_node_class
 
+from jaxhmm.core.parts import AbstractReplaceable
 from jaxhmm.core.summary import describe
 
 
-class AbstractModel(eqx.Module):
+class AbstractModel(AbstractReplaceable):
     def __getattribute__(self, name: str) -> object:
         value = object.__getattribute__(self, name)
         public = type(value) is MethodType and name[0] != "_"

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable
 
+import equinox as eqx
 import jax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
+
+from jaxhmm.core.parameters import AbstractParameter, Anchor
 
 
 def leaf_names(model: PyTree) -> list[str]:
@@ -11,6 +14,75 @@ def leaf_names(model: PyTree) -> list[str]:
     paths = (path for path, _ in jax.tree.leaves_with_path(model))
     names = (jax.tree_util.keystr(path, simple=True, separator=".").split(".") for path in paths)
     return [".".join(part.lstrip("_") for part in name if part != "raw") for name in names]
+
+
+def parameters(model: PyTree) -> list[tuple[str, PyTree]]:
+    """Each leaf's name, and the leaf or the constrained parameter that holds it."""
+    holders = []
+    for part in jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, AbstractParameter)):
+        # The leaves of a parameter besides `raw` mark its zeros.
+        raw = getattr(part, "raw", part)
+        holders += [part if leaf is raw else Anchor(leaf) for leaf in jax.tree.leaves(part)]
+    return list(zip(leaf_names(model), holders, strict=True))
+
+
+def is_fitted(part: PyTree) -> bool:
+    """Whether what `parameters` gives for a leaf is a degree of freedom."""
+    return not isinstance(part, Anchor) and eqx.is_inexact_array(getattr(part, "raw", part))
+
+
+def unconstrained(model: PyTree) -> dict[str, Array]:
+    """The arrays that an optimiser moves, by the names that `frozen=` and `mask` take.
+
+    Laws and chances are logits, positive numbers are logarithms, and means are themselves. A
+    gradient has the form of its model, and is by these arrays, so this is how to read one.
+
+    Args:
+        model: a model, a part, a gradient, or any pytree that holds some.
+
+    Returns:
+        Each array by its dotted name.
+
+    >>> import jaxhmm as jh
+    >>> hmm = jh.HMM([1.0], [[1.0]], jh.emissions.Normal([0.0], 1.0))
+    >>> gradient = jax.grad(lambda hmm: hmm.log_likelihood([2.0]))(hmm)
+    >>> {name: slope.item() for name, slope in unconstrained(gradient).items()}
+    {'initial': 0.0, 'transition': 0.0, 'emission.mean': 2.0, 'emission.scale': 3.0}
+    """
+    return {name: getattr(x, "raw", x) for name, x in parameters(model) if is_fitted(x)}
+
+
+def mask(model: PyTree, *names: str) -> PyTree:
+    """Marks some parameters, for optax's `masked`, `partition` and weight decay.
+
+    Args:
+        model: a model, a part, or any pytree that holds some.
+        *names: as `unconstrained` gives them. A part's name covers all that lies inside it.
+
+    Returns:
+        A pytree like `model`, with True at the named leaves and False at the others.
+
+    Raises:
+        ValueError: if a name covers no parameter.
+
+    >>> import jaxhmm as jh
+    >>> mask(jh.emissions.Normal([0.0], 1.0), "mean").mean
+    True
+    """
+    chosen = named_parameters(model, names, "mask")
+    return jax.tree.structure(model).unflatten(name in chosen for name in leaf_names(model))
+
+
+def named_parameters(model: PyTree, names: Iterable[object], argument: str) -> frozenset[str]:
+    """The parameters that the user's `names` cover, each of which must cover some."""
+    known = list(unconstrained(model))
+    dotted = [str(name).replace("[", ".").replace("]", "") for name in names]
+    for name in dotted:
+        if not any(covers([name], other) for other in known):
+            raise ValueError(
+                f"{argument} names {name!r}, but the parameters are {', '.join(known)}."
+            )
+    return frozenset(other for other in known if covers(dotted, other))
 
 
 def covers(names: Iterable[str], name: str) -> bool:

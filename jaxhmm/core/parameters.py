@@ -1,6 +1,6 @@
 """Constrained parameters, stored so that any optimiser's update leaves them valid.
 
-Each holds one unconstrained float array, `raw`, and reads back as `value`.
+Each holds an unconstrained float array, `raw`, and reads back as `value`.
 """
 
 import abc
@@ -10,12 +10,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import safe_log
-from jaxhmm.core.records import AbstractPart
+from jaxhmm.core.records import replace
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device, to_jax
 from jaxhmm.runtime.buckets import stays_on_device
@@ -28,10 +28,12 @@ _LOG_ZERO = -1e4
 _ROW_SUM_TOLERANCE = 5e-3
 
 
-class AbstractParameter(AbstractPart):
+class AbstractParameter(eqx.Module):
     """An unconstrained array and the map from it to valid values."""
 
     raw: eqx.AbstractVar[Array]
+    # Equinox's own is slow, since it makes a pytree of each bound method.
+    __getattribute__ = object.__getattribute__
 
     @property
     @abc.abstractmethod
@@ -64,32 +66,26 @@ class Positive(AbstractParameter):
 class Probabilities(AbstractParameter):
     """Laws along the last axis, stored as logits.
 
-    The zeros that it is built with are structural: their places are static, out of any
-    optimiser's reach.
+    The zeros that it is built with are structural, and `allowed` is 0 there. It is an array so that
+    models with different zeros can be stacked, and of floats so that `jax.grad` accepts it. It has
+    no gradient, and weight decay moves no entry to or from 0.
     """
 
     raw: Float[Array, "*rows V"]
-    zeros: bytes | None = eqx.field(static=True)
-    zeros_shape: tuple[int, ...] = eqx.field(static=True)
+    allowed: Float[Array, "*rows V"]
 
     def __init__(self, value: Numbers, name: str) -> None:
         value = check_probabilities(value, name)
-        self.raw = to_device(_logits(value))
-        structural = not is_traced(value) and bool(np.any(value == 0))
-        self.zeros = np.packbits(value == 0).tobytes() if structural else None
-        self.zeros_shape = value.shape if structural else ()
+        self.raw, self.allowed = to_device(_logits(value)), to_device(value != 0)
 
     @property
-    def support(self) -> np.ndarray:
+    def support(self) -> Bool[AnyArray, "*rows V"]:
         """False at the structural zeros."""
-        if self.zeros is None:
-            return np.ones(self.shape, bool)
-        zeros = np.unpackbits(np.frombuffer(self.zeros, np.uint8), count=np.prod(self.zeros_shape))
-        return np.broadcast_to(zeros.reshape(self.zeros_shape) == 0, self.shape)
+        return (self.allowed if is_traced(self.allowed) else np.asarray(self.allowed)) != 0
 
     @property
     def log_value(self) -> Float[Array, "*rows V"]:
-        logits = self.raw if self.zeros is None else jnp.where(self.support, self.raw, -jnp.inf)
+        logits = select(self.allowed == 0, self.raw + _LOG_ZERO, self.raw)
         top = jnp.max(jax.lax.stop_gradient(logits), -1, keepdims=True)
         log_total = jnp.log(jnp.sum(jnp.exp(logits - top), -1, keepdims=True))
         # A NaN logit makes its whole row NaN.
@@ -97,7 +93,7 @@ class Probabilities(AbstractParameter):
 
     @property
     def value(self) -> Float[Array, "*rows V"]:
-        if stays_on_device(self.raw):
+        if stays_on_device(self.raw) or is_traced(self.allowed):
             return jnp.exp(self.log_value)
         return to_jax(self.exact.astype(jax.dtypes.canonicalize_dtype(self.raw.dtype)))
 
@@ -105,8 +101,7 @@ class Probabilities(AbstractParameter):
     def exact(self) -> Float[np.ndarray, "*rows V"]:
         """A known `value`, in NumPy's float64. That compiles nothing."""
         weights = np.asarray(self.raw).astype(np.float64)
-        if self.zeros is not None:
-            weights[~self.support] = -np.inf
+        weights += _LOG_ZERO * (np.asarray(self.allowed) == 0)
         with np.errstate(invalid="ignore"):
             weights -= weights.max(-1, keepdims=True)
         np.exp(weights, out=weights)
@@ -117,7 +112,7 @@ class Probabilities(AbstractParameter):
         """Laws in proportion to `counts`, with the same zeros. A row of no counts is kept."""
         total = jnp.sum(counts, -1, keepdims=True)
         logits = _logits(counts / jnp.where(total > 0, total, 1))
-        return eqx.tree_at(lambda laws: laws.raw, self, jnp.where(total > 0, logits, self.raw))
+        return replace(self, raw=jnp.where(total > 0, logits, self.raw))
 
 
 class Covariance(AbstractParameter):
@@ -173,19 +168,21 @@ class Anchor(AbstractParameter):
 def has_zeros(model: PyTree) -> bool:
     """Whether any laws in `model` have structural zeros."""
     parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Probabilities))
-    return any(isinstance(part, Probabilities) and part.zeros is not None for part in parts)
+    return any(isinstance(part, Probabilities) and not part.support.all() for part in parts)
 
 
 def check_probabilities(value: Numbers, name: str) -> AnyArray:
-    """`value` as laws along the last axis. Known values are checked and renormalised."""
+    """`value` as laws along the last axis. A bad law raises, or if traced makes all of them NaN."""
     value = finite_array(value, name)
     if value.ndim == 0 or value.shape[-1] == 0:
         raise ValueError(f"{name} must hold probabilities, but has shape {value.shape}.")
-    if is_traced(value):
-        return value
-    require(value >= 0, value, name, "a probability cannot be negative")
     total = value.sum(-1)
     close = abs(total - 1) <= _ROW_SUM_TOLERANCE
+    if is_traced(value):
+        # The sums only correct rounding, so each entry keeps its own derivative.
+        total = jnp.where(close.all() & (value >= 0).all(), total, jnp.nan)
+        return value / jax.lax.stop_gradient(total)[..., None]
+    require(value >= 0, value, name, "a probability cannot be negative")
     require(close, total, f"The sum of {name}", "it must be 1; divide the row by its sum")
     return value / total[..., None]
 

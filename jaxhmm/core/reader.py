@@ -48,6 +48,10 @@ def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:
                 f"{name} has {data.lengths[index]} steps in sequence {index}, but y has "
                 f"{y.lengths[index]}."
             )
+    elif len(data.values) != len(y.values) and data.max_length == y.max_length:
+        # Only one of the two has spare rows.
+        rows = np.arange(len(y.values))
+        return y.with_values(data.values[np.where(rows < len(data.values), rows, 0)])
     if len(data.values) != len(y.values):
         raise ValueError(f"{name} holds {len(data.values)} steps, but y holds {len(y.values)}.")
     return data

@@ -3,19 +3,9 @@
 import dataclasses
 from typing import TypeVar, dataclass_transform
 
-import equinox as eqx
 import jax
 
 Record = TypeVar("Record")
-
-
-class AbstractPart(eqx.Module):
-    """A part of a model, whose bound methods are plain ones.
-
-    Equinox would make a pytree of each, which takes longer than a short call's work.
-    """
-
-    __getattribute__ = object.__getattribute__
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Hashable, Iterator
-from typing import Any, Self
+from typing import Any, Literal, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Array, Int, Shaped
 
 from jaxhmm.core.checks import require
 from jaxhmm.core.types import Numbers, Series
@@ -18,16 +18,22 @@ from jaxhmm.runtime.devices import without_explicit_axes
 Table = Any
 # A result with time first: an array for one sequence, and `Sequences` for many.
 PerStep = Any
+# How the steps are stored: end to end, or in a rectangle that they may fill.
+Storage = Literal["packed", "padded", "whole"]
 _NUMBERS_ONLY = "Leave out dates and names, or turn labels into codes with jaxhmm.Labels."
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Sequences:
-    """Sequences of any lengths, stored end to end, so that memory follows the total of steps.
+    """Sequences of any lengths. The library reads them end to end, and skips the padding.
+
+    As a pytree it holds the padded array and the lengths. So other lengths compile nothing new
+    under `jit`, and `vmap` takes one sequence at a time.
 
     Args:
-        padded: shape (B, T, ...). Whatever lies beyond a sequence's length is ignored.
-        lengths: shape (B,); by default every sequence has T steps.
+        padded: shape (B, T, ...). Whatever lies beyond a sequence's length is ignored. A list of
+            sequences of different lengths is padded to the longest.
+        lengths: shape (B,); by default every sequence is whole.
 
     Raises:
         ValueError: if `padded` is not an array of numbers, or a length does not fit it.
@@ -37,33 +43,27 @@ class Sequences:
     (2, [4])
     """
 
-    values: Shaped[AnyArray, "N ..."]
-    lengths: Int[AnyArray, " B"]
     max_length: int
 
-    def __init__(self, padded: Numbers, lengths: Numbers | None = None) -> None:
+    def __init__(self, padded: Series, lengths: Numbers | None = None) -> None:
+        parts = split_sequences(padded) if lengths is None else None
+        if parts and (len(set(map(len, parts))) > 1 or not isinstance(padded, list | tuple)):
+            ragged = read_sequences(parts, "padded")[0]
+            padded, lengths = ragged.padded, ragged.lengths
         # A memory map is read where it lies. Any other array may be overwritten by its owner.
-        borrowed = type(padded) is np.ndarray and padded.flags.writeable and lengths is None
-        padded = as_array(np.array(padded) if borrowed else padded, "padded")
-        if padded.ndim < 2:
-            raise ValueError(f"padded must have shape (sequences, steps, ...), not {padded.shape}.")
-        count, self.max_length = padded.shape[:2]
-        flat = padded.reshape(count * self.max_length, *padded.shape[2:])
-        if lengths is None:
-            self.values, self.lengths = flat, np.full(count, self.max_length, np.int32)
-            return
-        self.lengths = _check_lengths(lengths, count, self.max_length)
-        real = (np.arange(self.max_length)[None] < self.lengths[:, None]).ravel()
-        # Traced lengths leave the total unknown, so spare rows follow the last sequence.
-        if is_traced(real):
-            rows = jnp.nonzero(real, size=real.size, fill_value=jnp.argmax(real))
-            self.values = jnp.asarray(flat)[rows]
-        else:
-            self.values = namespace(flat).asarray(flat)[real]
+        elif type(padded) is np.ndarray and padded.flags.writeable:
+            padded = np.array(padded)
+        self._stored = array = as_array(padded, "padded")
+        if array.ndim < 2:
+            raise ValueError(f"padded must have shape (sequences, steps, ...), not {array.shape}.")
+        count, self.max_length = array.shape[:2]
+        self._storage: Storage = "whole" if lengths is None else "padded"
+        lengths = np.full(count, self.max_length) if lengths is None else lengths
+        self._lengths = _check_lengths(lengths, count, self.max_length)
 
     @classmethod
     def packed(cls, values: AnyArray, lengths: AnyArray, max_length: int | None = None) -> Self:
-        """Sequences that already lie end to end.
+        """Sequences that already lie end to end, so that memory follows the total of steps.
 
         Args:
             values: shape (N, ...), for N steps in all.
@@ -73,22 +73,40 @@ class Sequences:
         Returns:
             Sequences that share the memory of `values`.
         """
-        self = object.__new__(cls)
-        self.values, self.lengths = values, lengths
-        self.max_length = int(np.max(lengths, initial=0)) if max_length is None else max_length
+        longest = int(np.max(lengths, initial=0)) if max_length is None else max_length
+        self = cls.tree_unflatten((longest, "packed"), (values, lengths))
+        self._values = values
         return self
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, AnyArray]], int]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, AnyArray]], tuple[int, Storage]]:
         key = jax.tree_util.GetAttrKey
-        return [(key("values"), self.values), (key("lengths"), self.lengths)], self.max_length
+        children = [(key("values"), self._stored), (key("lengths"), self._lengths)]
+        return children, (self.max_length, self._storage)
 
     @classmethod
-    def tree_unflatten(cls, max_length: int, children: tuple[AnyArray, AnyArray]) -> Self:
-        values, lengths = children
-        return cls.packed(values, lengths, max_length)
+    def tree_unflatten(cls, static: tuple[int, Storage], children: tuple[AnyArray, ...]) -> Self:
+        self = object.__new__(cls)
+        (self.max_length, self._storage), (self._stored, self._lengths) = static, children
+        return self
 
     def __repr__(self) -> str:
-        return f"Sequences({len(self)} of up to {self.max_length} steps, {np.shape(self.values)})"
+        return f"Sequences({len(self)} of up to {self.max_length} steps, {np.shape(self._stored)})"
+
+    @property
+    def lengths(self) -> Int[AnyArray, " B"]:
+        """The steps of each sequence."""
+        if self._storage == "whole":
+            return np.full(self._lengths.shape or 1, self.max_length, np.int32)
+        return self._lengths[None] if self.is_member else self._lengths
+
+    @property
+    def values(self) -> Shaped[AnyArray, "N ..."]:
+        """All the steps, end to end. If the lengths are traced, spare rows follow them."""
+        if (values := getattr(self, "_values", None)) is None:
+            values = self._end_to_end()
+            # A traced array must not outlive its transformation.
+            self._values = None if is_traced(values) else values
+        return values
 
     def with_values(self, values: AnyArray) -> Self:
         """Other values for the same steps.
@@ -99,19 +117,28 @@ class Sequences:
         Returns:
             Sequences of the same lengths.
         """
+        if self.is_member:
+            return self.tree_unflatten((len(values), "padded"), (values, self._lengths))
         return self.packed(values, self.lengths, self.max_length)
 
     @property
     def padded(self) -> Shaped[AnyArray, "B T ..."]:
         """One rectangular array, with zeros beyond each sequence's end."""
+        if self._storage == "packed" and self._lengths.ndim > 1:
+            return jax.vmap(lambda one: one.padded)(self)
         xp = namespace(self)
-        values, lengths = xp.asarray(self.values), xp.asarray(self.lengths)
-        steps = np.arange(self.max_length)[None]
-        real = steps < lengths[:, None]
-        rows = values[xp.where(real, (xp.cumsum(lengths) - lengths)[:, None] + steps, 0)]
-        return xp.where(
-            real.reshape(real.shape + (1,) * (values.ndim - 1)), rows, rows.dtype.type(0)
-        )
+        rows, lengths = xp.asarray(self._stored), xp.asarray(self._lengths)[..., None]
+        steps = np.arange(self.max_length).reshape((1,) * (lengths.ndim - 1) + (-1,))
+        real = steps < lengths
+        if self._storage == "packed":
+            rows = rows[xp.where(real, xp.cumsum(lengths, 0) - lengths + steps, 0)]
+        real = real.reshape(real.shape + (1,) * (rows.ndim - real.ndim))
+        return xp.where(real, rows, rows.dtype.type(0))
+
+    @property
+    def is_member(self) -> bool:
+        """Whether this is the one sequence that `vmap` has taken from many."""
+        return np.ndim(self._lengths) == 0
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -126,6 +153,23 @@ class Sequences:
         values, lengths = self._sliceable()
         ends = np.cumsum(lengths)
         return (values[start:end] for start, end in zip(ends - lengths, ends, strict=True))
+
+    def _end_to_end(self) -> Shaped[AnyArray, "N ..."]:
+        rows, lengths, longest = self._stored, self.lengths, self.max_length
+        if lengths.ndim > 1:
+            return rows
+        if not (self._storage == "packed" or self.is_member):
+            rows = rows.reshape(len(lengths) * longest, *rows.shape[2:])
+        if is_traced(lengths):
+            packed = self._storage == "packed" or len(rows) == 0
+            return rows if packed else jnp.asarray(rows)[_real_rows(cast(Array, lengths), longest)]
+        total = int(np.asarray(lengths).sum())
+        if total == len(rows):
+            return rows
+        rows = namespace(rows).asarray(rows)
+        if self._storage == "packed":
+            return rows[:total]
+        return rows[(np.arange(longest)[None] < np.asarray(lengths)[:, None]).ravel()]
 
     def _sliceable(self) -> tuple[AnyArray, np.ndarray]:
         if is_traced(self.lengths):
@@ -147,7 +191,9 @@ def read_sequences(data: Series, name: str = "y") -> tuple[Sequences, bool]:
     Missing entries become NaN. Plain arrays keep their type, so a memory map is not read.
     """
     if isinstance(data, Sequences):
-        return data, True
+        if data.lengths.ndim > 1:
+            raise ValueError(f"{name} is a stack of Sequences: map over it with jax.vmap.")
+        return data.with_values(data.values), True
     if not (parts := split_sequences(data)):
         values = as_array(data, name)
         if values.ndim == 0:
@@ -267,4 +313,13 @@ def _check_lengths(lengths: Table, count: int, longest: int) -> Int[AnyArray, " 
         raise ValueError(f"lengths has shape {lengths.shape}, but there are {count} sequences.")
     valid = (lengths >= 0) & (lengths <= longest) & (lengths % 1 == 0)
     require(valid, lengths, "lengths", f"it must be a whole number from 0 to {longest}")
-    return lengths.astype(np.int32)
+    return lengths.clip(0, longest).astype(np.int32)
+
+
+def _real_rows(lengths: Int[Array, " B"], longest: int) -> Int[Array, " BT"]:
+    """The places of the steps in a flattened padded array, and then that of the first again."""
+    if len(lengths) == 1:
+        return jnp.where(jnp.arange(longest) < lengths[0], jnp.arange(longest), 0)
+    ends, rows = jnp.cumsum(lengths), jnp.arange(len(lengths) * longest)
+    places = rows + jnp.cumsum(jnp.zeros_like(rows).at[ends].add(longest - lengths, mode="drop"))
+    return jnp.where(rows < ends[-1], places, jnp.where(ends[-1] > 0, places[0], 0))

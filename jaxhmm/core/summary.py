@@ -8,7 +8,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from jaxhmm.core.parameters import AbstractParameter
+from jaxhmm.core.names import parameters, unconstrained
+from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.runtime.arrays import is_traced
 
 # A larger array shows only its first rows and columns.
@@ -17,12 +18,15 @@ _MOST_ROWS, _MOST_COLUMNS = 12, 10
 
 def arguments(part: PyTree) -> dict[str, PyTree]:
     """The arguments that rebuild `part`, or its fields if it does not keep them."""
-    names = list(inspect.signature(type(part).__init__).parameters)[1:]
-    fields = [field.name for field in dataclasses.fields(part)]
-    if not all(name in fields or hasattr(type(part), name) for name in names):
-        names = fields
+    names = _parameter_names(part) if keeps_arguments(part) else _field_names(part)
     values = {name.lstrip("_"): getattr(part, name) for name in names}
     return {n: v.value if isinstance(v, AbstractParameter) else v for n, v in values.items()}
+
+
+def keeps_arguments(part: PyTree) -> bool:
+    """Whether each argument of its constructor is an attribute too."""
+    fields = _field_names(part)
+    return all(name in fields or hasattr(type(part), name) for name in _parameter_names(part))
 
 
 def describe(part: PyTree, errors: PyTree = None) -> str:
@@ -30,10 +34,27 @@ def describe(part: PyTree, errors: PyTree = None) -> str:
     if is_traced(part):
         return eqx.tree_pformat(part)
     try:
+        if _is_gradient(part):
+            leaves = (_entry(name, leaf, None) for name, leaf in unconstrained(part).items())
+            return "\n".join(["A gradient or an update, by unconstrained leaves", *leaves])
         return _entry(None, part, errors)
     except (AttributeError, TypeError, ValueError, IndexError):
         # Gradients and stacks of models share a model's class, but need not have its values.
         return eqx.tree_pformat(part)
+
+
+def _parameter_names(part: PyTree) -> list[str]:
+    return list(inspect.signature(type(part).__init__).parameters)[1:]
+
+
+def _field_names(part: PyTree) -> list[str]:
+    return [field.name for field in dataclasses.fields(part)]
+
+
+def _is_gradient(part: PyTree) -> bool:
+    """Laws that allow nothing are no model's, and their natural values would mislead."""
+    laws = (held for _, held in parameters(part) if isinstance(held, Probabilities))
+    return any(not one.support.any() for one in laws)
 
 
 def _entry(name: str | None, value: PyTree, errors: PyTree) -> str:

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.basis import Basis
-from jaxhmm.core.records import AbstractPart
+from jaxhmm.core.parts import AbstractPart
 from jaxhmm.core.sequences import Sequences, require_entries
 from jaxhmm.core.summary import describe
 from jaxhmm.emissions import numerical
-from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.runtime.arrays import AnyArray, namespace
 from jaxhmm.runtime.buckets import bucket, repeat_rows
 from jaxhmm.runtime.precision import data_condition
 from jaxhmm.runtime.programs import compiled
@@ -51,6 +51,11 @@ class Imaginary(NamedTuple):
         """Other observations, for a family that ignores the inputs."""
         inputs = None if self.inputs is None else self.inputs[:, np.zeros(len(weights), int)]
         return self._replace(y=y, weights=weights, inputs=inputs)
+
+    def including(self, value: float, shown: Bool[AnyArray, " D"]) -> Self:
+        """With `value` as the first entry of each column that has not `shown` its like."""
+        chosen = ~shown[:, None] & (np.arange(len(self.weights)) == 0)[None]
+        return self._replace(y=namespace(self.y).where(chosen, value, self.y))
 
 
 class Floored(NamedTuple):

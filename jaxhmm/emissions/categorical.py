@@ -27,7 +27,6 @@ from jaxhmm.emissions.base import (
     Weights,
 )
 from jaxhmm.emissions.entrywise import SMALL_BLOCK, Entries
-from jaxhmm.emissions.parameters import select_rows
 
 # Comparing with every symbol vectorises, and beats gathers and scatters up to these sizes.
 _FEW_TO_SELECT, _FEW_TO_COUNT = 16, 4
@@ -131,9 +130,6 @@ class Categorical(AbstractEmission):
 
     def sort_keys(self) -> Float[np.ndarray, "K 1"]:
         return np.asarray(self.probs) @ np.arange(self.num_symbols)[:, None]
-
-    def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
-        return replace(self, _probs=select_rows(self._probs, order))
 
     @classmethod
     def template(

@@ -146,10 +146,8 @@ class Gamma(AbstractEntrywise):
         return max(self._condition, location_condition(np.zeros(()), self._mean))
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
-        y = sample.y.copy()
-        if self._zero_probability is not None:
-            y[~np.any(y == 0, 1), 0] = 0
-        return sample._replace(y=y)
+        inflated = self._zero_probability is not None
+        return sample.including(0, (sample.y == 0).any(1)) if inflated else sample
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.cbrt(y)

@@ -21,7 +21,7 @@ from jaxhmm.emissions.entrywise import (
     under_ones,
     weighted_sum,
 )
-from jaxhmm.runtime.arrays import AnyArray
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 from jaxhmm.runtime.devices import sample_rows
 
 Result = TypeVar("Result")
@@ -94,14 +94,16 @@ def less(square: Array, part: Array) -> Array:
     return jnp.maximum(square - part, 16 * jnp.finfo(square.dtype).eps * jnp.abs(square))
 
 
-def resolution_floor(y: Float[AnyArray, "N D"]) -> Float[np.ndarray, " D"]:
+def resolution_floor(y: Float[AnyArray, "N D"]) -> Float[AnyArray, " D"]:
     """For each column, a spread so far below the gaps between values that it fits only one."""
-    sample = np.sort(sample_rows(y, 4096), 0)
+    xp = namespace(y)
+    # XLA is slow to sort, so traced values are compared only with their neighbours.
+    sample = y if is_traced(y) else np.sort(sample_rows(y, 4096), 0)
     with np.errstate(invalid="ignore"):
-        gaps = np.diff(sample, axis=0)
-    least = np.min(gaps, 0, initial=np.inf, where=gaps > 0)
-    size = np.fmax.reduce(abs(sample), initial=0)
-    return 1e-6 * np.where(least < np.inf, least, np.where((size > 0) & (size < np.inf), size, 1))
+        gaps = abs(xp.diff(sample, axis=0))
+    least = xp.min(gaps, 0, initial=np.inf, where=gaps > 0)
+    size = xp.max(abs(sample), 0, initial=0, where=~xp.isnan(sample))
+    return 1e-6 * xp.where(least < np.inf, least, xp.where((size > 0) & (size < np.inf), size, 1))
 
 
 def scale_floor(floor: Float[AnyArray, " D"], size: Float[Array, "K *event"]) -> Array:

@@ -31,7 +31,6 @@ from jaxhmm.emissions.base import (
 )
 from jaxhmm.emissions.entrywise import NO_WEIGHT, count_seen, over_time, sum_columns
 from jaxhmm.emissions.normal import Normal
-from jaxhmm.emissions.parameters import select_rows
 
 
 class Mixture(AbstractEmission):
@@ -164,7 +163,7 @@ class Mixture(AbstractEmission):
 
     def reorder(self, order: Int[np.ndarray, " K"]) -> Self:
         components = np.arange(self.components.num_states).reshape(self._weights.shape)[order]
-        weights = select_rows(self._weights, order)
+        weights = jax.tree.map(lambda x: jax.device_put(np.asarray(x)[order]), self._weights)
         return replace(
             self, _weights=weights, components=self.components.reorder(components.ravel())
         )

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.parameters import AbstractParameter, Positive, Probabilities
+from jaxhmm.core.records import replace
 from jaxhmm.core.types import Numbers
-from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace, to_device
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, known, namespace, to_device
 from jaxhmm.runtime.precision import condition_number, exact_namespace, host_exp, stored
 
 # Stands for infinity, which weight decay would turn into NaN.
@@ -43,9 +44,9 @@ class NonNegative(AbstractParameter):
     def value(self) -> Float[Array, "*shape"]:
         return _KNEE * exact_namespace(self).logaddexp(self.raw, 0)
 
-    def unit(self, spread: Array) -> Float[np.ndarray, "*shape"]:
+    def unit(self, spread: Array) -> Float[AnyArray, "*shape"]:
         """The natural size of a step in `raw`, for counts of this `spread`."""
-        return np.maximum(np.asarray(spread) / _KNEE, 1)
+        return namespace(spread).maximum(known(spread) / _KNEE, 1)
 
     @property
     def condition(self) -> float:
@@ -102,17 +103,9 @@ def off_boundary(model: PyTree, limit: float) -> PyTree:
         else:
             return part
         most = limit if isinstance(part, Chance) else np.inf
-        return jax.tree.map(lambda raw: np.clip(np.asarray(raw), least, most), part)
+        return replace(part, raw=np.clip(np.asarray(part.raw), least, most))
 
     return jax.tree.map(clip, model, is_leaf=lambda part: isinstance(part, AbstractParameter))
-
-
-def select_rows(laws: Probabilities, rows: np.ndarray) -> Probabilities:
-    """Some of `laws`. Their structural zeros go with them, and no other zero becomes one."""
-    support, raw = laws.support[rows], jax.device_put(np.asarray(laws.raw)[rows])
-    return jax.tree.map(
-        lambda _: raw, Probabilities(support / support.sum(1, keepdims=True), "laws")
-    )
 
 
 def per_state(value: Numbers, name: str, shape: tuple[int, ...] | None = None) -> AnyArray:

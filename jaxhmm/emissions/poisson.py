@@ -58,9 +58,7 @@ class AbstractCounts(AbstractEntrywise):
         return densities.is_count(y)
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
-        y = sample.y.copy()
-        y[~np.any(y > 0, 1), 0] = 1
-        return sample._replace(y=y)
+        return sample.including(1, (sample.y > 0).any(1))
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.sqrt(y)

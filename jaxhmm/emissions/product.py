@@ -27,6 +27,7 @@ from jaxhmm.emissions.base import (
     Weights,
     make_template,
 )
+from jaxhmm.runtime.arrays import namespace
 from jaxhmm.runtime.buckets import stays_on_device
 
 
@@ -129,12 +130,12 @@ class Product(AbstractEmission):
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         # Each part gets steps of its own, at which the other columns are missing.
-        pieces = []
+        pieces, xp = [], namespace(sample)
         for part, own in self._columns():
             piece = part.imaginary(sample._replace(y=sample.y[own]))
             margins = ((own.start, len(sample.y) - own.stop), (0, 0))
-            pieces.append(piece._replace(y=np.pad(piece.y, margins, constant_values=np.nan)))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1), *pieces)
+            pieces.append(piece._replace(y=xp.pad(piece.y, margins, constant_values=np.nan)))
+        return jax.tree.map(lambda *arrays: xp.concatenate(arrays, -1), *pieces)
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N E"]:
         return np.hstack([part.embed(y[:, own]) for part, own in self._columns()])

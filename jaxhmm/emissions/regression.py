@@ -32,7 +32,7 @@ from jaxhmm.emissions.base import (
 from jaxhmm.emissions.entrywise import multiply, ratio
 from jaxhmm.emissions.multivariate import AbstractGaussian
 from jaxhmm.emissions.parameters import per_state, pooled
-from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device
+from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace, to_device
 from jaxhmm.runtime.precision import (
     cast,
     exact_namespace,
@@ -179,7 +179,7 @@ class Regression(AbstractGaussian):
         return replace(self, _intercept=self.intercept, _origin=Anchor(0 * self._origin.value))
 
     def units(self, spread: Float[np.ndarray, " F"]) -> Units:
-        scale = np.asarray(self.scale)
+        scale = known(self.scale)
         return {"intercept": scale, "coefficients": scale[..., None] / spread}
 
     @classmethod

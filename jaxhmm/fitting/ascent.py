@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.flat import ravel
-from jaxhmm.core.types import Optimizer, constant, with_extra_arguments
+from jaxhmm.core.types import Optimizer, with_extra_arguments
 from jaxhmm.fitting import parameterisation
 from jaxhmm.fitting.history import History
 from jaxhmm.fitting.newton import Outlook, look_ahead
@@ -23,7 +23,7 @@ from jaxhmm.fitting.optimiser import (
     initial_state,
 )
 from jaxhmm.runtime import precision
-from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.arrays import float_dtype, known, namespace
 from jaxhmm.runtime.effort import Effort
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop, steps_per_visit
@@ -69,16 +69,28 @@ class Goal(NamedTuple):
     effort: Effort = None
 
     def begin(self, model: PyTree, carry: PyTree) -> tuple[Loss, OptimiserState]:
-        free, fixed = parameterisation.split(jax.device_get(model), self.frozen)
+        free, fixed = parameterisation.split(known(model), self.frozen)
         # Powers of two, so that a parameter that does not move comes back exactly.
         units = parameterisation.split(self.units(model), self.frozen)[0]
-        units = jax.tree.map(lambda unit: 2 ** np.round(np.log2(unit)), units)
-        size = constant(max(self.size, 1), float_dtype())
-        point = jax.tree.map(np.divide, free, units)
+        xp = namespace(free, units, self.size)
+        units = jax.tree.map(lambda unit: 2 ** xp.round(xp.log2(unit)), units)
+        size = xp.asarray(xp.maximum(self.size, 1), float_dtype())
+        point = jax.tree.map(xp.divide, free, units)
         loss = Loss(self.objective, self.log_prior, fixed, units, size)
         return loss, OptimiserState.at(
             point, compiled(initial_state, "least")(self.optimizer, point), carry
         )
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it is L-BFGS on all the data, which a fit may restart and steer."""
+        return self.optimizer is lbfgs() and self.shuffle is None
+
+    def rest(self, tol: float) -> tuple[float, float, int]:
+        """What may be left to gain; and at rest, how little the value moves for how many steps."""
+        slack = 1 if self.is_default else _SLACK if self.shuffle is None else _MINIBATCH_SLACK
+        patience = _NEVER if tol == 0 else _LBFGS_PATIENCE if self.is_default else _PATIENCE
+        return tol * slack, tol * slack**0.5, int(patience)
 
     def advance(self, state: OptimiserState, loss: Loss, data: PyTree, limits: StepLimits) -> tuple:
         return compiled(advance, self.effort)(
@@ -137,18 +149,15 @@ def ascend(
     L-BFGS starts again, in the units of where it stands, after each of Newton's steps. The user's
     own optimiser is only checked, since it may hold or pull on parameters by design.
     """
-    ours, history = goal.optimizer is lbfgs() and goal.shuffle is None, History.empty(max_steps)
-    slack = 1 if ours else _SLACK if goal.shuffle is None else _MINIBATCH_SLACK
-    patience = _NEVER if tol == 0 else _LBFGS_PATIENCE if ours else _PATIENCE
+    ours, history = goal.is_default, History.empty(max_steps)
+    allowed, band, patience = goal.rest(tol)
     loss, state = goal.begin(model, carry)
 
     def until_rest(loss: Loss, state: OptimiserState, history: History, data: PyTree) -> tuple:
-        band = float_dtype().type(tol * slack**0.5)
-
         def step(pair: tuple[OptimiserState, History]) -> tuple[OptimiserState, History]:
             state, history = pair
             count, before = min(steps_per_visit(4 * goal.size), history.room), int(state.steps)
-            limits = StepLimits(np.int32(count), band, np.int32(patience))
+            limits = StepLimits(np.int32(count), float_dtype().type(band), np.int32(patience))
             state, values = goal.advance(state, loss, data, limits)
             return state, history.extended(np.asarray(values)[: int(state.steps) - before])
 
@@ -192,8 +201,8 @@ def ascend(
         if state.idle < patience and not state.broken:
             return result()
         gain, before = state.best[0] - before, state.best[0]
-        left, better = _outlook(goal, loss, state, data, tol * slack, gain, ours)
-        if left < tol * slack:
+        left, better = _outlook(goal, loss, state, data, allowed, gain, ours)
+        if left < allowed:
             return result(converged=True)
         if goal.shuffle is not None or not history.room or (ours and better is None and gain < tol):
             # What no step can gain, and matters to no estimate, is rounding.

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxhmm.core.names import within
 from jaxhmm.core.types import Series
+from jaxhmm.fitting import traced
 from jaxhmm.fitting.em_run import NEGLIGIBLE, converge
 from jaxhmm.fitting.parameterisation import Names
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
@@ -17,6 +18,7 @@ from jaxhmm.fitting.runs import check_limits
 from jaxhmm.fitting.task import Options, Task
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
+from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.schedules import Schedule
@@ -44,6 +46,9 @@ def fit_em(
     Unless `tol` is 0, steps after the fiftieth use momentum; and a start that is far from the data,
     as in the wrong units, is joined by starts from the data, of which the best fit is returned.
 
+    Under `jit` or `vmap` it runs from its start alone, in JAX's precision, and each member stops on
+    its own. It can then neither warn nor raise, so read `converged` and `collapsed`.
+
     Args:
         hmm: the start. Its zeros stay zero.
         y, inputs, labels, schedule, mesh: as for `HMM`. A memory map is read a chunk at a time.
@@ -70,6 +75,8 @@ def fit_em(
     """
     check_limits(max_steps, tol)
     options = Options(inputs, labels, frozen, prior, stationary, schedule, mesh)
+    if is_traced(hmm, y, inputs, labels):
+        return traced.by_em(traced.read(hmm, y, options, checkpoint), max_steps, tol)
     with Task.read(hmm, y, options) as task:
         loop = Loop(progress, checkpoint, lambda: (task.identity(em=True), max_steps, tol))
         run = converge(task, task.start, max_steps, tol, loop)

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
@@ -14,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core.names import holding
 from jaxhmm.core.types import Optimizer, Series
 from jaxhmm.emissions.parameters import off_boundary
+from jaxhmm.fitting import traced
 from jaxhmm.fitting.ascent import Goal, ascend, lbfgs
 from jaxhmm.fitting.minibatches import minibatches
 from jaxhmm.fitting.parameterisation import Names
@@ -21,10 +21,11 @@ from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restar
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits
 from jaxhmm.fitting.statespace import fit_state_space
-from jaxhmm.fitting.task import Options, Task, log_likelihood
+from jaxhmm.fitting.task import Likelihood, Options, Task
 from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
+from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
@@ -61,7 +62,8 @@ def fit_gradient(
 
     The optimiser sees minus the mean log-likelihood of a step, as a function of unconstrained
     parameters: logits, logarithms, and means in units of their scale. Its updates leave the model
-    valid and its zeros zero. For an HMM a step costs what one of Baum-Welch does.
+    valid and its zeros zero. For an HMM a step costs what one of Baum-Welch does, and the
+    fit can run under `jit` or `vmap`, as `fit_em` can.
 
     Args:
         model: the start.
@@ -106,6 +108,12 @@ def fit_gradient(
         raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
     shuffle = None if batch_size is None else jax.random.key(0) if key is None else key
     options = Options(inputs, labels, frozen, prior, stationary, schedule, mesh)
+    if is_traced(model, y, inputs, labels, shuffle):
+        if batch_size is not None:
+            raise ValueError("A fit under jit or vmap takes all its data at once: omit batch_size.")
+        return traced.by_gradient(
+            traced.read(model, y, options, checkpoint), optimizer, max_steps, tol
+        )
     with Task.read(model, y, options) as task:
 
         def data() -> Batch:
@@ -118,7 +126,7 @@ def fit_gradient(
             return task.identity(em=False), code, shuffle, batch_size, max_steps, tol
 
         goal = Goal(
-            _Likelihood(task.stationary), data, optimizer, task.steps, task.frozen, task.prior,
+            Likelihood(task.stationary), data, optimizer, task.steps, task.frozen, task.prior,
             task.units, shuffle, alone=mesh is not None, effort=effort(task.start._potentials),
         )  # fmt: skip
         loop = Loop(progress, checkpoint, identity)
@@ -144,11 +152,3 @@ def _from_data(task: Task, loop: Loop) -> HMM:
     hmm = renumbered(task, run, like=task.start).model(task)
     # A gradient cannot bring back a probability that EM has taken to zero.
     return holding(task.frozen, task.start, off_boundary(hmm, 10))
-
-
-@dataclass(frozen=True)
-class _Likelihood:
-    stationary: bool
-
-    def __call__(self, hmm: HMM, batch: Batch, carry: None) -> tuple[Float[Array, ""], None]:
-        return log_likelihood(hmm, batch, self.stationary), carry

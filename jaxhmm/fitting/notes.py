@@ -2,11 +2,10 @@
 
 import reprlib
 
-import jax
 import numpy as np
 
-from jaxhmm.core.names import leaf_names
-from jaxhmm.core.parameters import AbstractParameter, Probabilities
+from jaxhmm.core.names import leaf_names, parameters
+from jaxhmm.core.parameters import Probabilities
 from jaxhmm.emissions.parameters import FAR, Chance, NonNegative
 from jaxhmm.hmm.baum_welch import EMState
 from jaxhmm.hmm.model import HMM
@@ -40,7 +39,7 @@ def unseen_outcomes(start: HMM, fitted: HMM) -> list[str]:
     bounded = Probabilities, NonNegative, Chance
 
     def impossible(hmm: HMM) -> list[np.ndarray]:
-        parts = jax.tree.leaves(hmm.emission, is_leaf=lambda x: isinstance(x, AbstractParameter))
+        parts = [part for _, part in parameters(hmm.emission)]
         logs = [part.raw if isinstance(part, bounded) else np.zeros(1) for part in parts]
         return [(np.max(x, 0) < -FAR / 2) | (np.min(x, 0) > FAR / 2) for x in map(np.asarray, logs)]
 

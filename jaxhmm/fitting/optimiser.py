@@ -92,6 +92,7 @@ def advance(
     optimizer: Optimizer,
     shuffle: Array | None,
     limits: StepLimits,
+    most: int = MOST_STEPS_PER_VISIT,
 ) -> tuple[OptimiserState, Float[Array, " most"]]:
     """The state after some steps, and the value before each.
 
@@ -158,6 +159,4 @@ def advance(
         now = carry[0]
         return (now.steps < state.steps + limits.count) & (now.idle < limits.patience) & ~now.broken
 
-    return jax.lax.while_loop(
-        going, turn, (state, jnp.zeros(MOST_STEPS_PER_VISIT, state.level.dtype))
-    )
+    return jax.lax.while_loop(going, turn, (state, jnp.zeros(most, state.level.dtype)))

@@ -1,15 +1,16 @@
 """Which of a model's numbers a fit may move, and how far a natural step in each goes."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core.names import covers, leaf_names
-from jaxhmm.core.parameters import AbstractParameter, Anchor, Covariance, Probabilities
+from jaxhmm.core.names import covers, is_fitted, leaf_names, named_parameters, parameters
+from jaxhmm.core.parameters import AbstractParameter, Covariance, Probabilities
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 
 Names = str | Iterable[str] | None
 Model = PyTree
@@ -29,7 +30,7 @@ class Coordinates(NamedTuple):
 
     @classmethod
     def of(cls, model: PyTree, frozen: frozenset[str], units: PyTree) -> Self:
-        moving = _parameters(split(model, frozen)[0])
+        moving = parameters(split(model, frozen)[0])
         names, free = [name for name, _ in moving], flatten(free_entries(model, frozen)) > 0
         logs = flatten([np.full(x.shape, isinstance(x, AbstractParameter)) for _, x in moving]) > 0
         return cls(jax.device_get(model), names, free, _named(units, names), logs[free])
@@ -87,28 +88,29 @@ def read_frozen(model: PyTree, frozen: Names) -> frozenset[str]:
     given = (
         [frozen] if isinstance(frozen, str) or not isinstance(frozen, Iterable | None) else frozen
     )
-    known = [name for name, part in _parameters(model) if _is_fitted(part)]
-    names = [str(name).replace("[", ".").replace("]", "") for name in given or ()]
-    for name in names:
-        if not any(covers([name], other) for other in known):
-            raise ValueError(f"frozen names {name!r}, but the parameters are {', '.join(known)}.")
-    return frozenset(other for other in known if covers(names, other))
+    return named_parameters(model, given or (), "frozen")
 
 
 def split(model: PyTree, frozen: frozenset[str]) -> tuple[PyTree, PyTree]:
     """The leaves that a fit moves, and the rest. `equinox.combine` joins them."""
-    moves = [_is_fitted(part) and not covers(frozen, name) for name, part in _parameters(model)]
+    moves = [is_fitted(part) and not covers(frozen, name) for name, part in parameters(model)]
     return eqx.partition(model, jax.tree.unflatten(jax.tree.structure(model), moves))
 
 
-def free_entries(model: PyTree, frozen: frozenset[str]) -> list[Bool[np.ndarray, "..."]]:
+def free_entries(model: PyTree, frozen: frozenset[str]) -> list[Bool[AnyArray, "..."]]:
     """For each leaf that a fit moves, the entries that are coordinates with no redundancy."""
     return [
-        _coordinates(part) for _, part in _parameters(split(model, frozen)[0]) if _is_fitted(part)
+        _coordinates(part) for _, part in parameters(split(model, frozen)[0]) if is_fitted(part)
     ]
 
 
-def units(model: PyTree, inputs: np.ndarray | None = None) -> PyTree:
+def count_parameters(model: PyTree, frozen: frozenset[str]) -> int | Array:
+    """The degrees of freedom."""
+    count = sum(entries.sum() for entries in free_entries(model, frozen))
+    return cast(Array, count) if is_traced(count) else int(count)
+
+
+def units(model: PyTree, inputs: AnyArray | None = None) -> PyTree:
     """Like `model`, with the size of a natural step in each leaf.
 
     That is 1 for logarithms and logits. A part with a `units` method names its exceptions, so that
@@ -116,8 +118,8 @@ def units(model: PyTree, inputs: np.ndarray | None = None) -> PyTree:
     """
     spread = None
     if inputs is not None:
-        spread = np.asarray(inputs[:: len(inputs) // 10_000 + 1], float).std(0)
-        spread = np.where(spread > 0, spread, 1)
+        spread = namespace(inputs).asarray(inputs[:: len(inputs) // 10_000 + 1], float).std(0)
+        spread = namespace(spread).where(spread > 0, spread, 1)
 
     def has_units(part: PyTree) -> bool:
         return callable(getattr(part, "units", None))
@@ -126,7 +128,7 @@ def units(model: PyTree, inputs: np.ndarray | None = None) -> PyTree:
         named = part.units(spread) if has_units(part) else {}
         leaves, structure = jax.tree.flatten(part)
         sizes = [
-            np.full(leaf.shape, named.get(name, 1), leaf.dtype)
+            namespace(named).full(leaf.shape, named.get(name, 1), leaf.dtype)
             if eqx.is_inexact_array(leaf)
             else leaf
             for name, leaf in zip(leaf_names(part), leaves, strict=True)
@@ -141,20 +143,11 @@ def _named(tree: PyTree, names: list[str]) -> Float[np.ndarray, " N"]:
     return flatten([leaves[name] for name in names])
 
 
-def _parameters(model: PyTree) -> list[tuple[str, PyTree]]:
-    """Each leaf's name, and the leaf or the constrained parameter that holds it."""
-    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, AbstractParameter))
-    return list(zip(leaf_names(model), filter(jax.tree.leaves, parts), strict=True))
-
-
-def _is_fitted(part: PyTree) -> bool:
-    return not isinstance(part, Anchor) and eqx.is_inexact_array(getattr(part, "raw", part))
-
-
-def _coordinates(part: PyTree) -> Bool[np.ndarray, "..."]:
+def _coordinates(part: PyTree) -> Bool[AnyArray, "..."]:
     if isinstance(part, Probabilities):
         # The likeliest entry of each row is the reference for the others.
-        largest = np.argmax(np.where(part.support, part.raw, -np.inf), -1)[..., None]
-        return part.support & (np.arange(part.shape[-1]) != largest)
+        xp = namespace(part)
+        largest = xp.argmax(xp.where(part.support, part.raw, -np.inf), -1, keepdims=True)
+        return part.support & (np.indices(part.shape)[-1] != largest)
     everything = np.ones(part.shape, bool)
     return np.tril(everything) if isinstance(part, Covariance) else everything

@@ -26,8 +26,8 @@ def require_known(*trees: PyTree) -> None:
     """Refuses to fit inside a transformation."""
     if is_traced(trees):
         raise ValueError(
-            "A fit compiles itself, and cannot run under jit, vmap or grad. Call it in a Python "
-            "loop, or write your own over jax.grad of the model's log-likelihood."
+            "This fit cannot run under jit, vmap or grad: only fit_em and fit_gradient can, for "
+            "an HMM. Call it in a Python loop."
         )
 
 

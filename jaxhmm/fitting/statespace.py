@@ -153,10 +153,10 @@ def _fit(
 
     restored = holding(frozen, given, covariates(model))
     observed = int(np.sum(~np.isnan(data.dataset.rows.data.y).all(1)))
-    summary = (restored, ascent.log_likelihood, ascent.converged, ascent.history, observed, frozen)
-    fit = Fit(
-        *summary, errors, _costly_errors=steps is not None, _obstacle=ascent.obstacle, _steps=steps
-    )
+    summary = restored, ascent.log_likelihood, ascent.converged, ascent.history
+    sizes = steps or len(ascent.history) - 1, parameterisation.count_parameters(restored, frozen)
+    details = {"_errors": errors, "_costly_errors": steps is not None, "_obstacle": ascent.obstacle}
+    fit = Fit(*summary, *sizes, observed, frozen, **details)
     return fit, condition(
         problem.joined(restored.dynamics, restored.observation), of_parameters=True
     )

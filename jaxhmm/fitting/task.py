@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn, Self
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -25,7 +26,7 @@ from jaxhmm.fitting import parameterisation, uncertainty
 from jaxhmm.fitting.notes import unseen_outcomes
 from jaxhmm.fitting.parameterisation import Coordinates, Names
 from jaxhmm.fitting.result import Fit
-from jaxhmm.fitting.runs import require_known, retained
+from jaxhmm.fitting.runs import retained
 from jaxhmm.fitting.standardisation import Standardisation, composed, standardise
 from jaxhmm.hmm.baum_welch import EMProblem, tie_start
 from jaxhmm.hmm.data import read_data
@@ -91,16 +92,11 @@ class Task:
     @contextmanager
     def read(cls, hmm: HMM, y: Series, options: Options) -> Iterator[Self]:
         """The task, for as long as this thread is in float64."""
-        if not isinstance(hmm, HMM):
-            raise ValueError(f"The model to fit must be an HMM, not {type(hmm).__name__}.")
         single = precision.in_float32()
-        with precision.float64():
-            hmm = precision.cast(hmm)
-            data = read_data(hmm, y, options.inputs, options.labels)[0]
-            require_known(hmm, data)
-            if len(data["y"].values) == 0:
-                raise ValueError("y has no steps, so there is nothing to fit.")
-            hmm, frozen = _constrained(hmm, options)
+        # Nothing here is traced, but an enclosing `jit` would stage it all the same.
+        with jax.core.eval_context(), precision.float64():
+            hmm, data, frozen = read_problem(hmm, y, options)
+            hmm = jax.device_get(hmm)
             standardisation, start, rows = standardise(hmm, data, frozen)
             start, prior = jax.device_get(start), options.prior
             if callable(prior):
@@ -121,12 +117,8 @@ class Task:
 
     @cached_property
     def problem(self) -> EMProblem:
-        if not isinstance(self.prior, ImaginaryData | None):
-            raise ValueError(
-                "EM takes a jaxhmm.Prior or a number as prior; a function needs fit_gradient."
-            )
         sizes = constant(resolution_floor(self.data["y"].values)), np.float64(self.observed)
-        return EMProblem(self.start, self.prior, *sizes, self.frozen, self.stationary)
+        return EMProblem(self.start, conjugate(self.prior), *sizes, self.frozen, self.stationary)
 
     def em(self) -> EMLoop:
         """EM on this data, in the precision that is set."""
@@ -158,13 +150,7 @@ class Task:
         return self.given, terms, count_devices(self.mesh), code, jax.tree.leaves(self.prior)
 
     def units(self, hmm: HMM) -> PyTree:
-        rows = {name: sample_rows(part.values, 4096) for name, part in self.data.items()}
-        return replace(
-            hmm,
-            _initial=parameterisation.units(hmm._initial),
-            _transition=parameterisation.units(hmm._transition, hmm._potentials.drivers(rows)),
-            emission=parameterisation.units(hmm.emission, rows.get("inputs")),
-        )
+        return units(hmm, {name: sample_rows(x.values, 4096) for name, x in self.data.items()})
 
     def refuse(self, log_likelihood: float, change: PyTree) -> NoReturn:
         """Explains why the fit cannot move, given the gradient or the M-step as a `change`."""
@@ -222,9 +208,10 @@ class Task:
                 terms = task.frozen, task.units, task._information, constraint
                 return uncertainty.standard_errors(hmm, *terms)
 
-        summary = log_likelihood, bool(converged), history - volume, self.observed, self.frozen
+        summary = float(log_likelihood), bool(converged), history - volume, len(history) - 1
+        sizes = parameterisation.count_parameters(model, self.frozen), self.observed, self.frozen
         notes = (*notes, *unseen_outcomes(self.start, hmm))
-        return Fit(model, *summary, errors, notes, collapsed, _obstacle=obstacle)
+        return Fit(model, *summary, *sizes, collapsed, notes, errors, _obstacle=obstacle)
 
     def _information(self, coordinates: Coordinates) -> uncertainty.Information:
         with jax.enable_x64(True):
@@ -243,8 +230,36 @@ class Task:
         )
 
 
+@dataclass(frozen=True)
+class Likelihood:
+    """The objective of a fit by gradients."""
+
+    stationary: bool
+
+    def __call__(self, hmm: HMM, batch: Batch, carry: None) -> tuple[Float[Array, ""], None]:
+        return log_likelihood(hmm, batch, self.stationary), carry
+
+
 def log_likelihood(hmm: HMM, batch: Batch, stationary: bool) -> Float[Array, ""]:
     return derivatives.log_likelihood((tie_start(hmm) if stationary else hmm)._potentials, batch)
+
+
+def conjugate(prior: LogPrior | None) -> ImaginaryData | None:
+    if not isinstance(prior, ImaginaryData | None):
+        raise ValueError(
+            "EM takes a jaxhmm.Prior or a number as prior; a function needs fit_gradient."
+        )
+    return prior
+
+
+def units(hmm: HMM, rows: dict[str, AnyArray]) -> PyTree:
+    """Like `hmm`, with the size of a natural step in each leaf, for data like these `rows`."""
+    return replace(
+        hmm,
+        _initial=parameterisation.units(hmm._initial),
+        _transition=parameterisation.units(hmm._transition, hmm._potentials.drivers(rows)),
+        emission=parameterisation.units(hmm.emission, rows.get("inputs")),
+    )
 
 
 def _score(hmm: HMM, batch: Batch, prior: LogPrior | None, stationary: bool) -> HMM:
@@ -254,8 +269,14 @@ def _score(hmm: HMM, batch: Batch, prior: LogPrior | None, stationary: bool) -> 
     return eqx.filter_grad(log_posterior)(hmm)
 
 
-def _constrained(hmm: HMM, options: Options) -> tuple[HMM, frozenset[str]]:
-    """The start on the host, and all that it must hold fixed."""
+def read_problem(hmm: HMM, y: Series, options: Options) -> tuple[HMM, Data, frozenset[str]]:
+    """The start, the data, and all that a fit must hold fixed."""
+    if not isinstance(hmm, HMM):
+        raise ValueError(f"The model to fit must be an HMM, not {type(hmm).__name__}.")
+    hmm = precision.cast(hmm)
+    data = read_data(hmm, y, options.inputs, options.labels)[0]
+    if len(data["y"].values) == 0:
+        raise ValueError("y has no steps, so there is nothing to fit.")
     frozen = parameterisation.read_frozen(hmm, options.frozen)
     if hmm._transition._input_name == "matrices":
         frozen |= {"transition"}
@@ -266,7 +287,7 @@ def _constrained(hmm: HMM, options: Options) -> tuple[HMM, frozenset[str]]:
         hmm, frozen = replace(hmm, _initial=anywhere), frozen | {"initial"}
     if own := within(frozen, "emission"):
         hmm = replace(hmm, emission=hmm.emission.pinned(own))
-    return jax.device_get(hmm), frozen
+    return hmm, data, frozen
 
 
 def _holding(frozen: frozenset[str], start: HMM, fitted: HMM) -> HMM:

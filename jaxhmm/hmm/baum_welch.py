@@ -1,5 +1,6 @@
 """Baum-Welch: the M-step, and an iteration that never accepts a step downhill."""
 
+from types import ModuleType
 from typing import NamedTuple, cast
 
 import equinox as eqx
@@ -68,9 +69,11 @@ class EMState(NamedTuple):
     collapsed: Bool[Array, " K"]
 
 
-def init(hmm: HMM, tol: float, dtype: np.dtype, accelerated: bool = False) -> EMState:
-    """The state at `hmm`, built on the host so that nothing compiles."""
-    point = ravel(eqx.filter(hmm, eqx.is_inexact_array), dtype, np)
+def init(
+    hmm: HMM, tol: float, dtype: np.dtype, accelerated: bool = False, xp: ModuleType = np
+) -> EMState:
+    """The state at `hmm`. With NumPy as `xp`, this compiles nothing."""
+    point = ravel(eqx.filter(hmm, eqx.is_inexact_array), dtype, xp)
     fields: dict = dict.fromkeys(["best", "update", "trial"], point)
     fields |= dict.fromkeys(["value", "log_likelihood", "highest"], dtype.type(-np.inf))
     fields |= dict.fromkeys(["streak", "steps", "idle"], np.int32(0))

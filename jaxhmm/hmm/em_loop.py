@@ -43,7 +43,7 @@ class EMLoop:
             batch = batches.prepare(model, *self._terms, "repeated")
             self._batch = jax.device_put(batch) if mesh is None else batch
             self._fallback = not tuning().cpu or mesh is not None
-            self._advance = compiled(_advance, batches.effort(model))
+            self._advance = compiled(advance, batches.effort(model))
 
     def expect_any_chain(self) -> None:
         """Among many starts some will not forget, so the fallbacks are compiled at once."""
@@ -68,12 +68,17 @@ class EMLoop:
         return unravel(flat, state), values[:done]
 
 
-def _advance(
-    flat: Float[Array, " N"], problem: EMProblem, batch: Batch, count: Int[Array, ""]
+def advance(
+    flat: Float[Array, " N"],
+    problem: EMProblem,
+    batch: Batch,
+    count: Int[Array, ""],
+    most: int = MOST_STEPS_PER_VISIT,
 ) -> tuple[Float[Array, " N"], Float[Array, " most"], Int[Array, ""]]:
-    """The state travels as one vector, since each array of its own would cost a kernel.
+    """The state after up to `count` steps, the value after each, and their number.
 
-    The count of steps is -1 if one of them needed a fallback that the plan lacks.
+    The state travels as one vector, since each array of its own would cost a kernel. The number of
+    steps is -1 if one of them needed a fallback that the plan lacks.
     """
     like = baum_welch.init(jax.tree.map(_zeros_like, problem.template), 0, flat.dtype)
 
@@ -92,7 +97,7 @@ def _advance(
             void |= solution.in_turn
         return ravel(state, flat.dtype), values, jnp.where(void, -1, done + 1)
 
-    values = jnp.zeros(MOST_STEPS_PER_VISIT, flat.dtype)
+    values = jnp.zeros(most, flat.dtype)
     return jax.lax.while_loop(going, turn, (flat, values, constant(0, np.int32)))
 
 

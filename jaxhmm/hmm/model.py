@@ -3,6 +3,7 @@
 from typing import cast
 
 import equinox as eqx
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
@@ -19,7 +20,10 @@ from jaxhmm.hmm.simulation import simulate
 from jaxhmm.hmm.transitions import AbstractTransition
 from jaxhmm.hmm.transitions.constant import Constant
 from jaxhmm.hmm.transitions.stepwise import Stepwise
+from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.runtime.settings import entry_point
+from jaxhmm.trellis.banded import Banded
+from jaxhmm.trellis.kernels.sparse import sparse_width, width_of
 from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
 from jaxhmm.trellis.schedules import Schedule
 
@@ -32,8 +36,8 @@ class HMM(AbstractModel):
     Args:
         initial: shape (K,).
         transition: shape (K, K), with rows that sum to one. Its zeros stay zero in any fit. It may
-            instead have shape (T, K, K), or be a `transitions.Logistic` of covariates; then entry
-            t leads into step t.
+            be given as a `trellis.Banded`. It may instead have shape (T, K, K), or be a
+            `transitions.Logistic` of covariates; then entry t leads into step t.
         emission: one of `jaxhmm.emissions`, or a family of your own.
 
     Raises:
@@ -57,7 +61,10 @@ class HMM(AbstractModel):
     emission: AbstractEmission
 
     def __init__(
-        self, initial: Numbers, transition: Numbers | AbstractTransition, emission: AbstractEmission
+        self,
+        initial: Numbers,
+        transition: Numbers | Banded | AbstractTransition,
+        emission: AbstractEmission,
     ) -> None:
         if not isinstance(emission, AbstractEmission):
             raise ValueError(
@@ -65,12 +72,7 @@ class HMM(AbstractModel):
                 "emissions.Normal(mean, scale)."
             )
         self._initial, self.emission = Probabilities(initial, "initial"), emission
-        if isinstance(transition, AbstractTransition):
-            self._transition, shape = transition, (transition.num_states,) * 2
-        else:
-            laws = Probabilities(transition, "transition")
-            shape = laws.shape
-            self._transition = Stepwise(laws, shape[-1]) if len(shape) == 3 else Constant(laws)
+        self._transition, shape = _read_transition(transition)
         size = emission.num_states
         if self._initial.shape != (size,) or len(shape) > 3 or shape[-2:] != (size, size):
             raise ValueError(
@@ -330,6 +332,9 @@ class HMM(AbstractModel):
         """
         return residuals(self, y, inputs, key)
 
+    def replace(self, **changes: object) -> "HMM":
+        return super().replace(**{"transition": self._transition} | changes)
+
     @property
     def _potentials(self) -> Potentials:
         return Potentials(self._initial, self._transition._without_step_data(), self.emission)
@@ -341,3 +346,19 @@ class HMM(AbstractModel):
 
     def _with_logits(self, initial: ArrayLike, transition: ArrayLike) -> "HMM":
         return eqx.tree_at(lambda hmm: hmm._logits, self, (initial, transition))
+
+
+def _read_transition(
+    transition: Numbers | Banded | AbstractTransition,
+) -> tuple[AbstractTransition, tuple[int, ...]]:
+    """The transition as a part of a model, and the shape that it was given in."""
+    if isinstance(transition, AbstractTransition):
+        return transition, (transition.num_states,) * 2
+    if isinstance(transition, Banded):
+        laws = Probabilities(transition.matrix(), "transition")
+        return Constant(laws, sparse_width(laws.shape[-1], len(transition.offsets))), laws.shape
+    laws = Probabilities(transition, "transition")
+    if len(laws.shape) == 3:
+        return Stepwise(laws, laws.shape[-1]), laws.shape
+    known = len(laws.shape) == 2 and not is_traced(laws)
+    return Constant(laws, width_of(np.asarray(laws.support)) if known else None), laws.shape

@@ -16,8 +16,8 @@ from jaxhmm.hmm.transitions import AbstractTransition
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.devices import spans_processes
 from jaxhmm.trellis.kernels.potentials import Columns
-from jaxhmm.trellis.kernels.structures import AbstractStructure, Pattern
-from jaxhmm.trellis.model import AbstractTrellis
+from jaxhmm.trellis.kernels.structures import AbstractStructure
+from jaxhmm.trellis.model import AbstractTrellis, Zeros
 
 Part = TypeVar("Part")
 
@@ -38,9 +38,8 @@ class Potentials(AbstractTrellis):
     def varies(self) -> bool:
         return self.transition._varies
 
-    @property
-    def pattern(self) -> Pattern | None:
-        return self.transition._pattern
+    def zeros(self) -> Zeros:
+        return self.transition._zeros()
 
     def log_initial(self) -> Float[Array, " K"]:
         return self.initial.log_value

@@ -11,11 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.reader import Data
-from jaxhmm.core.types import constant
 from jaxhmm.emissions.base import Block, Imaginary, Inputs
 from jaxhmm.hmm.e_step import Counts
 from jaxhmm.hmm.model import HMM
-from jaxhmm.runtime.arrays import float_dtype
+from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
 from jaxhmm.runtime.devices import take_rows
 
 _SAMPLE = 128
@@ -74,7 +73,7 @@ class ImaginaryData(eqx.Module):
     def _terms(self, hmm: HMM) -> tuple[PyTree, PyTree]:
         """The weights and the log-probabilities of the starts, transitions and observations."""
         seen = hmm.emission.log_density(self.y, self.emission_inputs)
-        logs = hmm._initial.log_value, hmm._transition._structure(self.inputs), seen
+        logs = hmm._initial.log_value, hmm._transition._structure(self.inputs).floats(), seen
         transition = self.transition / (_SAMPLE if hmm._transition._varies else 1)
 
         def weigh(weight: Array, logs: PyTree) -> PyTree:
@@ -92,9 +91,13 @@ def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryDa
         raise ValueError(f"prior is {prior!r}, but it must be a number or a jaxhmm.Prior.")
     prior = prior if isinstance(prior, Prior) else Prior(*[float(prior)] * 3)
     rows = np.random.default_rng(0).integers(len(data["y"].values), size=_SAMPLE)
-    sample = {name: take_rows(part.values, rows).T for name, part in data.items()}
+    if is_traced(data):
+        rows = rows % data["y"].lengths.sum().clip(1)
+        sample = {name: jnp.asarray(part.values, float)[rows].T for name, part in data.items()}
+    else:
+        sample = {name: take_rows(part.values, rows).T for name, part in data.items()}
     y, inputs = sample["y"], sample.get("inputs")
     seen = hmm.emission.imaginary(Imaginary(y, np.full(_SAMPLE, 1 / _SAMPLE), inputs))  # pyright: ignore
     seen = seen._replace(weights=prior.emission * seen.weights)
     parts = prior.initial, prior.transition, *seen, hmm._potentials.drivers(sample)
-    return ImaginaryData(*jax.tree.map(lambda x: constant(x, float_dtype()), parts))
+    return ImaginaryData(*jax.tree.map(lambda x: namespace(x).asarray(x, float_dtype()), parts))

@@ -26,6 +26,12 @@ def is_traced(*trees: PyTree) -> bool:
     return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
+def count_members(*trees: PyTree) -> int:
+    """The members of the `vmap` that the leaves belong to. An inner `jit` hides them, giving 1."""
+    mapped = (x for x in jax.tree.leaves(trees) if getattr(x, "batch_dim", None) is not None)
+    return max((x.val.shape[x.batch_dim] for x in mapped), default=1)
+
+
 def namespace(*trees: PyTree) -> ModuleType:
     """`jax.numpy` for traced values and `numpy` for known ones."""
     return jnp if is_traced(*trees) else np

@@ -5,6 +5,7 @@ elementwise operations, which also fuses with what comes before and after it.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from jaxhmm.runtime.tuning import tuning
 
 # A longer chain gains nothing, and takes longer to compile.
 _LONGEST_CHAIN, _LONGEST_PRODUCT = 16, 8
+# XLA cuts a reduction of more rows into windows. An array of one step has at most so many numbers.
+_LONGEST_WINDOW, _ONE_STEP = 32, 2**14
 
 
 def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
@@ -25,7 +28,7 @@ def total(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
 
 def largest(x: Float[Array, "K ..."], least: float | np.floating = -np.inf) -> Float[Array, "..."]:
     """The maximum, or `least` if that is larger."""
-    top = functools.reduce(lax.max, _unstacked(x)) if _short(x) else lax.reduce_max(x, (0,))
+    top = functools.reduce(lax.max, _unstacked(x)) if _short(x) else _extreme(lax.max, x)
     top = top if least == -np.inf else lax.max(top, x.dtype.type(least))
     return stored(top) if _short(x) else top
 
@@ -34,7 +37,7 @@ def best(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     """The first index of the largest, as a float. XLA does not vectorise `argmax`."""
     if not _short(x):
         states = jax.lax.broadcasted_iota(x.dtype, x.shape, 0)
-        return jnp.min(select(x < jnp.max(x, 0)[None], len(x), states), 0)
+        return _extreme(lax.min, select(x < _extreme(lax.max, x)[None], len(x), states))
     top, *others = _unstacked(x)
     index = jnp.zeros_like(top)
     for state, scores in enumerate(others, 1):
@@ -65,16 +68,27 @@ def max_plus(matrix: Float[Array, "K K"], x: Float[Array, "K T"]) -> Float[Array
     size = len(matrix)
     if not tuning().cpu:
         return jnp.max(matrix[:, :, None] + x[:, None], 0)
-    # The chain runs over slabs of sources, which may overlap. The longer axis goes innermost.
-    thickness = -(-size // _LONGEST_CHAIN)
-    slabs = [slice(max(end - thickness, 0), end) for end in range(size, thickness - 1, -thickness)]
-    slabs += [slice(0, thickness)] * (size % thickness > 0)
+    # The chain runs over slabs of sources. The longer axis goes innermost.
     outer, inner = (matrix, x) if x.shape[1] >= size else (x, matrix)
-    terms = [outer[slab, :, None] + inner[slab, None] for slab in slabs]
+    terms = [outer[slab, :, None] + inner[slab, None] for slab in _slabs(size)]
     # A select is one instruction; `maximum` takes four, to pass NaN on.
     tops = functools.reduce(lambda a, b: lax.select(a > b, a, b), terms)
     # A chain would fuse with the transpose, and stop vectorising.
     return largest(tops) if inner is x else lax.reduce_max(tops, (0,)).T
+
+
+def _extreme(choose: Callable[[Array, Array], Array], x: Float[Array, "K ..."]) -> Array:
+    """The `lax.max` or `lax.min` of the rows. XLA takes many short rows one number at a time."""
+    if len(x) > _LONGEST_WINDOW and x.size <= _ONE_STEP and tuning().cpu:
+        x = functools.reduce(choose, [x[slab] for slab in _slabs(len(x))])
+    return (lax.reduce_max if choose is lax.max else lax.reduce_min)(x, (0,))
+
+
+def _slabs(size: int) -> list[slice]:
+    """A chain's worth of equal ranges that cover the rows. They may overlap."""
+    thickness = -(-size // _LONGEST_CHAIN)
+    slabs = [slice(end - thickness, end) for end in range(size, thickness - 1, -thickness)]
+    return slabs + [slice(0, thickness)] * (size % thickness > 0)
 
 
 def _short(x: Array) -> bool:

@@ -5,7 +5,6 @@ from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.laplace import Laplace, laplace
 from jaxhmm.statespace.modes.path import map_path
 from jaxhmm.statespace.modes.result import MapPath
-from jaxhmm.statespace.modes.stream import PathStream
 from jaxhmm.statespace.sampling import ULA, BlockHMC, Draws, Samples, sample_paths
 from jaxhmm.statespace.solvers import Accelerated, GradientDescent, Newton
 from jaxhmm.statespace.spiking.binning import bin_spikes
@@ -19,7 +18,6 @@ __all__ = [
     "Laplace",
     "MapPath",
     "Newton",
-    "PathStream",
     "Samples",
     "StateSpaceModel",
     "bin_spikes",

@@ -18,6 +18,8 @@ from jaxtyping import ArrayLike, PyTree
 
 from jaxhmm import emissions
 from jaxhmm.chain import MarkovChain
+from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.records import replace
 from jaxhmm.core.summary import arguments
 from jaxhmm.hmm import HMM, transitions
 from jaxhmm.statespace import StateSpaceModel, dynamics, observations
@@ -103,6 +105,12 @@ def construct(choices: Mapping[str, Callable], kind: object, values: dict, place
 
 
 def _leaves(part: PyTree, place: str) -> dict[str, ArrayLike]:
+    """Structural zeros belong to the form of a part, and are left out."""
+
+    def without_zeros(part: PyTree) -> PyTree:
+        return replace(part, allowed=None) if isinstance(part, Probabilities) else part
+
+    part = jax.tree.map(without_zeros, part, is_leaf=lambda x: isinstance(x, Probabilities))
     return {
         place + jax.tree_util.keystr(path): leaf
         for path, leaf in jax.tree.leaves_with_path(part)
@@ -128,9 +136,8 @@ def _fill(like: PyTree, kind: str, place: str, saved: Arrays) -> PyTree:
         )
 
     def fill(path: tuple, leaf: PyTree) -> PyTree:
-        if not eqx.is_array_like(leaf):
+        if (value := saved.get(place + jax.tree_util.keystr(path))) is None:
             return leaf
-        value = saved[place + jax.tree_util.keystr(path)]
         if isinstance(leaf, jax.Array):
             return jnp.asarray(value, leaf.dtype)
         return value.astype(leaf.dtype) if eqx.is_array(leaf) else value.item()

@@ -15,25 +15,25 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record, replace
 from jaxhmm.core.types import constant
-from jaxhmm.runtime.arrays import AnyArray, float_dtype
+from jaxhmm.runtime.arrays import AnyArray, count_members, float_dtype, is_traced
 from jaxhmm.runtime.buckets import bucket, pad_rows, stays_on_device
 from jaxhmm.runtime.devices import count_devices, shard, spread_rows, take_rows
 from jaxhmm.runtime.effort import Effort
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
+from jaxhmm.trellis.kernels.backward import Halfway
 from jaxhmm.trellis.kernels.blocks import Lanes
 from jaxhmm.trellis.kernels.forward import Forward
 from jaxhmm.trellis.kernels.plan import Plan
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Steps
-from jaxhmm.trellis.kernels.segments import first_steps, sequence_sums
+from jaxhmm.trellis.kernels.segments import first_steps, for_each_step, sequence_sums
 from jaxhmm.trellis.kernels.solve import Solution, solve
 from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.planning import Problem, Use, choose_plan
+from jaxhmm.trellis.planning import SHORT, Problem, Use, choose_plan
+from jaxhmm.trellis.results import is_unstarted
 from jaxhmm.trellis.schedules import Schedule
 
 _STATIC = {"static": True}
-# A sequence of up to so many steps spans few lanes.
-_SHORT = 4096
 # Blocks of up to so many numbers a step are too small for XLA's threads to share.
 _NARROW = 256
 
@@ -45,6 +45,8 @@ class Batch:
     Attributes:
         lengths: if given, the program finds the first steps from them, and sums each sequence.
         each_step: whether the solution is to have each step's term of the log-likelihood.
+        weights: a factor on the posterior's sums: one for each sequence, or one for all.
+        halfway: the result of the forward pass, if that has been run.
     """
 
     steps: Steps
@@ -52,13 +54,15 @@ class Batch:
     plan: Plan = dataclasses.field(metadata=_STATIC)
     mesh: Mesh | None = dataclasses.field(metadata=_STATIC)
     each_step: bool = dataclasses.field(default=False, metadata=_STATIC)
+    weights: Float[Array, "*B"] | None = None
+    halfway: Halfway | None = None
 
 
 def describe(
     model: AbstractTrellis, data: Data, mesh: Mesh | None, use: Use, steps: int | None = None
 ) -> Problem:
     """The sizes of the work on `data`, or on a chunk of so many `steps` of it."""
-    y, states, pattern = data["y"], model.num_states, model.pattern
+    y, states, zeros = data["y"], model.num_states, model.zeros()
     widths = (part.values.shape[1] for part in data.values())
     return Problem(
         math.ceil((len(y.values) if steps is None else steps) / count_devices(mesh)),
@@ -66,10 +70,13 @@ def describe(
         max(states**2 if model.varies else states, *widths),
         float_dtype().itemsize,
         None if mesh is None else mesh.size,
-        pattern is not None,
-        pattern is None or not pattern.underflows(),
-        y.max_length > _SHORT,
+        # One short sequence after another is slow, so there unknown zeros are allowed for.
+        len(y) > 1 if zeros.present is None else zeros.present,
+        not zeros.underflow,
+        y.max_length if use == "traced" else SHORT if y.max_length <= SHORT else math.inf,
         use,
+        zeros.remember and len(y) == 1,
+        count_members(model, data) if use == "traced" else 1,
     )
 
 
@@ -86,9 +93,10 @@ def prepare(
     y, plan = data["y"], choose_plan(schedule, describe(model, data, mesh, use), tuning())
     if use == "traced":
         rows = {n: pad_rows(x.values, len(x.values) or 1, float_dtype()) for n, x in data.items()}
-        steps = Steps(cast(dict, rows), constant(len(y.values), np.int32), constant(True))
+        size = y.lengths.sum() if is_traced(y.lengths) else constant(len(y.values), np.int32)
+        steps = Steps(cast(dict, rows), cast(Array, size), constant(True))
         if entry is not None:
-            steps = replace(steps, entry=entry, first=(entry == 0).all())
+            steps = replace(steps, entry=entry, first=is_unstarted(entry))
         lengths = cast(Array, y.lengths) if by_sequence else None
         return Batch(steps, lengths, plan, mesh, by_sequence)
     starts = None if by_sequence else find_starts(data, resumed=entry is not None)
@@ -181,24 +189,30 @@ def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) ->
     given, room = len(steps.rows["y"]), plan.layout.size * count_devices(mesh)
     if lengths is not None:
         steps = replace(steps, size=jnp.sum(lengths), first=first_steps(lengths, room))
+    rows, weights = steps.rows, batch.weights
+    if weights is not None and lengths is not None:
+        rows = rows | {"weight": for_each_step(weights, lengths, given)[:, None]}
     plan = dataclasses.replace(plan, scaled=plan.scaled and algorithm.may_scale)
     # These are cut along time, and the rest is the same on every device.
-    along = steps.rows, steps.first if np.ndim(steps.first) else None
+    along = rows, steps.first if np.ndim(steps.first) else None
     along = jax.tree.map(lambda x: _padded(x, room), along)
     rest = replace(steps, rows={}, first=None if np.ndim(steps.first) else steps.first)
     shared, static = eqx.partition((algorithm, potentials, rest), eqx.is_array)
 
     def on_device(shared: PyTree, along: tuple) -> tuple[Solution, PyTree]:
-        algorithm, potentials, rest = eqx.combine(shared, static)
-        steps = replace(rest, rows=along[0], first=rest.first if along[1] is None else along[1])
-        solution = solve(algorithm, Lanes(potentials, steps, plan), batch.each_step)
-        return solution._replace(terms=None, per_step=None), (solution.terms, solution.per_step)
+        (algorithm, potentials, rest), (rows, first, halfway) = eqx.combine(shared, static), along
+        steps = replace(rest, rows=rows, first=rest.first if first is None else first)
+        solution = solve(algorithm, Lanes(potentials, steps, plan), batch.each_step, halfway)
+        along = solution.terms, solution.per_step, solution.halfway
+        return solution._replace(terms=None, per_step=None, halfway=None), along
 
-    solution, (terms, per_step) = (on_device if mesh is None else shard(on_device, mesh))(
-        shared, along
-    )
-    terms = terms if lengths is None else sequence_sums(terms, lengths)
-    return solution._replace(terms=terms, per_step=jax.tree.map(lambda x: x[:given], per_step))
+    on_all = on_device if mesh is None else shard(on_device, mesh)
+    solution, (terms, per_step, halfway) = on_all(shared, (*along, batch.halfway))
+    terms = terms if terms is None or lengths is None else sequence_sums(terms, lengths)
+    sums, per_step = solution.sums, jax.tree.map(lambda x: x[:given], per_step)
+    if weights is not None and lengths is None:
+        sums, per_step = jax.tree.map(lambda x: weights * x, (sums, per_step))
+    return solution._replace(terms=terms, sums=sums, per_step=per_step, halfway=halfway)
 
 
 _PROGRAMS = {level: compiled(trellis, level) for level in (None, "one core")}

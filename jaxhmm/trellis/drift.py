@@ -5,7 +5,7 @@ as it makes them, but one with a long memory keeps them.
 """
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxhmm.runtime.devices import local_parts
 from jaxhmm.trellis.kernels.solve import Solution
@@ -36,10 +36,13 @@ def undecided(probs: Float[Array, "T K"], steps: int) -> bool:
     return bool(np.diff(settled, prepend=-1, append=len(rows)).max() > 16)
 
 
-def too_sticky(transition: Float[np.ndarray, "... K K"], steps: int) -> bool:
+def too_sticky(
+    laws: Float[np.ndarray, "... K W"], steps: int, stays: Bool[np.ndarray, "..."]
+) -> bool:
     """Whether a state is left so seldom that float32 rounds away each step's change, but not all.
 
-    Windows would then agree although the chain has forgotten nothing.
+    Windows would then agree although the chain has forgotten nothing. `stays` marks the entries
+    that lead from a state to itself.
     """
-    leaving = np.sum(transition, -1, where=~np.eye(transition.shape[-1], dtype=bool))
+    leaving = np.sum(laws, -1, where=~stays)
     return bool(np.any((leaving * steps > 1e-4) & (leaving < 1e-6)))

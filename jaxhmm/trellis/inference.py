@@ -1,8 +1,8 @@
 """Inference on users' sequences: chooses the precision, runs an algorithm, shapes its result."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax
 import jax.core
@@ -26,18 +26,19 @@ from jaxhmm.trellis.kernels.segments import for_each_step
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.kernels.viterbi import PosteriorDraw, Viterbi
 from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.results import Decoded, Filtered, Smoothed
+from jaxhmm.trellis.results import Decoded, Filtered, Smoothed, is_unstarted
+from jaxhmm.trellis.resumption import last_rows, resume
 from jaxhmm.trellis.schedules import Schedule
 
 # A log-likelihood beyond this comes from an outlier whose scores float32 cannot tell apart.
 _LARGEST_TOTAL = 1e11
 
 
-@dataclass
+@dataclasses.dataclass
 class Inference:
     """A model and its data, and whether the user gave `many` sequences.
 
-    With an `entry`, the one sequence goes on from that log filter. Zeros stand for no steps yet.
+    With an `entry`, the one sequence goes on from that log filter.
     """
 
     model: AbstractTrellis
@@ -50,8 +51,9 @@ class Inference:
     def __post_init__(self) -> None:
         self.y, self.mesh = self.data["y"], flatten_mesh(self.mesh)
         self.traced = is_traced(self.model, self.data, self.entry)
-        if not (self.traced or self.entry is None or np.asarray(self.entry).any()):
+        if not (self.traced or self.entry is None) and is_unstarted(np.asarray(self.entry)):
             self.entry = None
+        self.many = self.many and not self.y.is_member
 
     def log_likelihood(self) -> Float[Array, "*B"]:
         if self.traced:
@@ -59,20 +61,31 @@ class Inference:
         return self.per_sequence(self.run(Forward()))
 
     def filter(self, previous: Filtered | None = None) -> Filtered:
-        self._require_room(1)
-        if previous is None:
-            solution = self.run(Filtering(), shows_drift=lambda _: True)
-            total, last = self.per_sequence(solution), solution.sums
+        self._require_room(1 + self.many)
+        shape = (len(self.y),) * self.many + (self.model.num_states,)
+        inference, before = self, np.ones(shape, float_dtype())
+        if previous is not None:
+            if np.shape(before := previous.log_last) != shape:
+                raise ValueError(
+                    f"previous.log_last has shape {np.shape(before)}, but it must be {shape}: give "
+                    "the result for as many sequences, and a model with as many states."
+                )
+            if not self.many:
+                inference = dataclasses.replace(self, entry=before)
+            elif len(self.y.values):
+                inference = Inference(
+                    *resume(self.model, self.data, before), True, self.schedule, self.mesh
+                )
+        solution = inference.run(Filtering(self.many), lambda _: previous is None or self.many)
+        total, (probs, *logs) = self.per_sequence(solution), solution.per_step
+        if self.many:
+            last = last_rows(first_rows(logs[0], len(self.y.values), self.mesh), self.y, before)
+        elif is_traced(self.y.lengths):
+            last = jnp.where(self.y.lengths[0] > 0, solution.sums, before)
         else:
-            if self.many or jnp.ndim(previous.log_likelihood):
-                raise ValueError("previous= resumes one sequence; call filter for each of many.")
-            resumed = Inference(
-                self.model, self.data, False, self.schedule, self.mesh, previous.log_last
-            )
-            solution = resumed.run(Filtering())
-            total = previous.log_likelihood + self.per_sequence(solution)
-            last = solution.sums if len(self.y.values) else previous.log_last
-        return Filtered(self.per_step(solution.per_step), total, to_jax(last), _error(solution))
+            last = solution.sums if len(self.y.values) else before
+        total = total if previous is None else previous.log_likelihood + total
+        return Filtered(self.per_step(probs), total, to_jax(last), _error(solution))
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
         self._require_room(1 + backward + pairs * self.model.num_states)
@@ -109,7 +122,7 @@ class Inference:
         `shows_drift` tells whether rounding would show in a solution, had it added up over time.
         """
         if self.traced or is_traced(algorithm):
-            return derivatives.run((algorithm, self.model, self._traced_batch()))
+            return derivatives.run(derivatives.Work(algorithm, self.model, self._traced_batch()))
         model, data, entry = self.model, self.data, self.entry
         if not precision.in_float32():
             self._check_resolution()
@@ -118,7 +131,7 @@ class Inference:
         if not (model.needs_float64(data) or (entry is not None and drift.remembers(model))):
             solution = execute(algorithm, model, data, self.schedule, self.mesh, entry)
             total = abs(float(np.asarray(solution.total)))
-            if total != total:
+            if total != total and not model.allows_nan:
                 model.check(data)
             drifts = shows_drift and drift.is_possible(model, self.y.max_length, solution)
             if total < _LARGEST_TOTAL and not (drifts and shows_drift and shows_drift(solution)):
@@ -133,7 +146,7 @@ class Inference:
 
     def per_step(self, padded: AnyArray) -> PerStep:
         values = first_rows(padded, len(self.y.values), self.mesh)
-        return self.y.with_values(values) if self.many else values
+        return self.y.with_values(values) if self.many or self.y.is_member else values
 
     def per_sequence(self, solution: Solution, if_impossible: str = "") -> Float[Array, "*B"]:
         """The log-likelihoods. It raises if one is NaN, and may warn if one is -inf."""
@@ -150,6 +163,8 @@ class Inference:
 
     def _explain(self, totals: Float[np.ndarray, "*B"], if_impossible: str) -> None:
         if np.isnan(totals).any():
+            if self.model.allows_nan:
+                return
             self.model.check(self.data)
             raise ValueError(
                 "The log-likelihood is NaN, though the data is valid: look for NaN or infinite "
@@ -196,6 +211,8 @@ def _without_first_steps(steps: PerStep) -> PerStep:
         return trim_rows(steps, len(steps), start=1)
     xp = namespace(steps.lengths)
     lengths = xp.maximum(steps.lengths - 1, 0)
+    if steps.is_member:
+        return jax.tree.map(lambda x: x[0], Sequences(steps.padded[None, 1:], lengths))
     skipped = xp.cumsum(steps.lengths > 0)
     if is_traced(lengths):
         skipped = jnp.repeat(skipped, lengths, total_repeat_length=len(steps.values))

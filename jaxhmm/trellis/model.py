@@ -1,24 +1,51 @@
 """What a driver asks of a chain, beyond the potentials that the kernels read."""
 
 import abc
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxhmm.core.reader import Data
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.runtime.arrays import AnyArray, namespace
+from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials
-from jaxhmm.trellis.kernels.structures import Pattern
+
+
+class Zeros(NamedTuple):
+    """What is known of the forbidden transitions before a program runs.
+
+    Attributes:
+        present: whether there are any, or `None` if that is not known.
+        underflow: whether they make plain numbers underflow, or leave those nothing to gain.
+        remember: whether they keep the chain from forgetting, so that windows would be no use.
+    """
+
+    present: bool | None = False
+    underflow: bool = False
+    remember: bool = False
+
+    @classmethod
+    def of(cls, support: Bool[AnyArray, "K K"], sparse: bool) -> "Zeros":
+        if sparse or is_traced(support):
+            return cls(sparse or None, sparse)
+        if support.all():
+            return cls()
+        # In a chain that never goes back, or one with few ways on, some states soon fade.
+        one_way = not np.tril(support, -1).any()
+        return cls(True, one_way or bool(4 * support.sum() <= support.size), one_way)
 
 
 class AbstractTrellis(AbstractPotentials):
-    """A hidden chain. Only `pattern` is asked for under a transformation."""
+    """A hidden chain. Only its `zeros` are asked for under a transformation."""
 
     @property
+    def allows_nan(self) -> bool:
+        """Whether invalid values give NaN in a plain call too, as a loss should, and no error."""
+        return False
+
     @abc.abstractmethod
-    def pattern(self) -> Pattern | None:
-        """Which transitions are allowed, if some are known to be forbidden at every step."""
+    def zeros(self) -> Zeros: ...
 
     @abc.abstractmethod
     def mixing_rate(self) -> float:

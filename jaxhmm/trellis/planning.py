@@ -17,7 +17,13 @@ Use = Literal["once", "repeated", "traced"]
 # Lanes come in multiples of this. With a power of two, the rows of a block fall in the same few
 # sets of the cache, and a transpose takes three times as long.
 _GRAIN = 15
-_FEW_STATES = 8
+_FEW_STATES, _FEWEST_STATES = 8, 4
+# The most states for which an associative scan is chosen.
+_ASSOCIATIVE = 32
+# A sequence of up to so many steps spans few lanes.
+SHORT, _FEW_LANES = 4096, 4
+# With so many numbers in a step of all its members, `vmap` fills the vectors by itself.
+_WIDE = 256
 # Below so many transitions in all, plain numbers would not repay the time to compile them.
 _FEW_TRANSITIONS = 2**10
 # Plain calls of up to so many numbers share one program, and those of up to so many steps a few.
@@ -31,9 +37,11 @@ class Problem(NamedTuple):
         steps: the rows that each device must hold.
         width: the most numbers in one step of any array.
         devices: those of the mesh, if there is one.
-        zeros: whether the transitions have structural zeros.
+        zeros: whether to expect forbidden transitions.
         may_scale: whether plain numbers are worth trying.
-        long: whether a sequence may span many lanes.
+        longest: the steps of the longest sequence. A plain call rounds it up, to share programs.
+        remembers: whether it is one sequence, of a chain that is known not to forget.
+        members: the problems that `vmap` runs side by side.
     """
 
     steps: int
@@ -43,12 +51,14 @@ class Problem(NamedTuple):
     devices: int | None = None
     zeros: bool = False
     may_scale: bool = False
-    long: bool = True
+    longest: float = math.inf
     use: Use = "traced"
+    remembers: bool = False
+    members: int = 1
 
 
 def choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
-    """A plan with room for the steps and a blank one. Unless traced, it serves a range of sizes."""
+    """A plan with room for the steps. Unless traced, it serves a range of sizes."""
     if not isinstance(schedule, Schedule):
         raise ValueError(
             f"schedule is {schedule!r}, but it must be Sequential(), Associative(), Windows() "
@@ -67,7 +77,9 @@ def _choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
     elastic = problem.use != "traced" and problem.devices is None
     elastic = elastic and schedule in (None, Sequential(), Windows())
     steps = problem.steps if problem.use == "traced" else _rounded(problem, elastic)
-    return _plan(schedule, problem._replace(steps=steps + 1), elastic, tuning)
+    # Lanes need a blank step to end the data, but one lane can simply stop.
+    blank = problem.use != "traced" or schedule != Sequential() or steps == 0
+    return _plan(schedule, problem._replace(steps=steps + blank), elastic, tuning)
 
 
 def differentiable_plan(steps: int, states: int, width: int, tuning: Tuning) -> Plan:
@@ -85,7 +97,10 @@ def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -
         return Plan(Layout(1, 1, problem.steps), kept_arrays=2, associative=True)
     if isinstance(schedule, Sequential):
         layout = _one_lane(problem, tuning, elastic)
-        brief = problem.use == "traced" and problem.steps * problem.states**2 < _FEW_TRANSITIONS
+        transitions = problem.members * problem.steps * problem.states**2
+        # For one step, raising the transitions to plain numbers is as dear as the step itself.
+        brief = transitions < _FEW_TRANSITIONS or problem.members * problem.steps == 1
+        brief = brief and problem.use == "traced"
         scaled = problem.may_scale and not brief
         return Plan(
             layout, Repair(), scaled, scaled, kept_arrays=_kept_arrays(layout, problem, tuning)
@@ -96,15 +111,20 @@ def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -
     if overlap is None:
         overlap = 0 if windows.exchange else layout.blocks * layout.steps
     warm_up = math.ceil(min(overlap, problem.steps) / layout.steps)
-    repair = Repair(windows.exchange, warm_up, tuning.repair_rounds, not tuning.cpu, problem.long)
+    # Sequences that span few lanes close every seam in as few rounds, whatever the chain.
+    closes = (
+        problem.use == "traced" and problem.longest <= _FEW_LANES * layout.blocks * layout.steps
+    )
+    rounds, long = None if closes else tuning.repair_rounds, problem.longest > SHORT
+    repair = Repair(windows.exchange, warm_up, rounds, not tuning.cpu, long)
     # Only a long series on an accelerator repays an associative scan's work and compilation.
-    associative = not tuning.cpu and problem.steps > 2048 and problem.states <= 32
+    associative = not tuning.cpu and problem.steps > 2048 and problem.states <= _ASSOCIATIVE
     associative = associative and _associative_bytes(layout.columns, problem) < tuning.memory / 8
     # A traced call compiles every sweep in advance, so with few states it does without this one.
     scaled_in_turn = problem.use != "traced" or problem.states > _FEW_STATES
     scaled_in_turn = scaled_in_turn and problem.may_scale and not associative
     kept = _kept_arrays(layout, problem, tuning)
-    logs_in_lanes = problem.zeros or not tuning.cpu
+    logs_in_lanes = problem.zeros or closes or not tuning.cpu
     return Plan(layout, repair, problem.may_scale, scaled_in_turn, logs_in_lanes, kept, associative)
 
 
@@ -121,9 +141,14 @@ def _rounded(problem: Problem, elastic: bool) -> int:
 
 def _windows_pay(problem: Problem, tuning: Tuning) -> bool:
     if not tuning.cpu:
-        return problem.steps > 128
+        return problem.steps > 128 and not (problem.remembers and problem.states > _ASSOCIATIVE)
+    if problem.remembers or (problem.members > 1 and problem.members * problem.states >= _WIDE):
+        return False
     # With few states, XLA compiles the whole sequential loop into one kernel.
     few = problem.states <= (_FEW_STATES if problem.itemsize == 4 else 5)
+    if few and problem.states <= _FEWEST_STATES and problem.members == 1:
+        # Among the many starts of a fit, some would not forget.
+        return problem.steps > (16384 if problem.use == "repeated" else 8192)
     return problem.steps > (2048 if few else 512)
 
 

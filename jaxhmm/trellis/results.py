@@ -1,10 +1,11 @@
 """What inference returns. For many sequences, each per-step field is a `Sequences`."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import PerStep, Sequences
+from jaxhmm.runtime.arrays import AnyArray
 
 
 @record
@@ -14,7 +15,8 @@ class Filtered:
     Attributes:
         probs: (T, K), P(x_t = k | y_0, ..., y_t).
         log_likelihood: log p(y), one number for each sequence.
-        log_last: (K,), the log filter at the last step of the data, where `previous=` resumes.
+        log_last: (K,) or (B, K), the log filter at each sequence's last step, where `previous=`
+            resumes. It is all ones until there has been a step.
         seam_error: the largest mismatch of log messages between windows; 0 with `exchange`.
 
     >>> import numpy as np
@@ -26,8 +28,13 @@ class Filtered:
 
     probs: PerStep
     log_likelihood: Float[Array, "*B"]
-    log_last: Float[Array, " K"]
+    log_last: Float[Array, "*B K"]
     seam_error: Float[Array, ""]
+
+
+def is_unstarted(log_last: Float[AnyArray, "*B K"]) -> Bool[AnyArray, "*B"]:
+    """Whether a filter has seen no step. No logarithm of a probability is 1."""
+    return log_last[..., 0] == 1
 
 
 @record

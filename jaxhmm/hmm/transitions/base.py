@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.parts import AbstractPart
 from jaxhmm.core.reader import Data
-from jaxhmm.core.records import AbstractPart
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers
@@ -20,7 +20,8 @@ from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
-from jaxhmm.trellis.kernels.structures import AbstractStructure, Pattern, Varying
+from jaxhmm.trellis.kernels.structures import AbstractStructure, Varying
+from jaxhmm.trellis.model import Zeros
 
 Inputs = Float[Array, "F T"] | None
 Rows = Float[AnyArray, "N F"]
@@ -126,14 +127,12 @@ class AbstractTransition(AbstractPart):
         return "inputs"
 
     @property
-    def _pattern(self) -> Pattern | None:
-        """Which transitions are allowed, if it is constant and has structural zeros."""
-        return None
-
-    @property
     def _argument(self) -> "AbstractTransition | Array":
         """What `HMM` was given."""
         return self
+
+    def _zeros(self) -> Zeros:
+        return Zeros()
 
     def _structure(self, inputs: Inputs) -> AbstractStructure:
         """The logarithms that the kernels multiply by."""

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,17 +14,22 @@ from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.records import replace
 from jaxhmm.hmm.transitions.base import AbstractTransition, Inputs, Rows
 from jaxhmm.trellis import drift
-from jaxhmm.trellis.kernels.structures import AbstractStructure, Dense, Pattern
-from jaxhmm.trellis.model import doeblin
+from jaxhmm.trellis.kernels import sparse
+from jaxhmm.trellis.kernels.structures import AbstractStructure, Dense
+from jaxhmm.trellis.model import Zeros, doeblin
 
 # A transition that is never made stops fading here, so that float32 can still multiply by it.
 _LEAST = 1e-19
 
 
 class Constant(AbstractTransition):
-    """The matrix is stored as `raw`, so that its name in a model is "transition"."""
+    """The matrix is stored as `raw`, so that its name in a model is "transition".
+
+    A sparse one has a `width`: no state has more sources or targets.
+    """
 
     raw: Probabilities
+    width: int | None = eqx.field(static=True)
 
     @property
     def num_states(self) -> int:
@@ -33,11 +39,11 @@ class Constant(AbstractTransition):
         return jnp.repeat(self.raw.log_value[..., None], inputs.shape[1], -1)
 
     def statistics(self, counts: AbstractStructure, inputs: Inputs) -> AbstractStructure:
-        return counts
+        return counts.floats()
 
     def m_step(self, statistics: AbstractStructure, frozen: frozenset[str] = frozenset()) -> Self:
         least = jnp.minimum(self.raw.log_value, np.log(_LEAST))
-        laws = self.raw.from_counts(statistics.dense(0)[..., 0])
+        laws = self.raw.from_counts(self._matrix(statistics))
         return replace(self, raw=replace(laws, raw=jnp.maximum(laws.raw, least)))
 
     def condition(self, inputs: Rows) -> float:
@@ -52,17 +58,14 @@ class Constant(AbstractTransition):
         return None
 
     @property
-    def _pattern(self) -> Pattern | None:
-        zeros = self.raw.zeros
-        return None if zeros is None else Pattern(self.num_states, zeros)
-
-    @property
     def _argument(self) -> Float[Array, "K K"]:
         return self.raw.value
 
+    def _zeros(self) -> Zeros:
+        return Zeros.of(self.raw.support, self.width is not None)
+
     def _structure(self, inputs: Inputs) -> AbstractStructure:
-        pattern, logs = self._pattern, self.raw.log_value
-        return Dense(logs) if pattern is None else pattern.structure(logs)
+        return sparse.structure(self.raw.log_value, self.raw.allowed != 0, self.width, -np.inf)
 
     def _matrices_for(self, num_steps: int, inputs: Rows | None) -> Float[Array, "K K"]:
         return self.raw.value
@@ -71,7 +74,9 @@ class Constant(AbstractTransition):
         return doeblin(self.raw.exact)
 
     def _too_sticky(self, steps: int) -> bool:
-        return steps > drift.SHORT and drift.too_sticky(self.raw.exact, steps)
+        if steps <= drift.SHORT:
+            return False
+        return drift.too_sticky(self.raw.exact, steps, np.eye(self.num_states, dtype=bool))
 
     def _laws(self) -> Probabilities:
         return self.raw
@@ -84,6 +89,12 @@ class Constant(AbstractTransition):
             return jnp.sum(first * jnp.where(first > 0, safe_log(law), 0))
 
         pull, matrix = jnp.nan_to_num(jax.grad(start)(self.raw).raw), self.raw.value
-        damped = statistics.dense(0)[..., 0] + first.sum() * matrix
+        damped = self._matrix(statistics) + first.sum() * matrix
         against = damped.sum(1, keepdims=True) * matrix + jnp.maximum(-pull, 0)
         return Dense(matrix * jnp.where(against > 0, (damped + jnp.maximum(pull, 0)) / against, 0))
+
+    def _matrix(self, statistics: AbstractStructure) -> Float[Array, "K K"]:
+        """The expected counts. Sparse ones have left their indices behind."""
+        if not isinstance(statistics, Dense):
+            statistics = eqx.combine(statistics, self._structure(None))
+        return statistics.dense(0)[..., 0]

@@ -139,9 +139,12 @@ class Logistic(AbstractTransition):
     def m_step(self, statistics: tuple[Array, Array], frozen: frozenset[str] = frozenset()) -> Self:
         sums, power = statistics
         size, width = power.shape
-        moving, free = ~np.eye(size, dtype=bool), np.empty((size, size, width), bool)
-        free[..., 0] = self._baseline.support & ("baseline" not in frozen)
-        free[..., 1:] = (moving & ("coefficients" not in frozen))[..., None]
+        moving, is_slope = ~np.eye(size, dtype=bool), np.arange(width)[None, None] > 0
+        free = (
+            moving & ("coefficients" not in frozen),
+            self._baseline.support & ("baseline" not in frozen),
+        )
+        free = jnp.where(is_slope, free[0][..., None], free[1][..., None])
 
         def row(sums: Float[Array, "K F K+2 F"], power: Array, free: Array) -> Float[Array, "K F"]:
             damping = jnp.tile(_DAMPING * power / jnp.maximum(power[0], 1e-20), size)
@@ -150,7 +153,7 @@ class Logistic(AbstractTransition):
             derivatives = sums[:, :, 0, 0].ravel(), hessian, squares.ravel()
             return numerical.newton_change(derivatives, free.ravel()).reshape(free.shape)
 
-        change = jax.vmap(row)(sums, power, jnp.asarray(free))
+        change = jax.vmap(row)(sums, power, free)
         slopes = self._coefficients + change[..., 1:][moving].reshape(self._coefficients.shape)
         baseline = replace(self._baseline, raw=self._baseline.raw + change[..., 0])
         return replace(self, _baseline=baseline, _coefficients=slopes)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxhmm.core.parameters import Covariance, Positive
+from jaxhmm.core.parts import AbstractReplaceable
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import is_traced, to_device
@@ -24,7 +25,7 @@ from jaxhmm.statespace.dynamics.prior import PathPrior
 from jaxhmm.statespace.parameters import FOREVER, Function, Stable, common_dim, square, variances
 
 
-class AbstractDynamics(eqx.Module):
+class AbstractDynamics(AbstractReplaceable):
     """The law of the hidden path as the user states it.
 
     >>> LinearGaussian([0.9, 0.5], 0.1).state_dim

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.parameters import Covariance, Positive
+from jaxhmm.core.parts import AbstractReplaceable
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import is_traced, to_device
@@ -22,7 +23,7 @@ from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply
 from jaxhmm.statespace.parameters import Function, common_dim, variances
 
 
-class AbstractLaw(eqx.Module):
+class AbstractLaw(AbstractReplaceable):
     """A law on R^d as the user states it, where d may be left open."""
 
     def __repr__(self) -> str:

@@ -14,7 +14,6 @@ from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.buckets import bucket, pad_rows
 from jaxhmm.runtime.programs import compiled_for
-from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.algebra.matrices import Path, later, where_rows
 from jaxhmm.statespace.energy.hessian import solve_hessian
 from jaxhmm.statespace.energy.problem import Problem, count_states
@@ -29,55 +28,21 @@ from jaxhmm.statespace.solvers.base import window_rule
 _SURPRISE = 30
 # A long chunk is taken in pieces of about this many entries, which bounds the working memory.
 _PIECE_ENTRIES = 2**18
+_MAX_LAG = 100_000
 
 
-class PathStream:
-    """Takes data in chunks, and returns each state of the MAP path once it has settled.
+class MapStream:
+    """`PathStream` for continuous states."""
 
-    A state has settled when no plausible later data could move it by `tol`, in the units of
-    `map_path`. The pieces joined are then the MAP path of all the data. Only the unsettled steps
-    are kept, so memory does not grow with the length of the stream.
-
-    Args:
-        model, tol: as for `map_path`. The model's parameters must not vary in time.
-        max_lag: the most steps to hold back. Beyond it they are returned unsettled, with a warning.
-
-    Raises:
-        ValueError: unless `tol` and `max_lag` are positive.
-
-    >>> from jaxhmm import dynamics, observations
-    >>> model = StateSpaceModel(dynamics.LinearGaussian(0.5, 1.0), observations.Poisson())
-    >>> stream = PathStream(model)
-    >>> pieces = [stream.update(np.ones(50)), stream.update(np.zeros(50)), stream.finish()]
-    >>> len(pieces[0]) > 30, np.concatenate(pieces).shape
-    (True, (100, 1))
-    """
-
-    def __init__(self, model: StateSpaceModel, tol: float = 1e-4, max_lag: int = 100_000) -> None:
-        if not (tol > 0 and max_lag >= 1):
-            raise ValueError(f"tol and max_lag must be positive, but are {tol} and {max_lag}.")
-        self.model, self.tol, self.max_lag = model, float(tol), max_lag
+    def __init__(self, model: StateSpaceModel, tol: float, max_lag: int | None) -> None:
+        self.model, self.tol, self.max_lag = model, float(tol), max_lag or _MAX_LAG
         self._clear()
 
     @property
     def unsettled(self) -> Float[np.ndarray, "lag d"]:
-        """The current estimate of the states that have not been returned yet."""
         return self._rounded(self._x[1:])
 
-    @entry_point
-    def update(self, y: Numbers, inputs: Numbers | None = None) -> Float[np.ndarray, "settled d"]:
-        """Takes the next steps.
-
-        Args:
-            y, inputs: the observations, of shape (k,) or (k, N), and any covariates.
-
-        Returns:
-            The states that have now settled, of shape (settled, d). There may be none.
-
-        Raises:
-            ValueError: if the chunk does not fit the model or the earlier chunks, or if Newton's
-                method does not converge on it.
-        """
+    def update(self, y: Numbers, inputs: Numbers | None) -> Float[np.ndarray, "settled d"]:
         if (shape := np.asarray(y).shape)[:1] == (0,):
             parts = (self.model.dynamics, self.model.observation)
             dim = self._x.shape[1] or count_states(*parts, int(np.prod(shape[1:])))
@@ -88,11 +53,6 @@ class PathStream:
         return self._rounded(settled)
 
     def finish(self) -> Float[np.ndarray, "lag d"]:
-        """Ends the sequence. The next update starts another.
-
-        Returns:
-            The rest of the path, of shape (lag, d), with a warning if it misses the tolerance.
-        """
         rest = self.unsettled
         if not self._error <= self.tol:
             message = f"The last states have error {self._error:.2g}: map_path can tell why."

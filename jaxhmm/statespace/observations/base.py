@@ -3,12 +3,12 @@
 import abc
 from typing import NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxhmm.core.parts import AbstractReplaceable
 from jaxhmm.core.summary import describe
 from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.statespace.algebra import matrices
@@ -33,7 +33,7 @@ class Data(NamedTuple):
     tables: dict[str, Float[AnyArray, "#T #N"]]
 
 
-class AbstractObservation(eqx.Module):
+class AbstractObservation(AbstractReplaceable):
     """p(y_t | x_t). Methods take many steps at once, and derivatives are with respect to x.
 
     A family needs only `energy`, `state_dim`, `num_channels` and `sample`. The rest have

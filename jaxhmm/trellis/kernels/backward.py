@@ -1,13 +1,12 @@
 """What the algorithms that go forward and then back have in common."""
 
 import abc
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
-import numpy as np
-from jaxtyping import Array, PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.core.types import constant
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.forward import BestScore, Filter, Forward, filter_block
 from jaxhmm.trellis.kernels.seams import Outputs, Pass, run_lanes
@@ -35,6 +34,10 @@ class AbstractTwoWay(Forward, abc.ABC):
     def one_way(self) -> Forward:
         return BestScore() if self.semiring == MAX_PLUS else Forward()
 
+    def ending(self, lanes: Lanes, log_filter: Float[Array, " K"]) -> Float[Array, " K"]:
+        """The log message of the last step, for data that has no blank step after it."""
+        return log_filter
+
     @abc.abstractmethod
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
@@ -42,23 +45,34 @@ class AbstractTwoWay(Forward, abc.ABC):
         """Takes the log message of each lane's last step to that of the step before its first."""
 
 
-def backward_pass(algorithm: AbstractTwoWay, lanes: Lanes, forward: Pass) -> Pass:
+class Halfway(NamedTuple):
+    """What the forward pass leaves for the backward one. Each array has blocks first."""
+
+    kept: PyTree
+    entered: Float[Array, "blocks K L"]
+    last: Float[Array, "1 K"]  # the log filter at the last step of all
+    in_turn: Bool[Array, "1"]
+
+    @classmethod
+    def after(cls, forward: Pass) -> "Halfway":
+        last = forward.leaving[:, -1][None]
+        return cls(forward.outputs.kept, forward.entered, last, jnp.reshape(forward.in_turn, 1))
+
+
+def backward_pass(algorithm: AbstractTwoWay, lanes: Lanes, forward: Halfway) -> Pass:
     def visit(block: Block, message: Message) -> tuple[Message, Outputs]:
         def own(x: Array) -> Array:
             return jax.lax.dynamic_index_in_dim(x, block.index, 0, False)
 
         if algorithm.keeps(lanes):
-            laws, scaled = jax.tree.map(own, forward.outputs.kept)
+            laws, scaled = jax.tree.map(own, forward.kept)
         else:
             _, _, laws, scaled = filter_block(algorithm, block, own(forward.entered))
         block.prepare()
         return algorithm.revisit(block, laws, scaled, message)
 
-    size, dtype = len(lanes.log_initial), lanes.log_initial.dtype
-    exit = (
-        constant(np.full(size, -np.log(size)), dtype)
-        if lanes.steps.exit is None
-        else lanes.steps.exit
-    )
+    exit = lanes.steps.exit
+    exit = algorithm.ending(lanes, forward.last[0]) if exit is None else exit
     # The first guess is that later data says nothing, so that the filter stands.
-    return run_lanes(visit, lanes, forward.entered[0], exit, forward, algorithm.needs_exchange)
+    guess, in_turn = forward.entered[0], forward.in_turn[0]
+    return run_lanes(visit, lanes, guess, exit, in_turn, algorithm.needs_exchange)

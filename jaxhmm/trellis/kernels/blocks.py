@@ -95,7 +95,7 @@ class Block:
         scores = potentials.log_likelihoods(self.columns)
         if scores.shape != (shape := (potentials.num_states, self.lanes.layout.columns)):
             raise ValueError(f"log_density gave shape {scores.shape}, but it must be {shape}.")
-        scores = stored(scores)
+        scores = stored(scores + self.columns["tilt"] if "tilt" in self.columns else scores)
         top = finite_maximum(scores)
         return scores, top
 
@@ -110,6 +110,10 @@ class Block:
     def weights(self, semiring: AbstractSemiring) -> Float[Array, "K T"]:
         """The likelihoods over the largest of each step."""
         return semiring.from_log(self.scores[0] - self.scores[1][None])
+
+    def split(self, transitions: AbstractStructure) -> tuple[AbstractStructure | None, ...]:
+        """The pair (constant transitions, varying ones), of which one is `None`."""
+        return (None, transitions) if self.lanes.potentials.varies else (transitions, None)
 
     def prepare(self) -> None:
         """Computes the parts that every sweep reads, before any branch does."""

@@ -1,5 +1,6 @@
 """The forward pass: the filter, and with it the log-likelihood."""
 
+import dataclasses
 import functools
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxhmm.core.batching import anywhere
 from jaxhmm.core.records import record
 from jaxhmm.core.types import constant
+from jaxhmm.runtime import reductions
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels import recursion
 from jaxhmm.trellis.kernels.blocks import Block, Lanes
@@ -45,6 +47,8 @@ class Forward:
     semiring: ClassVar[AbstractSemiring] = LOG
     records: ClassVar[tuple[str, ...]] = ()
     two_way: ClassVar[bool] = False
+    # Whether to stop between the two passes.
+    pauses: ClassVar[bool] = False
     may_scale: ClassVar[bool] = True
 
     def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
@@ -73,7 +77,15 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
 
     def visit(block: Block, message: Message) -> tuple[Message, Outputs]:
         filter = filter_block(algorithm, block, message)
-        terms = select(block.uncounted, 0, filter.log_totals + block.scores[1])
+        terms = filter.log_totals + block.scores[1]
+        if (scale := lanes.potentials.log_scale(block.columns, block.first)) is not None:
+            terms += scale
+        if algorithm.semiring == MAX_PLUS:
+            # A maximum may drop a NaN, but a sum does not.
+            terms += 0 * reductions.total(
+                jax.lax.max(block.weights(MAX_PLUS), -terms.dtype.type(1))
+            )
+        terms = select(block.uncounted, 0, terms)
         sums, per_step, kept = algorithm.report(block, filter)
         return filter.leaving, Outputs(
             (jnp.sum(terms), sums), (terms if each_step else None, per_step), kept
@@ -108,7 +120,7 @@ def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
             start = (count_steps(block) - 1) * width
             logs = jax.lax.dynamic_slice_in_dim(scores - top[None], start, width, 1)
             logs = select(block.in_turn, logs[:, -1:], logs) if serial else logs
-            leaving = jnp.log(last.predicted / last.total[None]) + logs
+            leaving = SCALED.to_log(SCALED.divide(last.predicted, last.total[None])) + logs
         laws = algorithm.read(block, semiring, recorded)
         return Filter(
             leaving, semiring.to_log(recorded["total"]), laws, constant(semiring == SCALED)
@@ -130,19 +142,25 @@ def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
 
 @record
 class Filtering(Forward):
-    """P(x_t | y_0, ..., y_t) at each step. Its sum is the log filter at the last step of all."""
+    """P(x_t | y_0, ..., y_t) at each step, and the logarithms that a filter resumes from.
 
+    Those are its sum for the last step of all, or with `all_logs` further rows for every step.
+    """
+
+    all_logs: bool = dataclasses.field(default=False, metadata={"static": True})
     records: ClassVar[tuple[str, ...]] = ("predicted",)
 
     def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
         ratios = semiring.divide(recorded["predicted"], recorded["total"][None])
         probs = semiring.times(ratios, block.weights(semiring))
-        is_last = (block.times == block.lanes.steps.size - 1) & ~block.uncounted
         log_filter = semiring.to_log(ratios) + block.weights(LOG)
+        if self.all_logs:
+            return semiring.to_probability(probs), log_filter
+        is_last = (block.times == block.lanes.steps.size - 1) & ~block.uncounted
         index = block.column_of(block.lanes.steps.size - 1)
         last = jax.lax.dynamic_index_in_dim(select(~is_last[None], 0, log_filter), index, 1, False)
         return semiring.to_probability(probs), last
 
     def report(self, block: Block, filter: Filter) -> Outputs:
-        probs, last = filter.laws
-        return Outputs(last, probs)
+        probs, logs = filter.laws
+        return Outputs(per_step=(probs, logs)) if self.all_logs else Outputs(logs, (probs,))

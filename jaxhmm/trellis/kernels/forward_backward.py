@@ -20,7 +20,7 @@ from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels import recursion
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
-from jaxhmm.trellis.kernels.blocks import Block, Flag
+from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.recursion import Recursion
 from jaxhmm.trellis.kernels.seams import Outputs
 from jaxhmm.trellis.kernels.semirings import LOG, SCALED, AbstractSemiring
@@ -56,15 +56,18 @@ class AbstractPosterior(AbstractTwoWay):
 
         def sweep(semiring: AbstractSemiring, serial: bool) -> tuple:
             ones = constant(np.full(len(before), semiring.one), before.dtype)
-            terms = Recursion(semiring, before, predicted, ones, reverse=True)
+            terms = Recursion(semiring, before, predicted, ones, True, normalise=False)
             last, recorded = recursion.run(terms, block, serial, message, ("entering",))
-            smoothed, counts = recorded["entering"], None
+            # Rounding has moved the totals a little, and it is cheaper to restore them all at once.
+            probs, counts = semiring.to_probability(recorded["entering"]), None
+            totals = SCALED.add(probs)
+            totals = select(totals == 0, 1, totals)
             if counted is not None:
-                ratio = semiring.divide(smoothed, predicted)
+                ratio = semiring.divide(recorded["entering"], predicted)
                 ratio = select(block.first[None], semiring.zero, ratio)
-                counts = counted.counts(Pairs(semiring, before, ratio, weight))
-            leaving = semiring.to_log(semiring.divide(last.message, last.total[None]))
-            return leaving, semiring.to_probability(smoothed), counts
+                counts = counted.counts(Pairs(semiring, before, ratio, weight / totals))
+            leaving = semiring.divide(last.message, semiring.add(last.message)[None])
+            return semiring.to_log(leaving), probs / totals[None], counts
 
         def exactly() -> tuple:
             return exact_sweep(block, functools.partial(sweep, LOG))
@@ -107,6 +110,9 @@ class BackwardMessages(AbstractTwoWay):
 
     def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
         return LOG.divide(recorded["predicted"] + block.weights(LOG), recorded["total"][None])
+
+    def ending(self, lanes: Lanes, log_filter: Float[Array, " K"]) -> Float[Array, " K"]:
+        return jnp.zeros_like(log_filter)
 
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message

@@ -41,14 +41,14 @@ class Repair:
     Attributes:
         exchange: whether to close them at all.
         warm_up: the blocks that a lane runs before its own.
-        rounds: the rounds after which the lanes give way to one sequential sweep.
+        rounds: the rounds after which the lanes give way to one sequential sweep, if they ever do.
         patient: whether to go on when a whole round has closed few seams.
         long: whether a sequence may span many lanes.
     """
 
     exchange: bool = True
     warm_up: int = 0
-    rounds: int = 1
+    rounds: int | None = 1
     patient: bool = False
     long: bool = False
 

@@ -8,7 +8,10 @@ from jaxhmm.core.records import record
 from jaxhmm.trellis.kernels.structures import AbstractStructure
 
 Columns = dict[str, Float[Array, "_ T"]]
-"""A block of the data, with time last. The observations are named "y"."""
+"""A block of the data, with time last. The observations are named "y".
+
+A "weight" multiplies each step's part of the posterior's sums, and a "tilt" adds to its scores.
+"""
 
 
 class AbstractPotentials(abc.ABC):
@@ -34,6 +37,10 @@ class AbstractPotentials(abc.ABC):
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
         """NaN for an invalid observation."""
 
+    def log_scale(self, columns: Columns, first: Bool[Array, " T"]) -> Float[Array, " T"] | None:
+        """A constant factor of each step, if one was taken out to keep the weights below 1."""
+        return None
+
     def differentiated(self, columns: Columns) -> tuple[AbstractStructure, AbstractStructure]:
         """Weights that decide the transitions P, and the logarithm of dP / d weights.
 
@@ -47,8 +54,7 @@ class AbstractPotentials(abc.ABC):
 class Steps:
     """Sequences end to end, followed by blank rows. The message restarts at each first step.
 
-    The last sequence ends only where a blank row follows it. Blank rows are copies of a real one,
-    so that the model sees nothing but data.
+    Blank rows are copies of a real one, so that the model sees nothing but data.
 
     Attributes:
         rows: the data, a row for each step.

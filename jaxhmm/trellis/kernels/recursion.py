@@ -20,7 +20,7 @@ from jaxhmm.trellis.kernels.associative import in_columns, in_time, running_prod
 from jaxhmm.trellis.kernels.blocks import Block
 from jaxhmm.trellis.kernels.semirings import SCALED, AbstractSemiring
 from jaxhmm.trellis.kernels.structures import Message
-from jaxhmm.trellis.kernels.sweep import sweep
+from jaxhmm.trellis.kernels.sweep import Shared, sweep
 
 
 class Recursion(NamedTuple):
@@ -31,6 +31,8 @@ class Recursion(NamedTuple):
     divisors: Float[Array, "K T"] | None
     restart: Float[Array, " K"]
     reverse: bool
+    # Stochastic matrices keep a message's total, so then it need not be found at each step.
+    normalise: bool = True
 
 
 class State(NamedTuple):
@@ -45,34 +47,38 @@ def run(
     recursion: Recursion, block: Block, serial: bool, log_message: Message, record: tuple[str, ...]
 ) -> tuple[State, dict[str, Array]]:
     """The last state, and for each step those of "entering", "predicted", "total" in `record`."""
-    semiring, weights, divisors, restart, reverse = recursion
-    transitions = block.transitions.convert(semiring)
-    varying = transitions if block.lanes.potentials.varies else None
+    semiring, weights, divisors, restart, reverse, normalise = recursion
+    associative = serial and block.lanes.plan.associative
+    normalise = normalise or associative
+    fixed, varying = block.split(block.transitions.convert(semiring))
     # Only the forward pass can underflow: the backward one multiplies by stochastic matrices.
     checked = (lambda sums: sums) if reverse else semiring.checked
 
-    restart, guarded = restart[:, None], semiring == SCALED and not reverse
+    shared, guarded = (fixed, restart[:, None]), semiring == SCALED and not reverse
 
-    def step(state: State, inputs: tuple) -> tuple[State, dict[str, Array]]:
-        weights, divisors, first, varying = inputs
+    def normalised(x: Message, state: State) -> Message:
+        return semiring.divide(x, state.total[None]) if normalise else x
+
+    def step(shared: Shared, state: State, inputs: tuple) -> tuple[State, dict[str, Array]]:
+        (transitions, restart), (weights, divisors, first, varying) = shared, inputs
         x = state.message if divisors is None else semiring.divide(state.message, divisors)
         sums = checked((varying or transitions).multiply(semiring, x, reverse))
-        predicted = semiring.divide(sums, state.total[None])
-        predicted = select(first[None], restart, predicted)
+        predicted = select(first[None], restart, normalised(sums, state))
         message = semiring.times(predicted, weights)
-        values = {"predicted": predicted, "total": checked(semiring.add(message))}
+        total = checked(semiring.add(message)) if normalise else state.total
+        values = {"predicted": predicted, "total": total}
         if "entering" in record:
-            values["entering"] = semiring.divide(state.message, state.total[None])
+            values["entering"] = normalised(state.message, state)
         return State(predicted if guarded else None, message, values["total"]), {
             name: values[name] for name in record
         }
 
     inputs = weights, divisors, block.first, varying
     message = semiring.from_log(log_message)
-    if serial and block.lanes.plan.associative:
+    if associative:
         # With every step's message known, one step from all of them at once gives the rest.
         messages = _all_messages(recursion, block, message[:, :1])
-        state, values = step(State(None, messages, semiring.add(messages)), inputs)
+        state, values = step(shared, State(None, messages, semiring.add(messages)), inputs)
         last = np.full(message.shape[1], 0 if reverse else -1)
         return jax.tree.map(lambda x: x[..., last], state), values
     ones = constant(np.full(message.shape[1], semiring.one), message.dtype)
@@ -81,12 +87,12 @@ def run(
     outputs = dict.fromkeys(record, weights)
     if "total" in record:
         outputs["total"] = jnp.full(weights.shape[1], semiring.one, weights.dtype)
-    return sweep(step, state, inputs, outputs, block, serial, reverse)
+    return sweep(step, shared, state, inputs, outputs, block, serial, reverse)
 
 
 def _all_messages(recursion: Recursion, block: Block, message: Float[Array, "K 1"]) -> Array:
     """The log message that enters each step, up to a factor, by an associative scan."""
-    semiring, weights, divisors, restart, reverse = recursion
+    semiring, weights, divisors, restart, reverse, _ = recursion
     layout, size = block.lanes.layout, len(weights)
     matrices = block.transitions.dense()
     matrices = jnp.swapaxes(matrices, 0, 1) if reverse else matrices

@@ -65,7 +65,7 @@ def run_lanes(
     lanes: Lanes,
     guess: Message,
     outside: Float[Array, " K"],
-    forward: Pass | None = None,
+    forward_in_turn: Flag | None = None,
     exchange: bool = False,
     finite: bool = False,
 ) -> Pass:
@@ -74,12 +74,12 @@ def run_lanes(
     Args:
         guess: the message that leaves each lane, as far as is known.
         outside: the message that enters the data.
-        forward: for a backward pass, the forward one, whose order it follows.
+        forward_in_turn: for a backward pass, the order of the forward one, which it follows.
         exchange: whether to close the seams even if the plan does not.
         finite: whether the lanes give way unless the sums are finite. An impossible step is never
             forgotten, and a backward pass would carry it through one lane in each round.
     """
-    layout, repair, reverse = lanes.layout, lanes.plan.repair, forward is not None
+    layout, repair, reverse = lanes.layout, lanes.plan.repair, forward_in_turn is not None
     if not layout.windowed and layout.blocks == 1:
         leaving, outputs = visit(block := Block(lanes, 0, True), outside[:, None])
         per_step = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), outputs.per_step)
@@ -87,7 +87,7 @@ def run_lanes(
         return Pass(outputs, outside[None, :, None], leaving, 0.0, block.in_turn)
 
     # A flag that the plan decides stays out of the loop, so that only its branch is compiled.
-    may_give_way = layout.windowed and repair.exchange
+    may_give_way = layout.windowed and repair.exchange and repair.rounds is not None
     fixed = None if may_give_way and lanes.plan.fallback else not layout.windowed
     blocks = jnp.int32(lanes.blocks)
 
@@ -128,7 +128,7 @@ def run_lanes(
         error, share = _compare(layout, message, before, measure=not repair.exchange)
         result = result._replace(leaving=select(inside, loop.result.leaving, result.leaving))
         # The lanes give way if a whole round of repair has closed few seams, or after many rounds.
-        if may_give_way and not reverse:
+        if may_give_way and not reverse and repair.rounds is not None:
             if finite and repair.long:
                 share = select(~(_all_finite(layout, result.outputs.sums) | in_turn), 1, share)
             slow = (turn > blocks) & (share > (1 if repair.patient else 0.8))
@@ -140,7 +140,8 @@ def run_lanes(
         again = again if lanes.plan.fallback else again & ~result.in_turn
         return _Loop(turn, message, result._replace(seam_error=error), again)
 
-    in_turn = forward.in_turn if forward and may_give_way else constant(not layout.windowed)
+    in_turn = forward_in_turn if may_give_way else None
+    in_turn = constant(not layout.windowed) if in_turn is None else in_turn
     start = _pass_on(layout, guess, outside, in_turn if fixed is None else fixed, reverse)
     first = constant(-repair.warm_up, np.int32)
     shapes = jax.eval_shape(visit_at, first, in_turn, start)[1]
@@ -168,6 +169,26 @@ def differ(a: Message, b: Message) -> Bool[Array, "K L"]:
     return ((a != b) & ~(abs(a - b) < rounding)) & ((a == a) | (b == b))
 
 
+@jax.custom_jvp
+def _open_seams(a: Message, b: Message) -> Bool[Array, "K L"]:
+    return differ(a, b)
+
+
+@_open_seams.defjvp
+def _open_seams_jvp(primals: tuple[Message, Message], tangents: tuple[Message, Message]) -> tuple:
+    """In forward mode a seam closes only once the derivatives of its messages agree too.
+
+    Messages can agree by chance, as they do at once if the data says nothing. Their derivatives
+    are judged against those of all lanes, since one that dies away is never exactly zero.
+    """
+    (a, b), (da, db) = primals, tangents
+    possible = a > -jnp.inf
+    sizes = jnp.nan_to_num(select(~possible, 0, jnp.exp(a) * abs(da)))
+    rounding = 64 * jnp.finfo(a.dtype).eps * (jnp.sum(sizes) / a.shape[1] + abs(da))
+    flags = differ(a, b) | (possible & (abs(da - db) > rounding))
+    return flags, np.zeros(flags.shape, jax.dtypes.float0)
+
+
 def _pass_on(
     layout: Layout, leaving: Message, outside: Float[Array, " K"], in_turn: Flag, reverse: bool
 ) -> Message:
@@ -186,7 +207,7 @@ def _pass_on(
 
 def _compare(layout: Layout, a: Message, b: Message, measure: bool) -> tuple[ArrayLike, Array]:
     """The largest gap on any device, if asked to `measure`; and the share of unequal entries."""
-    flags, error = differ(a, b), np.zeros((), a.dtype)
+    flags, error = _open_seams(a, b), np.zeros((), a.dtype)
     share = jnp.sum(flags, dtype=a.dtype) * (1 / flags.size)
     if measure:
         gaps = jnp.where(flags, jnp.nan_to_num(abs(a - b), nan=jnp.inf, posinf=jnp.inf), 0)

@@ -1,11 +1,13 @@
 """The three kinds of arithmetic in which the one recursion runs."""
 
 import abc
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxhmm.runtime import reductions
@@ -43,6 +45,10 @@ class AbstractSemiring(abc.ABC):
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         """The sum over the first axis."""
 
+    @abc.abstractmethod
+    def add_all(self, terms: list[Array]) -> Array:
+        """The sum of a few arrays."""
+
     def product(self, matrix: Float[Array, "K J"], x: Float[Array, "K L"]) -> Float[Array, "J L"]:
         """Σ_i matrix[i, j] · x[i], in each lane."""
         return self.add(self.times(matrix[:, :, None], x[:, None]))
@@ -53,7 +59,12 @@ class Log(AbstractSemiring):
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         top = finite_maximum(x)
-        return _log_of_sum(reductions.total(jnp.exp(x - top[None]))) + top
+        return _log(reductions.total(jnp.exp(x - top[None]))) + top
+
+    def add_all(self, terms: list[Array]) -> Array:
+        top = jax.lax.stop_gradient(functools.reduce(jax.lax.max, terms))
+        top = jax.lax.max(top, jnp.finfo(top.dtype).min)
+        return _log(SCALED.add_all([jnp.exp(x - top) for x in terms])) + top
 
 
 class Scaled(AbstractSemiring):
@@ -70,7 +81,7 @@ class Scaled(AbstractSemiring):
         return jnp.exp(x)
 
     def to_log(self, x: Array) -> Array:
-        return jnp.log(x)
+        return _log(x)
 
     def to_probability(self, x: Array) -> Array:
         return x
@@ -79,7 +90,7 @@ class Scaled(AbstractSemiring):
         return a * b
 
     def divide(self, a: Array, b: Array) -> Array:
-        return a / jax.lax.max(b, jnp.finfo(b.dtype).tiny)
+        return _quotient(a, jax.lax.max(b, jnp.finfo(b.dtype).tiny))
 
     def checked(self, sums: Array) -> Array:
         limits = jnp.finfo(sums.dtype)
@@ -87,6 +98,9 @@ class Scaled(AbstractSemiring):
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         return reductions.total(x)
+
+    def add_all(self, terms: list[Array]) -> Array:
+        return functools.reduce(jax.lax.add, terms)
 
     def product(self, matrix: Float[Array, "K J"], x: Float[Array, "K L"]) -> Float[Array, "J L"]:
         return reductions.sum_product(matrix, x)
@@ -97,6 +111,9 @@ class MaxPlus(AbstractSemiring):
 
     def add(self, x: Float[Array, "K ..."]) -> Float[Array, "..."]:
         return reductions.largest(x)
+
+    def add_all(self, terms: list[Array]) -> Array:
+        return functools.reduce(jax.lax.max, terms)
 
     def product(self, matrix: Float[Array, "K J"], x: Float[Array, "K L"]) -> Float[Array, "J L"]:
         return reductions.max_plus(matrix, x)
@@ -110,6 +127,25 @@ def finite_maximum(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     return reductions.largest(jax.lax.stop_gradient(x), jnp.finfo(x.dtype).min)
 
 
-def _log_of_sum(sums: Array) -> Array:
-    """The logarithm of sums that are 0 or at least 1, with a zero derivative at 0."""
-    return select(sums == 0, -jnp.inf, jnp.log(jax.lax.max(sums, sums.dtype.type(0.5))))
+@jax.custom_jvp
+def _log(x: Array) -> Array:
+    return jnp.log(x)
+
+
+@_log.defjvp
+def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """It is zero at 0."""
+    (x,), (dx,) = primals, tangents
+    return _log(x), dx / select(x == 0, np.inf, x)
+
+
+@jax.custom_jvp
+def _quotient(a: Array, b: Array) -> Array:
+    return a / b
+
+
+@_quotient.defjvp
+def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    """JAX's own rule squares b, which would underflow."""
+    quotient = _quotient(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxhmm.trellis.kernels.backward import AbstractTwoWay, backward_pass
+from jaxhmm.core.types import constant
+from jaxhmm.trellis.kernels.backward import AbstractTwoWay, Halfway, backward_pass
 from jaxhmm.trellis.kernels.blocks import Lanes
 from jaxhmm.trellis.kernels.forward import Forward, forward_pass
 from jaxhmm.trellis.kernels.seams import Pass
@@ -22,6 +23,7 @@ class Solution(NamedTuple):
         seam_error: the largest mismatch of log messages between lanes, if there are several.
         in_turn: whether several lanes gave way to one, as they do if the chain does not forget.
         messages: for a chunk, the log messages that leave each lane, in each direction.
+        halfway: for an algorithm that pauses, what it can go on from.
     """
 
     total: Float[Array, ""]
@@ -31,20 +33,28 @@ class Solution(NamedTuple):
     seam_error: Float[Array, ""] | None
     in_turn: Bool[Array, ""] | None
     messages: tuple[Float[Array, "K L"], ...]
+    halfway: Halfway | None = None
 
 
-def solve(algorithm: Forward, lanes: Lanes, each_step: bool) -> Solution:
-    """With `each_step`, the solution has the log-likelihood's terms."""
-    passes = [forward_pass(algorithm, lanes, each_step)]
-    (total, sums), (terms, per_step), _ = passes[0].outputs
-    if isinstance(algorithm, AbstractTwoWay):
-        passes.append(backward_pass(algorithm, lanes, passes[0]))
-        sums, per_step, _ = passes[1].outputs
+def solve(algorithm: Forward, lanes: Lanes, each_step: bool, halfway: Halfway | None) -> Solution:
+    """With `each_step`, the solution has the log-likelihood's terms.
+
+    From `halfway` only the backward pass is left, and the solution has no log-likelihood.
+    """
+    passes, total, terms, sums, per_step = [], constant(0, lanes.log_initial.dtype), None, (), ()
+    if halfway is None:
+        passes.append(forward_pass(algorithm, lanes, each_step))
+        (total, sums), (terms, per_step), _ = passes[0].outputs
+        halfway = Halfway.after(passes[0])
+    if isinstance(algorithm, AbstractTwoWay) and not algorithm.pauses:
+        passes.append(backward_pass(algorithm, lanes, halfway))
+        sums, per_step, _ = passes[-1].outputs
     messages = () if lanes.steps.counted is None else tuple(one.leaving for one in passes)
     if (axis := lanes.layout.axis) is not None:
         total, sums = jax.lax.psum((total, sums), axis)
         messages = jax.lax.all_gather(messages, axis, axis=1, tiled=True)
-    return Solution(total, terms, sums, per_step, *_seams(lanes, passes), messages)
+    halfway = halfway if algorithm.pauses else None
+    return Solution(total, terms, sums, per_step, *_seams(lanes, passes), messages, halfway)
 
 
 def _seams(lanes: Lanes, passes: list[Pass]) -> tuple[Array | None, Array | None]:

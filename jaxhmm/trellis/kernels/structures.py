@@ -1,23 +1,23 @@
 """How a chain's transitions are stored, and how a message is multiplied by them.
 
-A structure's leaves are its weights. A model gives them as logarithms, and expected counts come
+A structure's floats are its weights. A model gives them as logarithms, and expected counts come
 back in a structure of the same form.
 """
 
 import abc
-import dataclasses
-import functools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.records import record
 from jaxhmm.runtime import reductions
-from jaxhmm.trellis.kernels.semirings import SCALED, AbstractSemiring
+from jaxhmm.trellis.kernels.semirings import LOG, SCALED, AbstractSemiring
 
 Message = Float[Array, "K L"]
 # Up to so many states, the pairs of a whole block fit in the cache.
@@ -42,7 +42,11 @@ class Pairs(NamedTuple):
         pairs = semiring.to_probability(semiring.times(leaving, self.ratio[None]))
         return pairs * self.weight[None, None]
 
-    def log_counts(self, log_weights: Float[Array, "W K"], sources: np.ndarray) -> Array:
+    def in_logs(self) -> "Pairs":
+        to_log = self.semiring.to_log
+        return Pairs(LOG, to_log(self.before), to_log(self.ratio), self.weight)
+
+    def log_counts(self, log_weights: Float[Array, "W K"], sources: Int[Array, "W #K"]) -> Array:
         """The counts of the transitions from `sources[w, j]` to j, for pairs in logarithms."""
 
         def count(row: tuple[Array, Array]) -> Float[Array, " K"]:
@@ -71,13 +75,26 @@ class AbstractStructure(abc.ABC):
     def dense(self, zero: float = -np.inf) -> Float[Array, "K K #T"]:
         """The matrices, with `zero` where there is no weight."""
 
+    def by_lane(self) -> "AbstractStructure | None":
+        """For a stack of structures: one that gives each lane of a sweep its own, if any can."""
+        return None
+
     def margins(self) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
         """For counts: those out of each state, and those into it."""
         counts = self.dense(0)
         return jnp.sum(counts, (1, 2)), jnp.sum(counts, (0, 2))
 
     def convert(self, semiring: AbstractSemiring) -> Self:
-        return jax.tree.map(semiring.from_log, self)
+        """The form that a sweep multiplies by."""
+        return self.map(semiring.from_log)
+
+    def map(self, function: Callable[[Array], Array]) -> Self:
+        """With `function` applied to the weights."""
+        return eqx.combine(jax.tree.map(function, self.floats()), self)
+
+    def floats(self) -> Self:
+        """Without any indices, so that it can be added up and differentiated."""
+        return eqx.filter(self, eqx.is_inexact_array)
 
 
 @record
@@ -105,10 +122,13 @@ class Dense(AbstractStructure):
             return Dense(jnp.exp(self.matrix) * sums)
         if len(self.matrix) <= _FEW_STATES:
             return Dense(jnp.sum(pairs.probs(self.dense()), -1))
-        return Dense(pairs.log_counts(self.matrix, np.arange(len(self.matrix))[:, None]))
+        return Dense(pairs.log_counts(self.matrix, jnp.arange(len(self.matrix))[:, None]))
 
     def dense(self, zero: float = -np.inf) -> Float[Array, "K K 1"]:
         return self.matrix[..., None]
+
+    def by_lane(self) -> "Varying":
+        return Varying(jnp.moveaxis(self.matrix, 0, -1))
 
 
 @record
@@ -129,80 +149,3 @@ class Varying(AbstractStructure):
 
     def dense(self, zero: float = -np.inf) -> Float[Array, "K K T"]:
         return self.matrices
-
-
-@dataclasses.dataclass(frozen=True)
-class Pattern:
-    """Where a matrix may be nonzero. It is known before tracing, and can be hashed."""
-
-    size: int
-    zeros: bytes  # packed bits
-
-    @classmethod
-    def of(cls, support: Bool[np.ndarray, "K K"]) -> Self:
-        return cls(len(support), np.packbits(~support).tobytes())
-
-    @property
-    def support(self) -> Bool[np.ndarray, "K K"]:
-        bits = np.unpackbits(np.frombuffer(self.zeros, np.uint8), count=self.size**2)
-        return bits.reshape(self.size, self.size) == 0
-
-    @functools.lru_cache(16)  # noqa: B019
-    def sparse(self) -> bool:
-        """Whether each state has few enough sources and targets to repay a gather."""
-        support = self.support
-        return 4 * max(support.sum(0).max(), support.sum(1).max()) <= self.size
-
-    @functools.lru_cache(16)  # noqa: B019
-    def underflows(self) -> bool:
-        """Whether some states soon become too unlikely for plain numbers, or they gain nothing."""
-        return not np.tril(self.support, -1).any() or self.sparse()
-
-    def structure(self, matrix: Float[Array, "K K"]) -> AbstractStructure:
-        """The cheaper form of a matrix with this pattern."""
-        if not self.sparse():
-            return Dense(matrix)
-        return Sparse(matrix[_sources(self.support), np.arange(self.size)[None]], self)
-
-
-@record
-class Sparse(AbstractStructure):
-    """`weights[w, j]` leads into j from its w-th source, at O(WK) a step."""
-
-    weights: Float[Array, "W K"]
-    pattern: Pattern = dataclasses.field(metadata={"static": True})
-
-    def multiply(self, semiring: AbstractSemiring, x: Message, reverse: bool) -> Message:
-        support, weights = self.pattern.support, self.weights
-        others = _sources(support.T if reverse else support)
-        if reverse:
-            # The same weights, arranged by source.
-            states = np.arange(len(support))[None]
-            place = (np.cumsum(support, 0) - 1)[states, others]
-            weights = jnp.where(support[states, others], weights[place, others], semiring.zero)
-        return semiring.add(semiring.times(weights[..., None], x[others]))
-
-    def into(self, state: Float[Array, " L"]) -> Message:
-        sources, index = jnp.asarray(_sources(self.pattern.support)), state.astype(int)
-        chosen = sources[:, None, index] == np.arange(self.pattern.size)[None, :, None]
-        return reductions.largest(jnp.where(chosen, self.weights[:, None, index], -jnp.inf))
-
-    def counts(self, pairs: Pairs) -> "Sparse":
-        to_log = pairs.semiring.to_log
-        pairs = pairs._replace(before=to_log(pairs.before), ratio=to_log(pairs.ratio))
-        return Sparse(pairs.log_counts(self.weights, _sources(self.pattern.support)), self.pattern)
-
-    def dense(self, zero: float = -np.inf) -> Float[Array, "K K 1"]:
-        size = self.pattern.size
-        matrix = jnp.full((size, size), zero, self.weights.dtype)
-        places = _sources(self.pattern.support), np.arange(size)[None]
-        return matrix.at[places].set(self.weights)[..., None]
-
-    def margins(self) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
-        ones = jnp.ones((self.pattern.size, 1), self.weights.dtype)
-        return self.multiply(SCALED, ones, reverse=True)[:, 0], jnp.sum(self.weights, 0)
-
-
-def _sources(support: Bool[np.ndarray, "K K"]) -> Int[np.ndarray, "W K"]:
-    """Each target's sources in order, filled up with states that are not."""
-    return np.argsort(~support, axis=0, kind="stable")[: max(support.sum(0).max(), 1)]

@@ -1,7 +1,7 @@
 """Paths: Viterbi's best one, and draws from the posterior.
 
-Both go back from the last step, choosing each state given the one after it. So neither needs
-back-pointers.
+Both go back from the last step, choosing each state given the one after it. So only a
+stream needs back-pointers.
 """
 
 from typing import ClassVar
@@ -9,7 +9,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.core.records import record
 from jaxhmm.core.threefry import threefry
@@ -18,11 +18,12 @@ from jaxhmm.runtime import reductions
 from jaxhmm.runtime.fusion import select, stored
 from jaxhmm.trellis.kernels.associative import compose_maps, in_columns, in_time
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
-from jaxhmm.trellis.kernels.blocks import Block, Flag
+from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
+from jaxhmm.trellis.kernels.forward import Filtering
 from jaxhmm.trellis.kernels.seams import Outputs
 from jaxhmm.trellis.kernels.semirings import MAX_PLUS, AbstractSemiring
 from jaxhmm.trellis.kernels.structures import Message
-from jaxhmm.trellis.kernels.sweep import in_order, sweep
+from jaxhmm.trellis.kernels.sweep import Shared, in_order, sweep
 
 
 @record
@@ -41,6 +42,27 @@ class Viterbi(AbstractTwoWay):
 
 
 @record
+class BackPointers(Filtering):
+    """For each step and state, the best state before it. A stream has no last step to go back from.
+
+    Its sum is the scores of the last step.
+    """
+
+    semiring: ClassVar[AbstractSemiring] = MAX_PLUS
+    records: ClassVar[tuple[str, ...]] = ("entering", "predicted")
+    may_scale: ClassVar[bool] = False
+
+    def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
+        before = recorded["entering"]
+
+        def sources(state: Float[Array, "1"]) -> Float[Array, " T"]:
+            return reductions.best(before + block.transitions.into(state))
+
+        pointers = jax.lax.map(sources, np.arange(len(before), dtype=before.dtype)[:, None])
+        return pointers.astype(np.int32), super().read(block, semiring, recorded)[1]
+
+
+@record
 class PosteriorDraw(AbstractTwoWay):
     """A path drawn from the posterior: forward filtering, then backward sampling."""
 
@@ -54,8 +76,16 @@ class PosteriorDraw(AbstractTwoWay):
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
-        # The noise is keyed by the step, so that a draw does not depend on the layout.
-        times, offset = (block.times - 1).astype(np.uint32), block.lanes.steps.offset
+        return _trace_back(block, self._perturbed(block.lanes, laws, block.times - 1), message)
+
+    def ending(self, lanes: Lanes, log_filter: Float[Array, " K"]) -> Float[Array, " K"]:
+        if lanes.layout.windowed or lanes.layout.elastic:
+            return log_filter
+        return self._perturbed(lanes, log_filter[:, None], (lanes.steps.size - 1)[None])[:, 0]
+
+    def _perturbed(self, lanes: Lanes, laws: Float[Array, "K T"], times: Int[Array, " T"]) -> Array:
+        """With Gumbel noise, which is keyed by the step so that the layout changes no draw."""
+        times, offset = times.astype(np.uint32), lanes.steps.offset
         times = times if offset is None else times + offset
         seed, states = jax.random.bits(self.key, (2,), np.uint32), np.arange(len(laws))
         high, low = threefry(
@@ -64,7 +94,7 @@ class PosteriorDraw(AbstractTwoWay):
         # A rare state wins only where the uniform is tiny, so its small values take all 64 bits.
         uniform = (high.astype(laws.dtype) + (low.astype(laws.dtype) + 0.5) * 2.0**-32) * 2.0**-32
         gumbel = -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - jnp.finfo(laws.dtype).epsneg)))
-        return _trace_back(block, laws + gumbel, message)
+        return laws + gumbel
 
 
 def _trace_back(
@@ -74,12 +104,11 @@ def _trace_back(
 
     Between blocks, a state travels as a message that allows no other.
     """
-    transitions = block.transitions
-    varying = transitions if block.lanes.potentials.varies else None
+    fixed, varying = block.split(block.transitions)
 
-    def step(state: Float[Array, " L"], inputs: tuple) -> tuple[Array, Array]:
+    def step(shared: Shared, state: Float[Array, " L"], inputs: tuple) -> tuple[Array, Array]:
         scores, first, varying = inputs
-        arrival = select(first[None], 0, (varying or transitions).into(state))
+        arrival = select(first[None], 0, (varying or shared[0]).into(state))
         return reductions.best(stored(scores + arrival)), state
 
     state = reductions.best(message)
@@ -88,7 +117,7 @@ def _trace_back(
         if serial and block.lanes.plan.associative:
             return _all_states(block, before, state)
         inputs, empty = (before, block.first, varying), jnp.zeros_like(before[0])
-        return sweep(step, state, inputs, empty, block, serial, reverse=True)
+        return sweep(step, (fixed, ()), state, inputs, empty, block, serial, reverse=True)
 
     last, states = in_order(block, run)
     others = np.arange(len(before), dtype=last.dtype)[:, None] != last[None]
