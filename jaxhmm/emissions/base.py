@@ -52,9 +52,9 @@ class Imaginary(NamedTuple):
         inputs = None if self.inputs is None else self.inputs[:, np.zeros(len(weights), int)]
         return self._replace(y=y, weights=weights, inputs=inputs)
 
-    def including(self, value: float, shown: Bool[AnyArray, " D"]) -> Self:
-        """With `value` as the first entry of each column that has not `shown` its like."""
-        chosen = ~shown[:, None] & (np.arange(len(self.weights)) == 0)[None]
+    def including(self, value: float, like: Bool[AnyArray, "D M"]) -> Self:
+        """With `value` as the first entry of each column that shows none `like` it."""
+        chosen = ~like.any(1, keepdims=True) & (np.arange(len(self.weights)) == 0)[None]
         return self._replace(y=namespace(self.y).where(chosen, value, self.y))
 
 

@@ -147,7 +147,7 @@ class Gamma(AbstractEntrywise):
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
         inflated = self._zero_probability is not None
-        return sample.including(0, (sample.y == 0).any(1)) if inflated else sample
+        return sample.including(0, sample.y == 0) if inflated else sample
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.cbrt(y)

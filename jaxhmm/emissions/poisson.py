@@ -58,7 +58,7 @@ class AbstractCounts(AbstractEntrywise):
         return densities.is_count(y)
 
     def imaginary(self, sample: Imaginary) -> Imaginary:
-        return sample.including(1, (sample.y > 0).any(1))
+        return sample.including(1, sample.y > 0)
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.sqrt(y)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self, cast
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Bool, Float, PyTree
 
 from jaxhmm.core.names import covers, is_fitted, leaf_names, named_parameters, parameters
 from jaxhmm.core.parameters import AbstractParameter, Covariance, Probabilities
@@ -99,15 +99,14 @@ def split(model: PyTree, frozen: frozenset[str]) -> tuple[PyTree, PyTree]:
 
 def free_entries(model: PyTree, frozen: frozenset[str]) -> list[Bool[AnyArray, "..."]]:
     """For each leaf that a fit moves, the entries that are coordinates with no redundancy."""
-    return [
-        _coordinates(part) for _, part in parameters(split(model, frozen)[0]) if is_fitted(part)
-    ]
+    moving = (x for name, x in parameters(model) if is_fitted(x) and not covers(frozen, name))
+    return [_coordinates(part) for part in moving]
 
 
-def count_parameters(model: PyTree, frozen: frozenset[str]) -> int | Array:
-    """The degrees of freedom."""
+def count_parameters(model: PyTree, frozen: frozenset[str]) -> int:
+    """The degrees of freedom. Their number is traced if the zeros are."""
     count = sum(entries.sum() for entries in free_entries(model, frozen))
-    return cast(Array, count) if is_traced(count) else int(count)
+    return cast(int, count) if is_traced(count) else int(count)
 
 
 def units(model: PyTree, inputs: AnyArray | None = None) -> PyTree:

@@ -1,7 +1,7 @@
 """What the fits of an HMM share: reading the problem, and turning a result into a `Fit`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -252,7 +252,7 @@ def conjugate(prior: LogPrior | None) -> ImaginaryData | None:
     return prior
 
 
-def units(hmm: HMM, rows: dict[str, AnyArray]) -> PyTree:
+def units(hmm: HMM, rows: Mapping[str, AnyArray]) -> PyTree:
     """Like `hmm`, with the size of a natural step in each leaf, for data like these `rows`."""
     return replace(
         hmm,

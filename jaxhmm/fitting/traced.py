@@ -1,11 +1,12 @@
 """Fits inside the caller's `jit` or `vmap`: the same loops, run once, with no visit to the host."""
 
 import os
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, cast
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxhmm.core.flat import ravel, unravel
 from jaxhmm.core.reader import Data
@@ -51,7 +52,9 @@ def read(hmm: HMM, y: Series, options: Options, checkpoint: str | os.PathLike | 
     terms = options.schedule, flatten_mesh(options.mesh), "traced"
     batch = batches.prepare(hmm._potentials, data, *terms, by_sequence=len(data["y"]) > 1)
     batch = replace(batch, each_step=False)
-    return TracedTask(hmm, batch, _count_observed(data), prior, frozen, bool(options.stationary))
+    terms = _count_observed(data), prior, frozen, bool(options.stationary)
+    arrays, rest = eqx.partition(TracedTask(hmm, batch, *terms), eqx.is_inexact_array)
+    return eqx.combine(_without_derivative(arrays), rest)
 
 
 @compiled
@@ -72,7 +75,7 @@ def by_em(task: TracedTask, max_steps: int, tol: float) -> Fit:
 def by_gradient(task: TracedTask, optimizer: Optimizer, max_steps: int, tol: float) -> Fit:
     batch, rows = task.batch, task.batch.steps.rows
     goal = Goal(
-        Likelihood(task.stationary), lambda: batch, optimizer, batch.steps.size, task.frozen,
+        Likelihood(task.stationary), lambda: batch, optimizer, cast(int, batch.steps.size), task.frozen,
         task.prior, lambda hmm: units(hmm, rows),
     )  # fmt: skip
     (loss, start), (allowed, band, patience) = goal.begin(task.start, None), goal.rest(tol)
@@ -106,3 +109,13 @@ def _count_observed(data: Data) -> Int[Array, ""]:
     y = data["y"]
     real = jnp.arange(len(y.values)) < y.lengths.sum()
     return jnp.sum(real & ~jnp.isnan(y.values).all(1))
+
+
+@eqx.filter_custom_jvp
+def _without_derivative(problem: PyTree) -> PyTree:
+    return problem
+
+
+@_without_derivative.def_jvp
+def _refuse(primals: tuple, tangents: tuple) -> NoReturn:
+    raise ValueError("A fit has no derivative: pass its start and its data through stop_gradient.")

@@ -1,5 +1,6 @@
 """An HMM in the form that the trellis reads."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 import jax.core
@@ -59,7 +60,7 @@ class Potentials(AbstractTrellis):
         excluded = jnp.where(jnp.any(matches, 0, keepdims=True), -jnp.inf, jnp.nan)
         return scores + jnp.where(matches | unknown, 0, excluded)
 
-    def drivers(self, data: dict[str, Part]) -> Part | None:
+    def drivers(self, data: Mapping[str, Part]) -> Part | None:
         """The part of the data that the transition reads."""
         return data.get("drivers", data.get(self.transition._input_name or ""))
 

@@ -93,7 +93,9 @@ def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryDa
     rows = np.random.default_rng(0).integers(len(data["y"].values), size=_SAMPLE)
     if is_traced(data):
         rows = rows % data["y"].lengths.sum().clip(1)
-        sample = {name: jnp.asarray(part.values, float)[rows].T for name, part in data.items()}
+        sample: dict = {
+            name: jnp.asarray(part.values, float)[rows].T for name, part in data.items()
+        }
     else:
         sample = {name: take_rows(part.values, rows).T for name, part in data.items()}
     y, inputs = sample["y"], sample.get("inputs")

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import replace
 from jaxhmm.core.types import constant
+from jaxhmm.core.windows import Windows
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.buckets import aligned_empty
 from jaxhmm.runtime.devices import count_devices
@@ -71,6 +72,8 @@ class Chunks:
         self.count = self.threads * max(math.ceil(self.size / (self.threads * most)), 1)
         shared = 4 * tuning().chunk_overlap * (self.threads > 1)
         steps = min(math.ceil(self.size / self.count) + shared, most)
+        # Only lanes can be shared with a neighbour.
+        schedule = Windows() if self.threads > 1 else schedule
         self.plan = choose_plan(
             schedule, batches.describe(model, data, mesh, "once", steps), tuning()
         )
@@ -82,7 +85,7 @@ class Chunks:
 
     def run(self) -> Solution:
         """The solution on the host. For many sequences, its terms are the sum of each."""
-        solutions = self._side_by_side() if self.threads > 1 and self.plan.layout.windowed else None
+        solutions = self._side_by_side() if self.threads > 1 else None
         return self._join(solutions or self._in_turn())
 
     def _side_by_side(self) -> list[Solution] | None:

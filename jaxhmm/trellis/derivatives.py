@@ -6,6 +6,7 @@ their derivatives are products with its Hessian. That is symmetric, and both mod
 running the forward-backward pass in forward mode.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, cast
@@ -90,7 +91,7 @@ def _run_jvp(primals: tuple[Work], tangents: tuple[Work]) -> tuple[Solution, Sol
         solution = solution._replace(halfway=None) if kind is Forward else solution
     else:
         solution, changes = eqx.filter_jvp(_sequential, (work,), (moved,))
-    return solution, Solution(*changes[:4], *_nothing(solution)[4:])
+    return solution, Solution._make((*changes[:4], *_nothing(solution)[4:]))
 
 
 def _push_forward(solve: Callable[[Work], Solution], point: _Point, moved: Work) -> Results:
@@ -135,6 +136,12 @@ def _pull_back(point: _Point, cotangents: Results) -> Work:
     return Work(nothing.algorithm, found.sums, replace(d_batch, weights=by_weights))
 
 
+def _in_forward_mode(work: Work) -> Solution:
+    """The solution by its own plan, whose loops JAX can differentiate in forward mode."""
+    plan = dataclasses.replace(work.batch.plan, members_as_lanes=False)
+    return batches.run(work.algorithm, work.potentials, replace(work.batch, plan=plan))
+
+
 def _sequential(work: Work) -> Solution:
     """The same solution, by loops that JAX can differentiate in any way."""
     algorithm, potentials, batch = work
@@ -145,7 +152,7 @@ def _sequential(work: Work) -> Solution:
 
 
 _DERIVATIVE = LinearMap(
-    functools.partial(_push_forward, lambda work: batches.run(*work)),
+    functools.partial(_push_forward, _in_forward_mode),
     _pull_back,
     functools.partial(_push_forward, _sequential),
 )

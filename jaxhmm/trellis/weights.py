@@ -1,6 +1,7 @@
 """A chain that is given as plain arrays: its reader, and its potentials."""
 
 import dataclasses
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -157,9 +158,10 @@ def read_weights(
     offsets = None
     if isinstance(transition, Banded):
         offsets, inside = transition.offsets, transition._inside
-        transition = float_array(transition.weights, "transition")
-        if transition.ndim == 2:
-            transition = namespace(transition).where(inside, transition, -np.inf if log else 0)
+        bands = float_array(transition.weights, "transition")
+        # Weights that lead to no state are ignored.
+        inside = np.broadcast_to(inside, bands.shape)
+        transition = cast(AnyArray, namespace(bands).where(inside, bands, -np.inf if log else 0))
     read = float_array if log else check_probabilities
     start, matrix = read(initial, "initial"), read(transition, "transition")
     end = None if final is None else (float_array if log else finite_array)(final, "final")

@@ -31,7 +31,7 @@ def drive(y):
     ordered = distributions.ImproperUniform(constraints.positive_ordered_vector, (2,), (2,))
     rates = numpyro.sample("rates", ordered)
     numpyro.factor("prior", distributions.Normal(jnp.array([[0.0, 3]])).log_prob(rates).sum())
-    hmm = jh.HMM([0.5, 0.5], transition, jh.emissions.Gamma(1 / rates.T, 1 / rates.T))
+    hmm = jh.HMM([0.5, 0.5], transition, jh.emissions.Gamma(1 / rates.T, shape=1.0))
     numpyro.factor("y", hmm.log_likelihood(y))
 
 

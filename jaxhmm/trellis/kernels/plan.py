@@ -68,6 +68,8 @@ class Plan:
             needs more, it computes them again.
         associative: whether a sequential sweep is an associative scan.
         differentiable: whether to use only loops that have a reverse mode.
+        members_as_lanes: whether `vmap` may turn its members into lanes. JAX cannot map such a
+            sweep once it is in forward mode.
     """
 
     layout: Layout
@@ -78,4 +80,5 @@ class Plan:
     kept_arrays: int = 0
     associative: bool = False
     differentiable: bool = False
+    members_as_lanes: bool = True
     fallback: bool = True

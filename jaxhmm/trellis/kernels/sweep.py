@@ -12,15 +12,14 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
-from jaxhmm.trellis.kernels.blocks import Block
-from jaxhmm.trellis.kernels.structures import AbstractStructure
+from jaxhmm.trellis.kernels.blocks import Block, Lanes
 
 # With more states, a column of a block is too far spread in memory.
 _FEW_STATES = 16
 # Fewer members do not fill a vector.
 _FEW_MEMBERS = 16
 State = TypeVar("State")
-Shared = tuple[AbstractStructure | None, PyTree]
+Shared = tuple[PyTree, PyTree]
 """What every step reads: any constant transitions, and arrays with lanes last."""
 Step = Callable[[Shared, State, PyTree], tuple[State, PyTree]]
 """(shared, state, the inputs of one step) -> (state, its outputs). All arrays have lanes last."""
@@ -47,7 +46,7 @@ def sweep(
     if layout.columns == 1:
         return step(*terms)
     if layout.lanes == 1 and not layout.elastic:
-        return _one_lane(step, reverse, len(block.lanes.log_initial))(*terms, outputs)
+        return _one_lane(step, reverse, block.lanes)(*terms, outputs)
     serial, count = serial and layout.lanes > 1, count_steps(block)
     if not serial:
         return _across(step, reverse, count, layout.lanes, *terms, outputs)
@@ -110,17 +109,16 @@ def _across(
     return _loop(turn, count, reverse, state, outputs)
 
 
-def _one_lane(step: Step[State], reverse: bool, states: int) -> Callable:
+def _one_lane(step: Step[State], reverse: bool, lanes: Lanes) -> Callable:
     """A sweep of one lane. Under `vmap` the members become its lanes, which XLA can vectorise."""
+    states = len(lanes.log_initial)
 
-    @jax.custom_batching.custom_vmap
     def alone(shared: Shared, state: State, inputs: PyTree, outputs: PyTree) -> tuple:
         if states > _FEW_STATES:
             return _scan(step, reverse, shared, state, inputs)
         count = jax.tree.leaves(inputs)[0].shape[-1]
         return _across(step, reverse, count, 1, shared, state, inputs, outputs)
 
-    @alone.def_vmap
     def together(size: int, mapped: list, *terms: PyTree) -> tuple:
         def in_front(x: Array, is_mapped: bool) -> Array:
             return x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
@@ -141,7 +139,9 @@ def _one_lane(step: Step[State], reverse: bool, states: int) -> Callable:
             results = state, jax.tree.map(lambda x: jnp.swapaxes(x, 0, -1), rows)
         return results, jax.tree.map(lambda _: True, results)
 
-    return alone
+    mappable = jax.custom_batching.custom_vmap(alone)
+    mappable.def_vmap(together)
+    return mappable if lanes.plan.members_as_lanes else alone
 
 
 def _scan(
