@@ -24,10 +24,16 @@ class Basis(NamedTuple):
     inverse: Float[np.ndarray, "F F"]
 
     @classmethod
-    def of(cls, sample: Float[np.ndarray, "N F"], origin: np.ndarray | None = None) -> Self | None:
+    def of(
+        cls,
+        sample: Float[np.ndarray, "N F"],
+        origin: np.ndarray | None = None,
+        diagonal: bool = False,
+    ) -> Self | None:
         """By Gram-Schmidt on a `sample`, about its mean or a given `origin`. `None` if needless.
 
         A column that is constant, or a combination of others, stays so: the data leaves it open.
+        A `diagonal` basis only centres and scales, so that each coefficient keeps its meaning.
         """
         count, width = sample.shape
         sizes = np.sqrt(np.mean(sample**2, 0)) if count else np.zeros(width)
@@ -39,7 +45,8 @@ class Basis(NamedTuple):
         matrix, orthonormal = np.zeros((width, width)), np.zeros((count, width))
         for index, column in enumerate((sample - origin[None]).T):
             rest, loadings = column, np.zeros(width)
-            for _ in range(2):  # A second pass removes what rounding leaves of the first.
+            # A second pass removes what rounding leaves of the first.
+            for _ in range(0 if diagonal else 2):
                 loadings += (shares := rest @ orthonormal / count)
                 rest = rest - orthonormal @ shares
             size = np.sqrt(np.mean(rest**2))

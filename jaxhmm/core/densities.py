@@ -70,6 +70,16 @@ def gamma(y: ArrayLike, mean: ArrayLike, shape: ArrayLike) -> Float[Array, "..."
     return peak(shape) + jnp.log(shape) - shape * misfit - jnp.log(y)
 
 
+def beta(y: ArrayLike, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
+    """The log-density at 0 < y < 1 of Beta(a, b): a binomial law of a successes in a + b trials."""
+    y, a, b = _align(y, a, b)
+    total, logs = a + b, (jnp.log(y), jnp.log1p(-y))
+    best = peak(a) + peak(b) - peak(total) + jnp.log(a) + jnp.log(b / total)
+    misfit = deviance(a, total * y, jnp.log(total) + logs[0])
+    misfit += deviance(b, total * (1 - y), jnp.log(total) + logs[1])
+    return best - misfit - logs[0] - logs[1]
+
+
 def von_mises(y: ArrayLike, mean: ArrayLike, concentration: ArrayLike) -> Float[Array, "..."]:
     """log(exp(concentration · cos(y - mean)) / 2π I₀(concentration))."""
     y, mean, concentration = _align(y, mean, concentration)

@@ -1,19 +1,34 @@
 """Dotted names for the leaves of a model, such as "emission.scale", and choosing leaves by them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxhmm.core.parameters import AbstractParameter, Anchor
+from jaxhmm.core.parameters import AbstractParameter, Anchor, Plain
+from jaxhmm.core.records import replace
 
 
 def leaf_names(model: PyTree) -> list[str]:
     """For each leaf, the attributes that a user follows to read it."""
-    paths = (path for path, _ in jax.tree.leaves_with_path(model))
-    names = (jax.tree_util.keystr(path, simple=True, separator=".").split(".") for path in paths)
-    return [".".join(part.lstrip("_") for part in name if part != "raw") for name in names]
+    return [dotted(path) for path, _ in jax.tree.leaves_with_path(model)]
+
+
+def map_parameters(function: Callable, model: PyTree, names: Container[str]) -> PyTree:
+    """`model` with `function(name, parameter)` in place of the named parameters."""
+
+    def visit(path: tuple, part: PyTree) -> PyTree:
+        if (name := dotted(path)) not in names:
+            return part
+        new = function(name, as_parameter(part))
+        return new if isinstance(part, AbstractParameter) else new.raw
+
+    return jax.tree.map_with_path(visit, model, is_leaf=lambda x: isinstance(x, AbstractParameter))
+
+
+def as_parameter(part: PyTree) -> AbstractParameter:
+    return part if isinstance(part, AbstractParameter) else Plain(part)
 
 
 def parameters(model: PyTree) -> list[tuple[str, PyTree]]:
@@ -52,6 +67,11 @@ def unconstrained(model: PyTree) -> dict[str, Array]:
     return {name: getattr(x, "raw", x) for name, x in parameters(model) if is_fitted(x)}
 
 
+def with_unconstrained(model: PyTree, arrays: dict[str, Array]) -> PyTree:
+    """`model` with other values for some of its `unconstrained` arrays."""
+    return map_parameters(lambda name, part: replace(part, raw=arrays[name]), model, arrays)
+
+
 def mask(model: PyTree, *names: str) -> PyTree:
     """Marks some parameters, for optax's `masked`, `partition` and weight decay.
 
@@ -76,13 +96,13 @@ def mask(model: PyTree, *names: str) -> PyTree:
 def named_parameters(model: PyTree, names: Iterable[object], argument: str) -> frozenset[str]:
     """The parameters that the user's `names` cover, each of which must cover some."""
     known = list(unconstrained(model))
-    dotted = [str(name).replace("[", ".").replace("]", "") for name in names]
-    for name in dotted:
+    given = [str(name).replace("[", ".").replace("]", "") for name in names]
+    for name in given:
         if not any(covers([name], other) for other in known):
             raise ValueError(
                 f"{argument} names {name!r}, but the parameters are {', '.join(known)}."
             )
-    return frozenset(other for other in known if covers(dotted, other))
+    return frozenset(other for other in known if covers(given, other))
 
 
 def covers(names: Iterable[str], name: str) -> bool:
@@ -99,3 +119,8 @@ def holding(names: Iterable[str], old: PyTree, new: PyTree) -> PyTree:
 def within(names: Iterable[str], part: str) -> frozenset[str]:
     """The names inside `part`, as that part sees them."""
     return frozenset(n.removeprefix(f"{part}.") for n in names if n.startswith(f"{part}."))
+
+
+def dotted(path: tuple) -> str:
+    parts = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+    return ".".join(part.lstrip("_") for part in parts if part != "raw")

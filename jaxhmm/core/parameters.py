@@ -4,7 +4,7 @@ Each holds an unconstrained float array, `raw`, and reads back as `value`.
 """
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.linalg import einsum
-from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.logspace import finite_or_zero, logsumexp, safe_log
 from jaxhmm.core.records import replace
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace, to_device, to_jax
@@ -32,6 +32,10 @@ class AbstractParameter(eqx.Module):
     """An unconstrained array and the map from it to valid values."""
 
     raw: eqx.AbstractVar[Array]
+    # The scale on which its intervals are symmetric.
+    link: ClassVar[Literal["identity", "log", "logit", "variances"]] = "identity"
+    # Whether it is stored like a logarithm, so that a step of 1 means the same in any units.
+    logarithmic: ClassVar[bool] = True
     # Equinox's own is slow, since it makes a pytree of each bound method.
     __getattribute__ = object.__getattribute__
 
@@ -44,11 +48,86 @@ class AbstractParameter(eqx.Module):
     def shape(self) -> tuple[int, ...]:
         return self.raw.shape
 
+    @property
+    def entries(self) -> Array:
+        """An array laid out like `value`, in which equal entries stand for equal values."""
+        return self.raw
+
+    def with_entries(self, entries: Array, held: Bool[AnyArray, "..."]) -> Self:
+        """With these `entries`. Where they must be adjusted, those that are `held` are not."""
+        return replace(self, raw=entries)
+
+    def coordinates(self, held: Bool[np.ndarray, "..."] | None) -> Bool[AnyArray, "..."]:
+        """The degrees of freedom among `raw`, when some of the `entries` are `held`."""
+        return np.ones(self.shape, bool) if held is None else ~held
+
+    def laid_out(self, flags: Bool[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
+        """`flags` for `raw`, as flags for the `entries`."""
+        return flags
+
+    @property
+    def predictor(self) -> Array:
+        """The value on its link scale."""
+        return self.raw
+
+    def with_predictor(self, predictor: Array) -> Self:
+        return replace(self, raw=predictor)
+
+
+class Plain(AbstractParameter):
+    """A bare array, for code that treats all parameters alike."""
+
+    raw: Any
+    logarithmic: ClassVar[bool] = False
+
+    @property
+    def value(self) -> Array:
+        return self.raw
+
+
+class Contrasts(AbstractParameter):
+    """Coefficients of logits, of shape (..., V, F). Those of a reference outcome are zero.
+
+    The reference is outcome 0, or with `diagonal` outcome i in row i. It is not stored.
+    """
+
+    raw: Float[Array, "*rows V-1 F"]
+    diagonal: bool = eqx.field(static=True)
+    logarithmic: ClassVar[bool] = False
+
+    def __init__(self, value: Float[AnyArray, "*rows V F"], diagonal: bool = False) -> None:
+        self.diagonal, self.raw = diagonal, to_device(_without_reference(value, diagonal, True))
+
+    @property
+    def value(self) -> Float[Array, "*rows V F"]:
+        return to_jax(self.entries)
+
+    @property
+    def entries(self) -> Float[Array, "*rows V F"]:
+        return self.laid_out(self.raw if is_traced(self) else np.asarray(self.raw))
+
+    def with_entries(self, entries: Array, held: Bool[AnyArray, "..."] | None = None) -> Self:
+        return replace(self, raw=_without_reference(entries, self.diagonal, subtract=True))
+
+    def coordinates(self, held: Bool[np.ndarray, "..."] | None) -> Bool[AnyArray, "..."]:
+        if held is None:
+            return np.ones(self.shape, bool)
+        return ~_without_reference(held, self.diagonal, subtract=False)
+
+    def laid_out(self, flags: Any) -> Any:
+        xp, size = namespace(flags), self.shape[-2] + 1
+        padded = xp.pad(flags, [(0, 0)] * (flags.ndim - 2) + [(1, 0), (0, 0)])
+        if not self.diagonal:
+            return padded
+        source, target = np.indices((size, size))
+        return padded[source, np.where(source == target, 0, target + (target < source))]
+
 
 class Positive(AbstractParameter):
     """Positive numbers, stored as logarithms."""
 
     raw: Float[Array, "*shape"]
+    link: ClassVar = "log"
 
     def __init__(self, value: Numbers, name: str, condition: float = 1.0) -> None:
         value = finite_array(value, name)
@@ -62,6 +141,9 @@ class Positive(AbstractParameter):
         with np.errstate(over="ignore"):
             return to_jax(np.asarray(np.exp(np.asarray(self.raw))))
 
+    def at_most(self, limit: float) -> Self:
+        return replace(self, raw=jnp.minimum(self.raw, np.log(limit)))
+
 
 class Probabilities(AbstractParameter):
     """Laws along the last axis, stored as logits.
@@ -73,6 +155,7 @@ class Probabilities(AbstractParameter):
 
     raw: Float[Array, "*rows V"]
     allowed: Float[Array, "*rows V"]
+    link: ClassVar = "logit"
 
     def __init__(self, value: Numbers, name: str) -> None:
         value = check_probabilities(value, name)
@@ -108,6 +191,24 @@ class Probabilities(AbstractParameter):
         weights /= weights.sum(-1, keepdims=True)
         return weights
 
+    @property
+    def entries(self) -> Float[Array, "*rows V"]:
+        return self.log_value
+
+    def with_entries(self, entries: Array, held: Bool[AnyArray, "..."]) -> Self:
+        # The others keep their proportions, and share what is left.
+        left = 1 - jnp.sum(jnp.where(held, jnp.exp(entries), 0), -1, keepdims=True)
+        others = jnp.where(held, -jnp.inf, entries)
+        total = finite_or_zero(logsumexp(others, -1, keepdims=True))
+        others += jnp.log(jnp.maximum(left, jnp.finfo(left.dtype).eps)) - total
+        return replace(self, raw=jnp.maximum(jnp.where(held, entries, others), _LOG_ZERO))
+
+    def coordinates(self, held: Bool[np.ndarray, "..."] | None) -> Bool[AnyArray, "..."]:
+        # The likeliest entry of each row is the reference for the others.
+        xp, free = namespace(self), self.support if held is None else self.support & ~held
+        largest = xp.argmax(xp.where(free, self.raw, -np.inf), -1, keepdims=True)
+        return free & (np.indices(self.shape)[-1] != largest)
+
     def from_counts(self, counts: Float[Array, "*rows V"]) -> Self:
         """Laws in proportion to `counts`, with the same zeros. A row of no counts is kept."""
         total = jnp.sum(counts, -1, keepdims=True)
@@ -123,6 +224,7 @@ class Covariance(AbstractParameter):
     """
 
     raw: Float[Array, "*batch D D"]
+    link: ClassVar = "variances"
 
     def __init__(self, value: Numbers, name: str) -> None:
         value = finite_array(value, name)
@@ -133,6 +235,9 @@ class Covariance(AbstractParameter):
         raw = _packed(namespace(value).linalg.cholesky(value))
         # A column that the others nearly determine has large entries, whose squares must cancel.
         self.raw = stored(raw, condition_number(namespace(raw).tril(raw, -1) ** 2, 1))
+
+    def coordinates(self, held: Bool[np.ndarray, "..."] | None) -> Bool[AnyArray, "..."]:
+        return np.tril(super().coordinates(held))
 
     def mapped(self, lower: Float[np.ndarray, "D D"]) -> Self:
         """The covariance after multiplying by a `lower` triangular matrix of positive diagonal."""
@@ -185,6 +290,15 @@ def check_probabilities(value: Numbers, name: str) -> AnyArray:
     require(value >= 0, value, name, "a probability cannot be negative")
     require(close, total, f"The sum of {name}", "it must be 1; divide the row by its sum")
     return value / total[..., None]
+
+
+def _without_reference(full: Any, diagonal: bool, subtract: bool) -> Any:
+    """The entries of `Contrasts` that are stored. With `subtract`, they are less the reference."""
+    if not diagonal:
+        return full[..., 1:, :] - full[..., :1, :] if subtract else full[..., 1:, :]
+    states = np.arange(len(full))
+    full = full - full[states, states][:, None] if subtract else full
+    return full[states[:, None] != states[None]].reshape(len(full), len(full) - 1, full.shape[-1])
 
 
 def _packed(factor: Any) -> Any:

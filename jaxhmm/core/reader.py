@@ -1,14 +1,20 @@
 """Users' observations, and whatever comes with each of their steps, as aligned rows."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order
+from jaxhmm.core.frames import labelled
+from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order, row_labels
 from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.devices import spans_processes
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Data = dict[str, Sequences]
 """Sequences of the same lengths, by name. The observations are "y"."""
 
@@ -55,3 +61,14 @@ def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:
     if len(data.values) != len(y.values):
         raise ValueError(f"{name} holds {len(data.values)} steps, but y holds {len(y.values)}.")
     return data
+
+
+def keeps_labels(function: Callable[P, R]) -> Callable[P, R]:
+    """Gives the result of a function of (model, y, ...) the labels of y's rows."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        y = cast(Series, args[1] if len(args) > 1 else kwargs.get("y"))
+        return labelled(function(*args, **kwargs), row_labels(y))
+
+    return call

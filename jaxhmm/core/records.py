@@ -17,8 +17,13 @@ def record(cls: type[Record]) -> type[Record]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
+def assemble(cls: type[Record], /, **fields: object) -> Record:
+    """An instance with these fields. Its constructor does not run."""
+    new = object.__new__(cls)
+    vars(new).update(fields)
+    return new
+
+
 def replace(part: Record, /, **fields: object) -> Record:
     """`part` with other values in the named fields. Its constructor does not run."""
-    new = object.__new__(type(part))
-    vars(new).update(vars(part), **fields)
-    return new
+    return assemble(type(part), **vars(part) | fields)

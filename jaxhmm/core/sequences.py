@@ -1,7 +1,7 @@
 """Many sequences of any lengths, and the reading of users' data into them."""
 
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, Self, cast
 
 import jax
@@ -10,12 +10,11 @@ import numpy as np
 from jaxtyping import Array, Int, Shaped
 
 from jaxhmm.core.checks import require
+from jaxhmm.core.frames import RowLabels, Table, labelled, to_frame, without_keys
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 from jaxhmm.runtime.devices import without_explicit_axes
 
-# pandas and polars are optional, so their objects are known only by their attributes.
-Table = Any
 # A result with time first: an array for one sequence, and `Sequences` for many.
 PerStep = Any
 # How the steps are stored: end to end, or in a rectangle that they may fill.
@@ -48,8 +47,9 @@ class Sequences:
     def __init__(self, padded: Series, lengths: Numbers | None = None) -> None:
         parts = split_sequences(padded) if lengths is None else None
         if parts and (len(set(map(len, parts))) > 1 or not isinstance(padded, list | tuple)):
-            ragged = read_sequences(parts, "padded")[0]
+            ragged = read_sequences(padded, "padded")[0]
             padded, lengths = ragged.padded, ragged.lengths
+            labelled(self, ragged.rows)
         # A memory map is read where it lies. Any other array may be overwritten by its owner.
         elif type(padded) is np.ndarray and padded.flags.writeable:
             padded = np.array(padded)
@@ -119,7 +119,23 @@ class Sequences:
         """
         if self.is_member:
             return self.tree_unflatten((len(values), "padded"), (values, self._lengths))
-        return self.packed(values, self.lengths, self.max_length)
+        return labelled(self.packed(values, self.lengths, self.max_length), self.rows)
+
+    @property
+    def rows(self) -> RowLabels | None:
+        """Where the steps lie in the pandas data that they were read from, if any."""
+        return getattr(self, "_rows", None)
+
+    def to_frame(self, name: str = "value") -> Table:
+        """The steps as a pandas table.
+
+        Args:
+            name: that of the column. Several are numbered.
+
+        Returns:
+            For pandas data, its rows in its order. Otherwise the index is (sequence, step).
+        """
+        return to_frame(self, {name: self})
 
     @property
     def padded(self) -> Shaped[AnyArray, "B T ..."]:
@@ -194,13 +210,17 @@ def read_sequences(data: Series, name: str = "y") -> tuple[Sequences, bool]:
         if data.lengths.ndim > 1:
             raise ValueError(f"{name} is a stack of Sequences: map over it with jax.vmap.")
         return data.with_values(data.values), True
-    if not (parts := split_sequences(data)):
+    keys, parts = _groups(data) if hasattr(data, "ngroups") else (None, split_sequences(data))
+    if not parts:
         values = as_array(data, name)
         if values.ndim == 0:
             raise ValueError(f"{name} must be a sequence with time first, but it is one number.")
-        return Sequences.packed(values, np.array([len(values)]), len(values)), False
+        one = Sequences.packed(values, np.array([len(values)]), len(values))
+        return labelled(one, RowLabels.of(data, [data])), False
+    rows = RowLabels.of(data, parts, keys)
+    _require_same_columns(parts, name)
     parts = [x if _is_plain(x) else as_array(x, f"{name}[{i}]") for i, x in enumerate(parts)]
-    return _concatenate(parts, name), True
+    return labelled(_concatenate(parts, name), rows), True
 
 
 def as_array(data: Table, name: str) -> AnyArray:
@@ -259,7 +279,7 @@ def require_same_order(y: Series, other: Series, name: str) -> None:
 def split_sequences(data: Table) -> list | None:
     """The sequences of `data`, or `None` if it is one sequence itself."""
     if hasattr(data, "ngroups"):  # pandas' groupby
-        return [_without_keys(group, data.keys) for _, group in data]
+        return _groups(data)[1]
     # A column of a table, or an object array, may hold a sequence in each entry.
     column = len(getattr(data, "shape", ())) == 1 and not isinstance(data, jax.Array)
     if column and getattr(data.dtype, "kind", "O") == "O":
@@ -268,12 +288,25 @@ def split_sequences(data: Table) -> list | None:
     return list(data) if listed else None
 
 
-def _without_keys(group: Table, keys: Table) -> Table:
-    """A group of a whole frame still holds the columns that it was grouped by."""
-    keys = keys if isinstance(keys, list) else [keys]
-    names = [key.key if hasattr(key, "freq") and hasattr(key, "key") else key for key in keys]
-    names = [name for name in names if isinstance(name, Hashable)]
-    return group.drop(columns=names, errors="ignore") if hasattr(group, "columns") else group
+def row_labels(data: Series) -> RowLabels | None:
+    """The labels of the rows, for a caller that has not kept its `Sequences`."""
+    if isinstance(data, Sequences):
+        return data.rows
+    keys, parts = _groups(data) if hasattr(data, "ngroups") else (None, split_sequences(data))
+    return RowLabels.of(data, parts or [data], keys)
+
+
+def _groups(data: Table) -> tuple[list, list]:
+    pairs = list(data)
+    return [key for key, _ in pairs], [without_keys(group, data.keys) for _, group in pairs]
+
+
+def _require_same_columns(parts: list, name: str) -> None:
+    """Refuses frames that have the same columns in different orders."""
+    first = list(getattr(parts[0], "columns", ()))
+    for index, part in enumerate(parts if first else ()):
+        if (own := list(getattr(part, "columns", first))) != first and set(own) == set(first):
+            raise ValueError(f"{name}[{index}] has the columns {own}, but {name}[0] has {first}.")
 
 
 def _indexes(data: Table) -> list:

@@ -3,11 +3,14 @@
 import dataclasses
 import inspect
 import textwrap
+from types import SimpleNamespace
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from jaxhmm.core.frames import axis_names
 from jaxhmm.core.names import parameters, unconstrained
 from jaxhmm.core.parameters import AbstractParameter, Probabilities
 from jaxhmm.runtime.arrays import is_traced
@@ -35,9 +38,11 @@ def describe(part: PyTree, errors: PyTree = None) -> str:
         return eqx.tree_pformat(part)
     try:
         if _is_gradient(part):
-            leaves = (_entry(name, leaf, None) for name, leaf in unconstrained(part).items())
+            leaves = (
+                _entry(name, leaf, None, {}, name) for name, leaf in unconstrained(part).items()
+            )
             return "\n".join(["A gradient or an update, by unconstrained leaves", *leaves])
-        return _entry(None, part, errors)
+        return _entry(None, part, errors, axis_names(part), "")
     except (AttributeError, TypeError, ValueError, IndexError):
         # Gradients and stacks of models share a model's class, but need not have its values.
         return eqx.tree_pformat(part)
@@ -57,21 +62,32 @@ def _is_gradient(part: PyTree) -> bool:
     return any(not one.support.any() for one in laws)
 
 
-def _entry(name: str | None, value: PyTree, errors: PyTree) -> str:
-    label = "" if name is None else f"{name}: "
-    if isinstance(value, eqx.Module):
-        given = {n: v for n, v in arguments(value).items() if v is not None and v is not False}
-        lines = [_entry(n, v, getattr(errors, n, None)) for n, v in given.items()]
-        return "\n".join([label + type(value).__name__, *(textwrap.indent(x, "  ") for x in lines)])
-    if isinstance(value, tuple | list) and any(isinstance(v, eqx.Module) for v in value):
-        pairs = zip(value, errors or [None] * len(value), strict=True)
-        return "\n".join(_entry(f"{name}[{i}]", *pair) for i, pair in enumerate(pairs))
+def _entry(name: str | None, value: PyTree, errors: PyTree, headings: dict, path: str) -> str:
+    label, inside = "" if name is None else f"{name}: ", f"{path}." if path else ""
+    if isinstance(value, eqx.Module | dict) or (name is None and hasattr(value, "_asdict")):
+        module = isinstance(value, eqx.Module)
+        given = arguments(value) if module else getattr(value, "_asdict", lambda: value)()
+        lines = [
+            _entry(n, v, getattr(errors, str(n), None), headings, f"{inside}{n}")
+            for n, v in given.items()
+            if v is not None and v is not False
+        ]
+        own = f" ({', '.join(headings[path])})" if path in headings else ""
+        title = label + (type(value).__name__ + own if module else "" if label else "Parameters")
+        return "\n".join([title.rstrip(), *(textwrap.indent(x, "  ") for x in lines)])
+    if isinstance(value, tuple | list) and any(map(eqx.is_array, jax.tree.leaves(value))):
+        errors = vars(errors).values() if isinstance(errors, SimpleNamespace) else errors
+        pairs = enumerate(zip(value, errors or [None] * len(value), strict=True))
+        return "\n".join(
+            _entry(f"{name or ''}[{i}]", *x, headings, f"{inside}{i}") for i, x in pairs
+        )
     if eqx.is_array(value):
-        return label + _table(np.asarray(value), errors).replace("\n", "\n" + " " * len(label))
+        table = _table(np.asarray(value), errors, headings.get(path))
+        return label + table.replace("\n", "\n" + " " * len(label))
     return label + str(getattr(value, "__name__", value))
 
 
-def _table(values: np.ndarray, errors: ArrayLike | None) -> str:
+def _table(values: np.ndarray, errors: ArrayLike | None, heading: tuple | None = None) -> str:
     if values.size == 0:
         return f"empty, of shape {values.shape}"
     shown = np.s_[:_MOST_ROWS, :_MOST_COLUMNS]
@@ -83,13 +99,15 @@ def _table(values: np.ndarray, errors: ArrayLike | None) -> str:
     width = values.shape[-1] if values.ndim else 1
     numbers = values.reshape(-1, width)[shown], errors.reshape(-1, width)[shown]
     cells = np.vectorize(_cell, otypes=[object])(*numbers)
-    widths = [max(map(len, column)) for column in cells.T]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    rows = [heading[:_MOST_COLUMNS], *cells] if heading else list(cells)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if values.ndim > 2:
         # A stack of matrices: each starts with its index.
         height = values.shape[-2]
         tags = [str(list(index)) for index in np.ndindex(values.shape[:-2])]
-        starts = [tags[row // height] * (row % height == 0) for row in range(len(lines))]
+        starts = [tags[row // height] * (row % height == 0) for row in range(len(cells))]
+        starts = [""] * bool(heading) + starts
         lines = [f"{tag:{len(tags[-1])}} {line}" for tag, line in zip(starts, lines, strict=True)]
     if cells.size < values.size:
         lines.append(f"... of shape {values.shape}")

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -85,10 +85,7 @@ class AbstractEntrywise(AbstractEmission):
         return False
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
-        broadcast = jax.tree.map(lambda x: self.columns(x) if eqx.is_array(x) else x, self)
-        seen, y = self.observed(y)
-        terms = jnp.where(self.supports(y), broadcast.log_prob(y), jnp.nan)
-        return sum_columns(jnp.where(seen, terms, 0))
+        return sum_columns(self._terms(self._broadcast(), y, inputs))
 
     def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
         valid = np.asarray(self.supports(y.T[None].astype(np.float64)))[0].T
@@ -153,6 +150,14 @@ class AbstractEntrywise(AbstractEmission):
             zeros = [np.zeros((), product.dtype) for product in products]
             sums = jax.lax.reduce(products, zeros, lambda a, b: list(map(jax.lax.add, a, b)), [2])
         return tuple(total.reshape(-1, *self.event_shape) for total in sums)
+
+    def _broadcast(self) -> Self:
+        return jax.tree.map(lambda x: self.columns(x) if eqx.is_array(x) else x, self)
+
+    def _terms(self, broadcast: Self, y: Block, inputs: Inputs) -> PerColumn:
+        """Each entry's log-density under a `broadcast` copy, whose parameters may vary in time."""
+        seen, y = self.observed(y)
+        return jnp.where(seen, jnp.where(self.supports(y), broadcast.log_prob(y), jnp.nan), 0)
 
     @property
     def _shape_by_state(self) -> tuple[int, ...]:

@@ -47,6 +47,29 @@ def derivatives(
     return jax.lax.map(along, jnp.eye(flat.size, dtype=flat.dtype))
 
 
+def linear_derivatives(
+    terms: Callable[[Array], Float[Array, "K U T"]],
+    predictors: Float[Array, "K U M T"],
+    weights: Float[Array, "K T"],
+    x: Float[Array, "F T"],
+) -> Derivatives:
+    """The same by the M·F coefficients of `x` in each group of predictors, by the chain rule."""
+    scores, curve = jax.linearize(jax.grad(lambda p: jnp.sum(terms(p))), predictors)
+    size, weights = predictors.shape[2], weights[:, None, None]
+    directions = (
+        jnp.eye(size, dtype=x.dtype)[:, None, None, :, None] + jnp.zeros_like(predictors)[None]
+    )
+    curvature = jnp.where(weights[None] > 0, weights[None] * jax.vmap(curve)(directions), 0)
+    scores = jnp.where(weights > 0, scores, 0)
+    hessian = einsum("akubt,fgt->kuafbg", curvature, x[:, None] * x[None])
+    shape = (*predictors.shape[:2], size * len(x))
+    return (
+        einsum("kuat,ft->kuaf", weights * scores, x).reshape(shape),
+        hessian.reshape(*shape, -1),
+        einsum("kuat,ft->kuaf", weights * scores**2, x * x).reshape(shape),
+    )
+
+
 def newton_step(emission: Emission, statistics: Derivatives, frozen: frozenset[str]) -> Emission:
     """`emission` after `newton_change`."""
     arrays, rest = eqx.partition(emission, eqx.is_inexact_array)

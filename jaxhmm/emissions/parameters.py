@@ -1,7 +1,7 @@
 """The parameters of emissions. Rates and chances may sit on their boundary, as estimates do."""
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.core
@@ -21,6 +21,7 @@ from jaxhmm.runtime.precision import condition_number, exact_namespace, host_exp
 FAR = 1e4
 # A power of two, so that scaling by it is exact.
 _KNEE = 1024.0
+_LOG_KNEE = math.log(_KNEE)
 
 
 class NonNegative(AbstractParameter):
@@ -30,6 +31,7 @@ class NonNegative(AbstractParameter):
     """
 
     raw: Float[Array, "*shape"]
+    link: ClassVar = "log"
 
     def __init__(self, value: Numbers, name: str) -> None:
         value = finite_array(value, name)
@@ -43,6 +45,20 @@ class NonNegative(AbstractParameter):
     @property
     def value(self) -> Float[Array, "*shape"]:
         return _KNEE * exact_namespace(self).logaddexp(self.raw, 0)
+
+    @property
+    def predictor(self) -> Float[Array, "*shape"]:
+        xp = namespace(self)
+        raw = xp.asarray(self.raw)
+        # Far below the knee, the softplus is an exponential, and may underflow.
+        small = raw < -30
+        return xp.where(small, raw, xp.log(xp.logaddexp(xp.where(small, 0, raw), 0))) + _LOG_KNEE
+
+    def with_predictor(self, predictor: Array) -> Self:
+        xp = namespace(predictor)
+        small = predictor < _LOG_KNEE - 30
+        x = xp.exp(xp.where(small, 0, predictor - _LOG_KNEE))
+        return replace(self, raw=xp.where(small, predictor - _LOG_KNEE, x + xp.log(-xp.expm1(-x))))
 
     def unit(self, spread: Array) -> Float[AnyArray, "*shape"]:
         """The natural size of a step in `raw`, for counts of this `spread`."""
@@ -58,6 +74,7 @@ class Chance(AbstractParameter):
     """Numbers from 0 to 1, stored as logits."""
 
     raw: Float[Array, "*shape"]
+    link: ClassVar = "logit"
 
     def __init__(self, value: Numbers, name: str) -> None:
         value = finite_array(value, name)
@@ -99,7 +116,7 @@ def off_boundary(model: PyTree, limit: float) -> PyTree:
         if isinstance(part, Probabilities):
             least = np.max(np.asarray(part.raw), -1, keepdims=True) - limit
         elif isinstance(part, NonNegative | Chance):
-            least = -limit - np.log(_KNEE) * isinstance(part, NonNegative)
+            least = -limit - _LOG_KNEE * isinstance(part, NonNegative)
         else:
             return part
         most = limit if isinstance(part, Chance) else np.inf

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxhmm.core import densities
 from jaxhmm.core.draws import draw_poisson
 from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import replace
 from jaxhmm.core.tails import gamma_cdf
 from jaxhmm.core.types import Numbers
@@ -89,6 +90,9 @@ class Poisson(AbstractCounts):
         return self._rate.value
 
     def log_prob(self, y: Array) -> Array:
+        # A GLM gives its rates as logarithms, which cannot underflow.
+        if isinstance(self._rate, Positive):
+            return densities.poisson_log(y, self._rate.raw)
         return densities.poisson(y, self.rate)
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:

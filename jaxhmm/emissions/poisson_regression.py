@@ -2,18 +2,15 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxhmm.core import densities
 from jaxhmm.core.basis import Basis
 from jaxhmm.core.draws import draw_poisson
-from jaxhmm.core.linalg import einsum
-from jaxhmm.core.records import replace
+from jaxhmm.core.parameters import Anchor, Plain, Positive
+from jaxhmm.core.records import assemble, replace
 from jaxhmm.core.types import Numbers
-from jaxhmm.emissions import numerical
 from jaxhmm.emissions.base import (
     AbstractEmission,
     Block,
@@ -25,13 +22,12 @@ from jaxhmm.emissions.base import (
     Rows,
     Rules,
     States,
-    Sums,
     Units,
     Weights,
 )
-from jaxhmm.emissions.entrywise import multiply, sum_columns, under_ones
+from jaxhmm.emissions.glm import GLM
 from jaxhmm.emissions.parameters import per_state, pooled
-from jaxhmm.emissions.poisson import COUNT, poisson_cdf
+from jaxhmm.emissions.poisson import Poisson
 from jaxhmm.emissions.regression import largest_effects, read_coefficients, require_inputs
 from jaxhmm.runtime.precision import condition_number, magnitudes, stored
 from jaxhmm.runtime.programs import compiled
@@ -39,6 +35,8 @@ from jaxhmm.runtime.programs import compiled
 
 class PoissonRegression(AbstractEmission):
     """y_t ~ Poisson(exp(intercept[k] + coefficients[k] @ inputs_t)), at O(KDF) a step.
+
+    It is a `GLM` of `Poisson` whose intercept is given as a logarithm.
 
     Args:
         intercept: shape (K,) or (K, D), for independent columns.
@@ -72,14 +70,10 @@ class PoissonRegression(AbstractEmission):
         return self.intercept.shape[1:]
 
     def log_density(self, y: Block, inputs: Inputs = None) -> Float[Array, "K T"]:
-        seen, y = ~jnp.isnan(y[None]), jnp.nan_to_num(y[None], posinf=-1)
-        # Where y is missing the inputs may be anything, even enough to overflow.
-        terms = densities.poisson_log(y, jnp.where(seen, self._log_rates(inputs), 0))
-        return sum_columns(jnp.where(seen, terms, 0) + jnp.where(densities.is_count(y), 0, jnp.nan))
+        return self._glm.log_density(y, inputs)
 
     def rules(self, y: Float[np.ndarray, "N D"]) -> Rules:
-        valid = np.asarray(densities.is_count(y.astype(np.float64)))
-        return [(valid, f"it must be {COUNT}; mark a missing entry with NaN")]
+        return self._glm.rules(y)
 
     @compiled
     def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
@@ -88,32 +82,17 @@ class PoissonRegression(AbstractEmission):
         return counts.reshape(len(states), *self.event_shape)
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        return poisson_cdf(y, self.moments(inputs)[0])
+        return self._glm.cdf(y, inputs)
 
     def moments(self, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
-        rates = jnp.exp(self._log_rates(inputs))
-        return rates, rates
+        return self._glm.moments(inputs)
 
-    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> Sums:
-        # The derivatives that `numerical.newton_change` takes, for each state and column.
-        x, weights = under_ones(require_inputs(inputs, self.coefficients)), weights[:, None]
-        counted = ~jnp.isnan(y[None]) & (weights > 0)
-        rates = jnp.where(counted, self.moments(inputs)[0], 0)
-        gaps = jnp.where(counted, y[None] - rates, 0)
-        return (
-            einsum("kdt,ft->kdf", weights * gaps, x),
-            -einsum("kdt,fgt->kdfg", weights * rates, x[:, None] * x[None]),
-            einsum("kdt,ft->kdf", weights * gaps * gaps, x * x),
-        )
+    def statistics(self, y: Block, weights: Weights, inputs: Inputs = None) -> PyTree:
+        return self._glm.statistics(y, weights, inputs)
 
-    def m_step(self, statistics: Sums, frozen: Frozen = frozenset()) -> Self:
-        names = ["intercept"] + ["coefficients"] * self.coefficients.shape[-1]
-        free = np.array([name not in frozen for name in names])
-        change = jax.vmap(jax.vmap(lambda one: numerical.newton_change(one, free)))(statistics)
-        change = change.reshape(*self.intercept.shape, -1)
-        intercept = self.intercept + change[..., 0]
-        coefficients = self.coefficients + change[..., 1:]
-        return replace(self, intercept=intercept, coefficients=coefficients)
+    def m_step(self, statistics: PyTree, frozen: Frozen = frozenset()) -> Self:
+        new = replace(self._glm, intercept="intercept" not in frozen).m_step(statistics, frozen)
+        return replace(self, intercept=new._parts[0].raw, coefficients=new.coefficients)
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         size = abs(np.asarray(self.intercept)) + largest_effects(self.coefficients, inputs)
@@ -134,7 +113,11 @@ class PoissonRegression(AbstractEmission):
         intercept = np.log(np.maximum(pooled(y, num_states)[0], 1e-3))
         return cls(intercept, np.zeros((*intercept.shape, require_inputs(inputs)[0].size)))
 
-    def _log_rates(self, inputs: Inputs) -> PerColumn:
-        slopes = self.coefficients.reshape(self.num_states, -1, self.coefficients.shape[-1])
-        effects = multiply(slopes, require_inputs(inputs, self.coefficients)[None])
-        return self.intercept.reshape(self.num_states, -1, 1) + effects
+    @property
+    def _glm(self) -> GLM:
+        base = assemble(Poisson, _rate=assemble(Positive, raw=self.intercept))
+        origin = Anchor(np.zeros(self.coefficients.shape[-1], self.coefficients.dtype))
+        options = {"columns": None, "exposure": None, "_origin": origin, "intercept": True}
+        return assemble(
+            GLM, base=base, _coefficients=Plain(self.coefficients), on=("rate",), **options
+        )

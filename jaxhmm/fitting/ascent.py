@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.flat import ravel
 from jaxhmm.core.types import Optimizer, with_extra_arguments
-from jaxhmm.fitting import parameterisation
 from jaxhmm.fitting.history import History
 from jaxhmm.fitting.newton import Outlook, look_ahead
 from jaxhmm.fitting.optimiser import (
@@ -22,6 +21,7 @@ from jaxhmm.fitting.optimiser import (
     advance,
     initial_state,
 )
+from jaxhmm.fitting.parameterisation import Coordinates, Parameterisation
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import float_dtype, known, namespace
 from jaxhmm.runtime.effort import Effort
@@ -61,7 +61,7 @@ class Goal(NamedTuple):
     data: Callable[[], PyTree]
     optimizer: Optimizer
     size: int
-    frozen: frozenset[str]
+    form: Parameterisation
     log_prior: Callable | None
     units: Callable[[PyTree], PyTree]
     shuffle: Array | None = None
@@ -69,14 +69,14 @@ class Goal(NamedTuple):
     effort: Effort = None
 
     def begin(self, model: PyTree, carry: PyTree) -> tuple[Loss, OptimiserState]:
-        free, fixed = parameterisation.split(known(model), self.frozen)
+        free, fixed = self.form.split(known(model))
         # Powers of two, so that a parameter that does not move comes back exactly.
-        units = parameterisation.split(self.units(model), self.frozen)[0]
+        units = self.form.split(self.units(model))[0]
         xp = namespace(free, units, self.size)
         units = jax.tree.map(lambda unit: 2 ** xp.round(xp.log2(unit)), units)
         size = xp.asarray(xp.maximum(self.size, 1), float_dtype())
         point = jax.tree.map(xp.divide, free, units)
-        loss = Loss(self.objective, self.log_prior, fixed, units, size)
+        loss = Loss(self.objective, self.log_prior, self.form, fixed, units, size)
         return loss, OptimiserState.at(
             point, compiled(initial_state, "least")(self.optimizer, point), carry
         )
@@ -109,7 +109,7 @@ class Goal(NamedTuple):
             }
             return optimizer.update(point, optimizer.init(point), point, **extra)
 
-        return program(step, parameterisation.split(model, self.frozen)[0])
+        return program(step, self.form.split(model)[0])
 
 
 class Ascent(NamedTuple):
@@ -173,7 +173,12 @@ def ascend(
 
     def result(converged: bool = False, **details: PyTree) -> Ascent:
         _, log_likelihood, point = state.best
-        summary = loss.model(point), float(log_likelihood), history.values, converged
+        summary = (
+            goal.form.restriction.known(loss.params(point)),
+            float(log_likelihood),
+            history.values,
+            converged,
+        )
         return Ascent(*summary, state.carry, **details)
 
     if rough:
@@ -192,7 +197,7 @@ def ascend(
     while True:
         state, history = until_rest(loss, state, history, data)
         if state.broken and history.size == 1:
-            return result(slope=loss.model(state.slope))
+            return result(slope=loss.params(state.slope))
         if state.broken and not ours:
             raise ValueError(
                 f"The optimiser diverged: the log-likelihood or its gradient is not finite at step "
@@ -209,7 +214,7 @@ def ascend(
             settled = ours and history.room > 0 and left < 10 * tol
             return result(settled, obstacle=_obstacle(left, ours, goal.shuffle is not None))
         if ours:
-            loss, state = goal.begin(better or loss.model(state.best[2]), state.carry)
+            loss, state = goal.begin(better or loss.params(state.best[2]), state.carry)
         else:
             patience *= 2
             if history.room < patience - state.idle and np.ptp(history.values) < tol:
@@ -220,11 +225,11 @@ def _outlook(
     goal: Goal, loss: Loss, state: OptimiserState, data: PyTree, tol: float, gain: float, ours: bool
 ) -> Outlook:
     """What is left at the best point: by its curvature, or for a large model by rougher signs."""
-    model = loss.model(state.best[2])
-    coordinates = parameterisation.Coordinates.of(model, goal.frozen, goal.units(model))
+    model = loss.params(state.best[2])
+    coordinates = Coordinates.of(model, goal.form, goal.units(model))
 
     def evaluate(model: PyTree) -> tuple[float, PyTree]:
-        point = jax.tree.map(np.divide, parameterisation.split(model, goal.frozen)[0], loss.units)
+        point = jax.tree.map(np.divide, goal.form.split(model)[0], loss.units)
         fresh = OptimiserState.at(point, state.opt_state, state.carry)
         limits = StepLimits(np.int32(1), float_dtype().type(0), _NEVER, np.False_)
         found = jax.device_get(goal.advance(fresh, loss, data, limits)[0])

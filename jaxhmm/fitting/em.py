@@ -8,14 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhmm.core.names import within
-from jaxhmm.core.types import Series
+from jaxhmm.core.restrictions import Names
+from jaxhmm.core.types import Numbers, Series
 from jaxhmm.fitting import traced
 from jaxhmm.fitting.em_run import NEGLIGIBLE, converge
-from jaxhmm.fitting.parameterisation import Names
+from jaxhmm.fitting.problem import Options
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits
-from jaxhmm.fitting.task import Options, Task
+from jaxhmm.fitting.task import Task
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.runtime.arrays import is_traced
@@ -33,7 +34,9 @@ def fit_em(
     *,
     inputs: Series | None = None,
     labels: Series | None = None,
+    weights: Numbers | None = None,
     frozen: Names = None,
+    tied: Names = None,
     prior: Prior | float | None = None,
     stationary: bool = False,
     schedule: Schedule = None,
@@ -54,9 +57,12 @@ def fit_em(
         y, inputs, labels, schedule, mesh: as for `HMM`. A memory map is read a chunk at a time.
         max_steps: the most M-steps. Reaching it is not convergence, and warns unless `tol` is 0.
         tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
-        frozen: names of parameters to hold, such as "transition" or ["emission.scale"].
+        weights: one for each sequence, which counts as if it had been seen so many times.
+        frozen: parameters or entries to hold, such as "emission.scale" or ["transition[0, 1]"].
+        tied: those that the states share, such as "emission.mean" or "emission.coefficients[:, 0]".
         prior: a `Prior`, or one pseudo-count for everything.
-        stationary: whether to tie the initial law to the transition's stationary law.
+        stationary: whether to tie the initial law to the transition's stationary law: if that
+            varies, to that of its matrix at the first step.
         progress: whether to show a bar. By default it appears on long work, on a terminal.
         checkpoint: a file that keeps the state of the fit. The same call resumes from it.
 
@@ -74,8 +80,8 @@ def fit_em(
     [1, 30]
     """
     check_limits(max_steps, tol)
-    options = Options(inputs, labels, frozen, prior, stationary, schedule, mesh)
-    if is_traced(hmm, y, inputs, labels):
+    options = Options(inputs, labels, weights, frozen, tied, prior, stationary, schedule, mesh)
+    if is_traced(hmm, y, inputs, labels, weights):
         return traced.by_em(traced.read(hmm, y, options, checkpoint), max_steps, tol)
     with Task.read(hmm, y, options) as task:
         loop = Loop(progress, checkpoint, lambda: (task.identity(em=True), max_steps, tol))
@@ -97,7 +103,9 @@ def fit_em(
 def _twins(task: Task, hmm: HMM) -> set[tuple[int, int]]:
     """The pairs of states whose emissions were to be fitted, and are the same."""
     keys, pairs = np.asarray(hmm.emission.sort_keys()), set()
-    if "labels" in task.data or within(task.frozen, "emission"):
+    if "labels" in task.data or within(
+        task.frozen | task.form.restriction.rules.keys(), "emission"
+    ):
         return pairs
     order = np.lexsort(keys.T)
     for pair in zip(order[:-1].tolist(), order[1:].tolist(), strict=True):

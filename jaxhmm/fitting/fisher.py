@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PyTree, UInt32
 from jaxhmm.core.iterate import Count
 from jaxhmm.core.types import Optimizer
 from jaxhmm.fitting.marginal import FitData
+from jaxhmm.fitting.parameterisation import Parameterisation
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, known
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.programs import compiled_for
@@ -60,8 +61,12 @@ class FisherProblem(NamedTuple):
     log_prior: Callable | None
     optimizer: Optimizer
     seed: UInt32[AnyArray, "2"]
+    form: Parameterisation
 
     def model(self, point: Point) -> StateSpaceModel:
+        return self.form(self.params(point))
+
+    def params(self, point: Point) -> PyTree:
         change = ravel_pytree(self.free)[1](jnp.asarray(point))
         moved = jax.tree.map(lambda x, dx, unit: x + dx * unit, self.free, change, self.units)
         return eqx.combine(moved, self.fixed)
@@ -137,8 +142,8 @@ def ascend_by_samples(
     )
 
 
-def finish(problem: FisherProblem, state: FisherState) -> tuple[StateSpaceModel, Float[Array, ""]]:
-    """The state's model, and an estimate of its exact log-likelihood."""
+def finish(problem: FisherProblem, state: FisherState) -> tuple[PyTree, Float[Array, ""]]:
+    """The state's parameters, and an estimate of their exact log-likelihood."""
     return compiled_for(_finish, problem.data.entries, math.inf)(problem, state)
 
 
@@ -199,11 +204,11 @@ def _begin(problem: FisherProblem, mode: Path, origin: Point) -> tuple[Adaptatio
     return BlockHMC().init(problem.window(origin), mode), memory
 
 
-def _finish(problem: FisherProblem, state: FisherState) -> tuple[StateSpaceModel, Array]:
+def _finish(problem: FisherProblem, state: FisherState) -> tuple[PyTree, Array]:
     window = problem.window(state.point)
     noise = Noise(problem.seed, state.iteration, window.times)
     value = log_marginal_likelihood(window, state.sampler, state.x, state.adaptation, noise)
-    return problem.model(state.point), value
+    return problem.form.restriction(problem.params(state.point)), value
 
 
 def _batch(

@@ -8,20 +8,21 @@ from typing import Any, cast
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxhmm.core.names import holding
-from jaxhmm.core.types import Optimizer, Series
+from jaxhmm.core.restrictions import Names
+from jaxhmm.core.types import Numbers, Optimizer, Series
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting import traced
 from jaxhmm.fitting.ascent import Goal, ascend, lbfgs
 from jaxhmm.fitting.minibatches import minibatches
-from jaxhmm.fitting.parameterisation import Names
+from jaxhmm.fitting.parameterisation import as_arrays
+from jaxhmm.fitting.problem import Options
 from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restart, renumbered
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits
 from jaxhmm.fitting.statespace import fit_state_space
-from jaxhmm.fitting.task import Likelihood, Options, Task
+from jaxhmm.fitting.task import Likelihood, Task
 from jaxhmm.hmm.baum_welch import tie_start
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
@@ -39,16 +40,19 @@ _EM_STEPS = 200
 
 @entry_point
 def fit_gradient(
-    model: HMM | StateSpaceModel,
+    model: HMM | StateSpaceModel | PyTree,
     y: Series,
     optimizer: Optimizer | None = None,
     *,
+    build: Callable[[PyTree], HMM | StateSpaceModel] | None = None,
     max_steps: int = 5000,
     tol: float = 1e-4,
     method: str = "auto",
     inputs: Series | None = None,
     labels: Series | None = None,
+    weights: Numbers | None = None,
     frozen: Names = None,
+    tied: Names = None,
     prior: Prior | float | Callable[..., Float[Array, ""]] | None = None,
     stationary: bool = False,
     batch_size: int | None = None,
@@ -66,8 +70,10 @@ def fit_gradient(
     fit can run under `jit` or `vmap`, as `fit_em` can.
 
     Args:
-        model: the start.
-        y, inputs, labels, frozen, stationary, max_steps: as for `fit_em`.
+        model: the start: a model, or with `build` any pytree of unconstrained floats.
+        build: a function from that pytree to a model, which JAX can trace. `frozen` and `tied` then
+            name the pytree's leaves, and the result's `params` has their fitted values.
+        y, inputs, labels, weights, frozen, tied, stationary, max_steps: as for `fit_em`.
         schedule, mesh, progress, checkpoint: likewise.
         optimizer: any of optax's; L-BFGS by default. Reusing the object reuses the compiled loop.
         tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
@@ -94,21 +100,25 @@ def fit_gradient(
     optimizer = lbfgs() if optimizer is None else optimizer
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
-    if isinstance(model, StateSpaceModel):
-        if stationary or not (labels is None and batch_size is None and schedule is None):
-            raise ValueError("labels, stationary, batch_size and schedule are for an HMM only.")
+    if isinstance(model if build is None else build(as_arrays(model)), StateSpaceModel):
+        if stationary or any(x is not None for x in (labels, weights, batch_size, schedule)):
+            raise ValueError(
+                "labels, weights, stationary, batch_size and schedule are for an HMM only."
+            )
         return fit_state_space(
             model, y, optimizer, method=method, max_steps=max_steps, tol=tol, inputs=inputs,
-            frozen=frozen, prior=cast(Any, prior), key=key, mesh=mesh, progress=progress,
-            checkpoint=checkpoint,
+            frozen=frozen, tied=tied, build=build, prior=cast(Any, prior), key=key, mesh=mesh,
+            progress=progress, checkpoint=checkpoint,
         )  # fmt: skip
     if method != "auto":
         raise ValueError("method is for a StateSpaceModel only: an HMM's likelihood is exact.")
     if batch_size is not None and mesh is not None:
         raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
     shuffle = None if batch_size is None else jax.random.key(0) if key is None else key
-    options = Options(inputs, labels, frozen, prior, stationary, schedule, mesh)
-    if is_traced(model, y, inputs, labels, shuffle):
+    options = Options(
+        inputs, labels, weights, frozen, tied, prior, stationary, schedule, mesh, build
+    )
+    if is_traced(model, y, inputs, labels, weights, shuffle):
         if batch_size is not None:
             raise ValueError("A fit under jit or vmap takes all its data at once: omit batch_size.")
         return traced.by_gradient(
@@ -122,24 +132,24 @@ def fit_gradient(
             return minibatches(task, batch_size, shuffle)
 
         def identity() -> tuple:
-            code = goal.optimizer_program(task.start)
+            code = goal.optimizer_program(task.params)
             return task.identity(em=False), code, shuffle, batch_size, max_steps, tol
 
         goal = Goal(
-            Likelihood(task.stationary), data, optimizer, task.steps, task.frozen, task.prior,
+            Likelihood(task.stationary), data, optimizer, task.steps, task.form, task.prior,
             task.units, shuffle, alone=mesh is not None, effort=effort(task.start._potentials),
         )  # fmt: skip
         loop = Loop(progress, checkpoint, identity)
         # A line search needs the values' last digits, and would gain little from float32.
         rough = optimizer is not lbfgs() and task.suits_float32(task.start)
-        ascent = ascend(goal, task.start, max_steps, tol, loop, rough=rough)
+        ascent = ascend(goal, task.params, max_steps, tol, loop, rough=rough)
         if ascent.slope is not None:
             task.refuse(ascent.log_likelihood, ascent.slope)
         far = began_far_away(task, ascent.history)
         if tol > 0 and far and optimizer is lbfgs() and can_restart(task):
             other = ascend(goal, _from_data(task, loop), max_steps, tol, loop)
             ascent = max(ascent, other, key=lambda one: one.standing(one is ascent))
-        hmm = compiled(tie_start)(ascent.model) if stationary else ascent.model
+        hmm = compiled(tie_start)(ascent.model) if task.stationary and not build else ascent.model
         exact = ascent.log_likelihood if ascent.exact else None
         fit = task.finish(hmm, exact, ascent.converged, ascent.history, obstacle=ascent.obstacle)
         return fit.report(limit=tol > 0)
@@ -151,4 +161,4 @@ def _from_data(task: Task, loop: Loop) -> HMM:
     run = best_of_restarts(task, np.random.default_rng(0), _EM_STEPS, 0.01, loop)
     hmm = renumbered(task, run, like=task.start).model(task)
     # A gradient cannot bring back a probability that EM has taken to zero.
-    return holding(task.frozen, task.start, off_boundary(hmm, 10))
+    return task.obeying(off_boundary(hmm, 10))

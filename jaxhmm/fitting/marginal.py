@@ -75,11 +75,11 @@ def laplace_objective(model: StateSpaceModel, data: FitData, start: Path) -> tup
 
 
 def laplace_score(
-    data: FitData, mode: AnyArray, log_prior: Callable | None, model: StateSpaceModel
+    data: FitData, mode: AnyArray, log_prior: Callable | None, form: Callable, params: PyTree
 ) -> PyTree:
     """The gradient of `laplace_objective` and the prior, in whichever precision is set."""
     return compiled_for(_score, data.entries, _SCORE_PASSES)(
-        model, data, np.asarray(mode, float_dtype()), log_prior
+        params, form, data, np.asarray(mode, float_dtype()), log_prior
     )
 
 
@@ -125,11 +125,14 @@ def units(data: FitData, model: StateSpaceModel) -> PyTree:
     return structure.unflatten(map(size, leaf_names(model), leaves))
 
 
-def _score(model: StateSpaceModel, data: FitData, mode: Path, log_prior: Callable | None) -> PyTree:
-    def value(model: StateSpaceModel) -> Array:
+def _score(
+    params: PyTree, form: Callable, data: FitData, mode: Path, log_prior: Callable | None
+) -> PyTree:
+    def value(params: PyTree) -> Array:
+        model = form(params)
         return laplace_objective(model, data, mode)[0] + (log_prior(model) if log_prior else 0)
 
-    return eqx.filter_grad(value)(model)
+    return eqx.filter_grad(value)(params)
 
 
 def _spread(values: Float[np.ndarray, "T N"]) -> Float[np.ndarray, " N"]:

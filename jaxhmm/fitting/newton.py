@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from jaxhmm.fitting.information import differenced
 from jaxhmm.fitting.parameterisation import Coordinates
-from jaxhmm.fitting.uncertainty import differenced
 
 # Of the information with a unit diagonal: the least eigenvalue that differences can measure, and
 # one that shows the log-likelihood to curve upward.

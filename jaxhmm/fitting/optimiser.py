@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxhmm.core.types import Optimizer, with_extra_arguments
+from jaxhmm.fitting.parameterisation import Parameterisation
 from jaxhmm.runtime.arrays import float_dtype
 from jaxhmm.runtime.loop import MOST_STEPS_PER_VISIT
 
@@ -22,15 +23,16 @@ class Loss(eqx.Module):
 
     objective: Objective
     log_prior: Callable | None
+    form: Parameterisation
     fixed: PyTree
     units: PyTree
     size: Float[Array, ""]
 
-    def model(self, point: PyTree) -> PyTree:
+    def params(self, point: PyTree) -> PyTree:
         return eqx.combine(jax.tree.map(lambda x, unit: x * unit, point, self.units), self.fixed)
 
     def __call__(self, point: PyTree, data: PyTree, carry: PyTree, batches: int = 1) -> tuple:
-        model = self.model(point)
+        model = self.form(self.params(point))
         log_likelihood, carry = self.objective(model, data, carry)
         value = batches * log_likelihood + (0 if self.log_prior is None else self.log_prior(model))
         return -value / self.size, (value, log_likelihood, carry)

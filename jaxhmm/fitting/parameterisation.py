@@ -1,6 +1,6 @@
 """Which of a model's numbers a fit may move, and how far a natural step in each goes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Self, cast
 
 import equinox as eqx
@@ -8,12 +8,53 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
-from jaxhmm.core.names import covers, is_fitted, leaf_names, named_parameters, parameters
-from jaxhmm.core.parameters import AbstractParameter, Covariance, Probabilities
-from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
+from jaxhmm.core.names import (
+    as_parameter,
+    covers,
+    is_fitted,
+    leaf_names,
+    parameters,
+    unconstrained,
+)
+from jaxhmm.core.restrictions import Restriction
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 
-Names = str | Iterable[str] | None
 Model = PyTree
+
+
+class Parameterisation(eqx.Module):
+    """Which parameters a fit moves. Calling it on them gives the model.
+
+    Attributes:
+        frozen: the parameters that are held whole.
+        build: the user's function from the parameters to a model, unless they are one.
+    """
+
+    frozen: frozenset[str] = eqx.field(static=True)
+    restriction: Restriction
+    build: Callable | None = None
+
+    def __call__(self, params: PyTree) -> Model:
+        params = self.restriction(params)
+        return params if self.build is None else self.build(params)
+
+    def split(self, params: PyTree) -> tuple[PyTree, PyTree]:
+        """The leaves that a fit moves, and the rest. `equinox.combine` joins them."""
+        moves = [is_fitted(x) and not covers(self.frozen, name) for name, x in parameters(params)]
+        return eqx.partition(params, jax.tree.structure(params).unflatten(moves))
+
+    def free(self, params: PyTree) -> dict[str, Bool[AnyArray, "..."]]:
+        """For each leaf that a fit moves, the entries that are coordinates with no redundancy."""
+        return {
+            name: as_parameter(part).coordinates(self.restriction.held(name))
+            for name, part in parameters(params)
+            if is_fitted(part) and not covers(self.frozen, name)
+        }
+
+    def count(self, params: PyTree) -> int:
+        """The degrees of freedom. Their number is traced if the zeros are."""
+        count = sum(entries.sum() for entries in self.free(params).values())
+        return cast(int, count) if is_traced(count) else int(count)
 
 
 class Coordinates(NamedTuple):
@@ -29,11 +70,13 @@ class Coordinates(NamedTuple):
     logarithmic: Bool[np.ndarray, " P"]
 
     @classmethod
-    def of(cls, model: PyTree, frozen: frozenset[str], units: PyTree) -> Self:
-        moving = parameters(split(model, frozen)[0])
-        names, free = [name for name, _ in moving], flatten(free_entries(model, frozen)) > 0
-        logs = flatten([np.full(x.shape, isinstance(x, AbstractParameter)) for _, x in moving]) > 0
-        return cls(jax.device_get(model), names, free, _named(units, names), logs[free])
+    def of(cls, model: PyTree, form: Parameterisation, units: PyTree) -> Self:
+        free, parts = form.free(model), dict(parameters(model))
+        logs = [np.full(x.shape, as_parameter(parts[n]).logarithmic) for n, x in free.items()]
+        names, flags = list(free), flatten(list(free.values())) > 0
+        return cls(
+            jax.device_get(model), names, flags, _named(units, names), flatten(logs)[flags] > 0
+        )
 
     @property
     def size(self) -> int:
@@ -83,30 +126,17 @@ def not_finite(tree: PyTree) -> str:
     return ", ".join(name for name, x in pairs if eqx.is_array(x) and not np.isfinite(x).all())
 
 
-def read_frozen(model: PyTree, frozen: Names) -> frozenset[str]:
-    """The names of the parameters to hold, such as "transition" or "emission.scale", checked."""
-    given = (
-        [frozen] if isinstance(frozen, str) or not isinstance(frozen, Iterable | None) else frozen
-    )
-    return named_parameters(model, given or (), "frozen")
+def as_arrays(params: PyTree) -> PyTree:
+    """The user's own parameters, with Python's floats as arrays in the working precision."""
 
+    def convert(leaf: PyTree) -> PyTree:
+        floating = isinstance(leaf, float) or eqx.is_inexact_array(leaf)
+        return namespace(leaf).asarray(leaf, float_dtype()) if floating else leaf
 
-def split(model: PyTree, frozen: frozenset[str]) -> tuple[PyTree, PyTree]:
-    """The leaves that a fit moves, and the rest. `equinox.combine` joins them."""
-    moves = [is_fitted(part) and not covers(frozen, name) for name, part in parameters(model)]
-    return eqx.partition(model, jax.tree.unflatten(jax.tree.structure(model), moves))
-
-
-def free_entries(model: PyTree, frozen: frozenset[str]) -> list[Bool[AnyArray, "..."]]:
-    """For each leaf that a fit moves, the entries that are coordinates with no redundancy."""
-    moving = (x for name, x in parameters(model) if is_fitted(x) and not covers(frozen, name))
-    return [_coordinates(part) for part in moving]
-
-
-def count_parameters(model: PyTree, frozen: frozenset[str]) -> int:
-    """The degrees of freedom. Their number is traced if the zeros are."""
-    count = sum(entries.sum() for entries in free_entries(model, frozen))
-    return cast(int, count) if is_traced(count) else int(count)
+    params = jax.tree.map(convert, params)
+    if not unconstrained(params):
+        raise ValueError("params holds no floats to fit. Write 1.0 in place of 1.")
+    return params
 
 
 def units(model: PyTree, inputs: AnyArray | None = None) -> PyTree:
@@ -140,13 +170,3 @@ def units(model: PyTree, inputs: AnyArray | None = None) -> PyTree:
 def _named(tree: PyTree, names: list[str]) -> Float[np.ndarray, " N"]:
     leaves = dict(zip(leaf_names(tree), jax.tree.leaves(tree), strict=True))
     return flatten([leaves[name] for name in names])
-
-
-def _coordinates(part: PyTree) -> Bool[AnyArray, "..."]:
-    if isinstance(part, Probabilities):
-        # The likeliest entry of each row is the reference for the others.
-        xp = namespace(part)
-        largest = xp.argmax(xp.where(part.support, part.raw, -np.inf), -1, keepdims=True)
-        return part.support & (np.indices(part.shape)[-1] != largest)
-    everything = np.ones(part.shape, bool)
-    return np.tril(everything) if isinstance(part, Covariance) else everything

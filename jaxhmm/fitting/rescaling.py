@@ -58,7 +58,7 @@ class Covariates(eqx.Module):
             shift = basis.shift(weights)
             offset = offset + (shift.reshape(offset.shape) if weights.ndim == 2 else shift)
         observation = replace(model.observation, weights=basis.slopes(weights), offset=offset)
-        return StateSpaceModel(model.dynamics, observation)
+        return replace(model, observation=observation)
 
 
 def in_units_of_data(

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxhmm.fitting.fisher import BATCH, FisherProblem, FisherState, Point, scores
+from jaxhmm.fitting.information import Information
 from jaxhmm.fitting.parameterisation import Coordinates, flatten
-from jaxhmm.fitting.uncertainty import Information
 from jaxhmm.runtime.executor import parallel_map
 from jaxhmm.runtime.programs import compiled_for
 

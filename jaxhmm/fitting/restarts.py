@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxhmm.core.names import holding
 from jaxhmm.core.parameters import has_zeros
 from jaxhmm.core.records import replace
 from jaxhmm.core.sequences import Sequences
@@ -46,7 +45,7 @@ def best_of_restarts(
     """
 
     def best(sample: Task, field: list[HMM]) -> EMRun:
-        winner = successive_halving(sample, field, max_steps, tol, loop)
+        winner = successive_halving(sample, list(map(task.obeying, field)), max_steps, tol, loop)
         if winner.state.failed:
             return winner
         revived = _revived(task, winner.model(task))
@@ -97,14 +96,13 @@ def can_restart(task: Task) -> bool:
     numerically = type(hmm.emission).m_step is AbstractEmission.m_step
     too_large = numerically and size > numerical.MOST_PARAMETERS
     known = hmm._transition._laws() is not None
-    return 1 < hmm.num_states <= task.steps and known and not too_large
+    return 1 < hmm.num_states <= task.steps and known and not (too_large or task.form.build)
 
 
 def renumbered(task: Task, run: EMRun, like: HMM | None = None) -> EMRun:
     """With the states in order, as for `in_order`, unless something else numbers them."""
     hmm, old = run.model(task), run.state
-    frozen = task.frozen - {"initial"} if task.stationary else task.frozen
-    if old.failed or has_zeros(hmm) or frozen or "labels" in task.data:
+    if old.failed or has_zeros(hmm) or task.numbered or "labels" in task.data:
         return run
     new = task.em().advance(EMRun.start(in_order(hmm, like), 0, 0).state, 1)[0]
     # A user's family may not reorder as the default assumes, and then keeps its order.
@@ -116,7 +114,7 @@ def renumbered(task: Task, run: EMRun, like: HMM | None = None) -> EMRun:
 def _revived(task: Task, hmm: HMM) -> HMM:
     """EM is slow to bring back what it gave up too early, or what a sample never showed."""
     hmm = replace(off_zero(hmm, 0.1, 1e-5), emission=off_boundary(hmm.emission, 20))
-    return holding(task.frozen, task.start, hmm)
+    return task.obeying(hmm)
 
 
 def _default_starts(steps: int, states: int) -> int:

@@ -11,8 +11,8 @@ from jaxhmm.core.basis import Basis
 from jaxhmm.core.names import within
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import replace
+from jaxhmm.core.sequences import Sequences
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.transitions.base import AbstractTransition, Restore
 from jaxhmm.runtime.devices import sample_rows, spans_processes
 from jaxhmm.runtime.hardware import host_memory
 
@@ -26,12 +26,13 @@ class Standardisation(NamedTuple):
 
     Attributes:
         y, inputs: of the data and of the emission's covariates.
-        transition: given the fitted transition, its way back to the user's covariates.
+        initial, transition: given the fitted part, its way back to the user's covariates.
     """
 
     y: Basis | None = None
     inputs: Basis | None = None
-    transition: Callable[[AbstractTransition], Restore] | None = None
+    initial: Callable | None = None
+    transition: Callable | None = None
 
     @property
     def log_volume(self) -> float:
@@ -40,24 +41,47 @@ class Standardisation(NamedTuple):
 
     def way_back(self, hmm: HMM) -> Callable[[HMM], HMM]:
         """A pytree that puts models near `hmm` in the user's terms."""
-        restore = self.transition and self.transition(hmm._transition)
-        return Partial(_restored, self.y, self.inputs, restore)
+        ways = {"_initial": self.initial, "_transition": self.transition}
+        parts = {field: way(getattr(hmm, field)) for field, way in ways.items() if way}
+        return Partial(_restored, self.y, self.inputs, parts)
 
 
-def standardise(hmm: HMM, data: Data, frozen: frozenset[str]) -> tuple[Standardisation, HMM, Data]:
-    """The model and the data with centred and orthogonal columns, wherever they need that."""
+def standardise(
+    hmm: HMM, data: Data, held: frozenset[str], singles: bool
+) -> tuple[Standardisation, HMM, Data]:
+    """The model and the data with centred and orthogonal columns, wherever they need that.
+
+    Parameters that are `held` or tied keep their meaning, and with `singles` so does each entry.
+    """
     # Data that may not fit in memory is not copied.
     if 32 * sum(part.values.size for part in data.values()) > host_memory():
         return Standardisation(), hmm, data
-    way_back, given = None, data.get("inputs")
-    inputs, hmm, data = _for_emission(hmm, data, frozen)
-    if given is not None and hmm._transition._input_name == "inputs":
-        if better := hmm._transition._standardised(given.values, within(frozen, "transition")):
-            transition, rows, way_back = better
-            hmm, given = replace(hmm, _transition=transition), given.with_values(rows)
-        data = data if given is data["inputs"] else data | {"drivers": given}
-    y, hmm, data = _for_observations(hmm, data)
-    return Standardisation(y, inputs, way_back), hmm, data
+    ways, given = {}, data.get("inputs")
+    inputs, hmm, data = _for_emission(hmm, data, held, singles)
+    readers = {"initial": "start_inputs"} if hmm._initial._reads_inputs else {}
+    readers |= {"transition": "drivers"} if hmm._transition._input_name == "inputs" else {}
+    for name, key in readers.items():
+        assert given is not None
+        # The initial law reads only first steps.
+        rows = given if name == "transition" else _first_rows(given)
+        if better := getattr(hmm, f"_{name}")._standardised(
+            rows.values, within(held, name), singles
+        ):
+            part, values, ways[name] = better
+            hmm, rows = replace(hmm, **{f"_{name}": part}), given.with_values(values)
+        data = data if rows is data["inputs"] else data | {key: rows}
+    y, hmm, data = (None, hmm, data) if singles else _for_observations(hmm, data)
+    return Standardisation(y, inputs, **ways), hmm, data
+
+
+def _first_rows(inputs: Sequences) -> Sequences:
+    """Each sequence's first row, at each of its steps."""
+    if spans_processes(inputs.values):
+        return inputs
+    lengths = np.asarray(inputs.lengths)
+    return inputs.with_values(
+        np.asarray(inputs.values)[np.repeat(np.cumsum(lengths) - lengths, lengths)]
+    )
 
 
 def composed(first: Callable, second: Callable) -> Callable:
@@ -69,22 +93,25 @@ def _one_then_other(first: Callable, second: Callable, model: PyTree) -> PyTree:
     return second(first(model))
 
 
-def _restored(y: Basis | None, inputs: Basis | None, transition: Restore | None, hmm: HMM) -> HMM:
+def _restored(y: Basis | None, inputs: Basis | None, parts: dict[str, Callable], hmm: HMM) -> HMM:
     if y is not None:
         hmm = replace(hmm, emission=hmm.emission.whitened(y.reversed()))
     if inputs is not None:
         hmm = replace(hmm, emission=hmm.emission.rebased(inputs.reversed()))
-    return hmm if transition is None else replace(hmm, _transition=transition(hmm._transition))
+    return replace(hmm, **{field: way(getattr(hmm, field)) for field, way in parts.items()})
 
 
-def _for_emission(hmm: HMM, data: Data, frozen: frozenset[str]) -> tuple[Basis | None, HMM, Data]:
-    if "inputs" not in data or not hmm.emission.reads_inputs:
+def _for_emission(
+    hmm: HMM, data: Data, frozen: frozenset[str], diagonal: bool
+) -> tuple[Basis | None, HMM, Data]:
+    # A GLM's baseline that is held must stay where its origin is.
+    if "inputs" not in data or not hmm.emission.reads_inputs or any(".base." in x for x in frozen):
         return None, hmm, data
     inputs, y = data["inputs"], data["y"].values
     sample = sample_rows(inputs.values, _SAMPLE)[~np.isnan(sample_rows(y, _SAMPLE)).all(1)]
     # A frozen intercept is the mean where the covariates are zero, so zero must stay.
     held = any(name.endswith("intercept") for name in frozen)
-    basis = Basis.of(sample, np.zeros(sample.shape[1]) if held else None)
+    basis = Basis.of(sample, np.zeros(sample.shape[1]) if held else None, diagonal)
     if basis is None or (emission := hmm.emission.rebased(basis)) is None:
         return None, hmm, data
     values = basis.apply(inputs.values)

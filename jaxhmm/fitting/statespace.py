@@ -4,26 +4,32 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
-from types import SimpleNamespace
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
+from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.names import holding, leaf_names
+from jaxhmm.core.records import replace
+from jaxhmm.core.restrictions import Names, read_constraints
 from jaxhmm.core.types import Optimizer, Series
-from jaxhmm.fitting import fisher, marginal, parameterisation, response, uncertainty
+from jaxhmm.fitting import fisher, marginal, parameterisation, response
 from jaxhmm.fitting.ascent import Ascent, Goal, ascend, lbfgs
+from jaxhmm.fitting.information import differenced
+from jaxhmm.fitting.parameterisation import Coordinates, Parameterisation
 from jaxhmm.fitting.rescaling import Covariates, in_units_of_data
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import require_known
 from jaxhmm.fitting.standardisation import composed
+from jaxhmm.fitting.uncertainty import Uncertainty, rank
 from jaxhmm.runtime import devices, precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, to_device
 from jaxhmm.runtime.buckets import pad_rows
 from jaxhmm.runtime.effort import effort_for
+from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.settings import with_settings
 from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
@@ -42,7 +48,7 @@ _LIVE_ARRAYS = 24
 
 
 def fit_state_space(
-    model: StateSpaceModel,
+    model: PyTree,
     y: Series,
     optimizer: Optimizer,
     *,
@@ -50,7 +56,9 @@ def fit_state_space(
     max_steps: int,
     tol: float,
     inputs: Series | None,
-    frozen: str | Iterable[str] | None,
+    frozen: Names,
+    tied: Names,
+    build: Callable | None,
     prior: Callable | None,
     key: PRNGKeyArray | None,
     mesh: Mesh | None,
@@ -61,23 +69,27 @@ def fit_state_space(
     require_known(model, y, inputs, key)
     single = precision.in_float32()
     with precision.float64():
+        params = precision.cast(model) if build is None else parameterisation.as_arrays(model)
         fit, rounding = _fit(
-            jax.device_get(precision.cast(model)), y, optimizer, method, max_steps, tol, inputs,
-            frozen, prior, key, mesh, progress, checkpoint, single,
+            jax.device_get(params), y, optimizer, method, max_steps, tol, inputs,
+            frozen, tied, build, prior, key, mesh, progress, checkpoint, single,
         )  # fmt: skip
-    fitted = precision.fitted(fit.model, rounding, fit.num_observations)
-    return dataclasses.replace(fit, model=fitted).report(limit=tol > 0)
+    fitted, params = precision.fitted((fit.model, fit.params), rounding, int(fit.num_observations))
+    fitted = replace(fitted, names=ColumnNames.of(y, inputs) or fitted.names)
+    return dataclasses.replace(fit, model=fitted, params=params).report(limit=tol > 0)
 
 
 def _fit(
-    given: StateSpaceModel,
+    given: PyTree,
     y: Series,
     optimizer: Optimizer,
     method: str,
     max_steps: int,
     tol: float,
     inputs: Series | None,
-    frozen: str | Iterable[str] | None,
+    frozen: Names,
+    tied: Names,
+    build: Callable | None,
     prior: Callable | None,
     key: PRNGKeyArray | None,
     mesh: Mesh | None,
@@ -86,77 +98,86 @@ def _fit(
     single: bool,
 ) -> tuple[Fit, float]:
     """The fit in float64, and its condition number. If the user is in `single`, samples may be."""
-    model = given
-    problem, frozen = model.problem(y, inputs), parameterisation.read_frozen(model, frozen)
+    model = given if build is None else precision.cast(build(given))
+    problem = model.problem(y, inputs)
+    frozen, restriction, _ = read_constraints(given, frozen, tied)
     free_level = _has_free_level(model, problem, frozen)
-    # With a value for every step, a parameter would explain the data by itself.
-    undetermined = [*problem.rows.data.tables, *["offset"] * free_level]
-    frozen |= {f"observation.{name}" for name in undetermined} & set(leaf_names(model))
-    if prior is None and _loading_absorbs_scale(model, frozen):
-        frozen |= {"dynamics.covariance"}
+    if build is None:
+        frozen |= _undetermined(model, problem, frozen, free_level, prior)
     tractable = problem.shared.separable or problem.shared.dense
     _check(problem, method, prior, tractable)
     if np.isnan(np.asarray(problem.rows.data.y)).all():
         raise ValueError("Every entry of y is missing, so there is nothing to fit.")
     seeds = None if key is None else read_key(key, 1)
-    covariates = Covariates.of(model, problem, frozen, free_level)
-    model, standard = covariates.standardised(model, problem.rows.data.inputs)
+    # Neither other covariates nor other units could keep the user's own constraints.
+    form, own = Parameterisation(frozen, restriction, build), bool(build or restriction.rules)
+    covariates = (
+        Covariates(None, False) if own else Covariates.of(model, problem, frozen, free_level)
+    )
+    params, standard = covariates.standardised(restriction.nearest(given), problem.rows.data.inputs)
     data = marginal.FitData.of(problem, standard, mesh)
     log_prior = prior and composed(covariates, prior)
-    if tol > 0 and max_steps > 0 and optimizer is lbfgs():
-        model = in_units_of_data(model, data.problem(model), frozen)
-    units, gaussian = functools.partial(marginal.units, data), problem.shared.prior.gaussian
+    if tol > 0 and max_steps > 0 and optimizer is lbfgs() and not own:
+        params = in_units_of_data(params, data.problem(params), frozen)
+    units = parameterisation.units if build else functools.partial(marginal.units, data)
+    gaussian = problem.shared.prior.gaussian
     exact = tractable and gaussian and problem.shared.observation.quadratic
     goal = Goal(
-        marginal.laplace_objective, lambda: data, optimizer, problem.steps, frozen, log_prior,
+        marginal.laplace_objective, lambda: data, optimizer, problem.steps, form, log_prior,
         units, alone=mesh is not None, effort=effort_for(data.entries, math.inf),
     )  # fmt: skip
 
     def identity() -> tuple:
-        code = marginal.model_program(model, problem, log_prior), goal.optimizer_program(model)
+        code = marginal.model_program(model, problem, log_prior), goal.optimizer_program(params)
+        code += (program(form, params), restriction) if own else ()
         settings = sorted(frozen), method, max_steps, tol, single
         return given, problem.shared, problem.rows, prior, settings, code
 
     loop = Loop(progress, checkpoint, identity)
     # Where the dynamics are not normal, Laplace's value jumps from one mode to another.
     if method == "laplace" or (method == "auto" and tractable and gaussian):
-        ascent = ascend(goal, model, max_steps, tol, loop, np.zeros((data.size, problem.dim)))
+        ascent = ascend(goal, params, max_steps, tol, loop, np.zeros((data.size, problem.dim)))
         if ascent.slope is not None:
             raise ValueError(
                 "Laplace's approximation or its gradient is not finite at the start. A flat "
                 "start needs data for every state; otherwise try another start, or "
                 "method='sampling'."
             )
-        model, mode = ascent.model, ascent.carry
+        params, mode = ascent.model, ascent.carry
     else:
-        path = find_mode(model, data.problem(model), progress=progress)
+        path = find_mode(form(params), data.problem(form(params)), progress=progress)
         ascent, mode = None, pad_rows(np.asarray(path), data.size, float_dtype())
 
-    score = functools.partial(marginal.laplace_score, data, mode, log_prior)
-    measure, steps = functools.partial(uncertainty.differenced, score, alone=mesh is not None), None
+    score = functools.partial(marginal.laplace_score, data, mode, log_prior, form)
+    measure, steps = functools.partial(differenced, score, alone=mesh is not None), None
     doubtful = method == "auto" and not exact and max_steps >= _FEWEST_STEPS
-    if ascent is None or (doubtful and jax.tree.leaves(parameterisation.split(model, frozen)[0])):
-        rough = single and condition(data.problem(model)) <= precision.WELL_CONDITIONED
+    if ascent is None or (doubtful and form.count(params)):
+        rough = single and condition(data.problem(form(params))) <= precision.WELL_CONDITIONED
         with jax.enable_x64(jax.enable_x64.value and not rough):
             seed = (read_key(jax.random.key(0), 1) if seeds is None else seeds)[0]
-            task, rounds = _by_samples(goal, model, mode, _pace(problem), seed, max_steps, progress)
+            task, rounds = _by_samples(
+                goal, params, mode, _pace(problem), seed, max_steps, progress
+            )
             if ascent is None or sum(rounds.gains) > _MATERIAL_GAIN + 2 * rounds.variance**0.5:
                 steps = rounds.steps + (0 if ascent is None else len(ascent.history) - 1)
                 ascent = _corrected(task, rounds, ascent)
                 measure = with_settings(functools.partial(response.information, task, rounds.state))
 
-    model = jax.device_get(precision.cast(ascent.model))
+    params, to_model = jax.device_get(precision.cast(ascent.model)), composed(form, covariates)
 
-    def errors() -> SimpleNamespace:
+    def errors() -> Uncertainty:
         with precision.float64():
-            return uncertainty.standard_errors(model, frozen, units, measure, covariates)
+            return Uncertainty.of(params, form, units(params), measure, to_model)
 
-    restored = holding(frozen, given, covariates(model))
+    restored = (
+        precision.cast(build(params)) if build else holding(frozen, given, covariates(params))
+    )
+    size = rank(Coordinates.of(params, form, units(params)), form) if build else form.count(params)
     observed = int(np.sum(~np.isnan(data.dataset.rows.data.y).all(1)))
     summary = restored, ascent.log_likelihood, ascent.converged, ascent.history
-    sizes = steps or len(ascent.history) - 1, parameterisation.count_parameters(restored, frozen)
     details = {"_errors": errors, "_costly_errors": steps is not None, "_obstacle": ascent.obstacle}
-    fit = Fit(*summary, *sizes, observed, frozen, **details)
+    sizes = steps or len(ascent.history) - 1, size, observed
+    fit = Fit(*summary, *sizes, frozen, params=params if build else None, **details)
     return fit, condition(
         problem.joined(restored.dynamics, restored.observation), of_parameters=True
     )
@@ -164,22 +185,24 @@ def _fit(
 
 def _by_samples(
     goal: Goal,
-    model: StateSpaceModel,
+    params: PyTree,
     mode: AnyArray,
     pace: float,
     seed: AnyArray,
     max_steps: int,
     progress: bool | None,
 ) -> tuple[fisher.FisherProblem, fisher.Rounds]:
-    """Stochastic ascent from `model`, in the precision that is set."""
-    scales = parameterisation.split(goal.units(model), goal.frozen)[0]
-    free, fixed = parameterisation.split(model, goal.frozen)
+    """Stochastic ascent from `params`, in the precision that is set."""
+    scales = goal.form.split(goal.units(params))[0]
+    free, fixed = goal.form.split(params)
     import optax
 
     searches = optax.tree.get(jax.eval_shape(goal.optimizer.init, free), "value") is not None
     optimizer = _adam() if searches else goal.optimizer
     task = precision.narrowed(
-        fisher.FisherProblem(free, fixed, scales, goal.data(), goal.log_prior, optimizer, seed)
+        fisher.FisherProblem(
+            free, fixed, scales, goal.data(), goal.log_prior, optimizer, seed, goal.form
+        )
     )
     pace = pace if searches else 1
     return task, fisher.ascend_by_samples(task, to_device(mode), pace, max_steps, progress)
@@ -187,11 +210,28 @@ def _by_samples(
 
 def _corrected(task: fisher.FisherProblem, rounds: fisher.Rounds, earlier: Ascent | None) -> Ascent:
     """The end of an ascent by samples. Its history follows Laplace's, with an entry a round."""
-    model, value = fisher.finish(task, rounds.state)
-    height = float(value) + (0 if task.log_prior is None else float(task.log_prior(model)))
+    params, value = fisher.finish(task, rounds.state)
+    height = float(value) + (
+        0 if task.log_prior is None else float(task.log_prior(task.form(params)))
+    )
     heights = height - np.append(np.cumsum(rounds.gains[::-1])[::-1], 0)
     history = heights if earlier is None else np.concatenate([earlier.history, heights])
-    return Ascent(model, float(value), history, rounds.converged, rounds.state.x)
+    return Ascent(params, float(value), history, rounds.converged, rounds.state.x)
+
+
+def _undetermined(
+    model: StateSpaceModel,
+    problem: Problem,
+    frozen: frozenset[str],
+    free_level: bool,
+    prior: object,
+) -> set[str]:
+    """The parameters that the data could not decide, which a fit therefore holds."""
+    # With a value for every step, a parameter would explain the data by itself.
+    tables = [*problem.rows.data.tables, *["offset"] * free_level]
+    names = {f"observation.{name}" for name in tables} & set(leaf_names(model))
+    absorbed = prior is None and _loading_absorbs_scale(model, frozen | names)
+    return names | ({"dynamics.covariance"} if absorbed else set())
 
 
 def _has_free_level(model: StateSpaceModel, problem: Problem, frozen: frozenset[str]) -> bool:

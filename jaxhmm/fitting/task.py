@@ -1,12 +1,11 @@
 """What the fits of an HMM share: reading the problem, and turning a result into a `Fit`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import SimpleNamespace
-from typing import NamedTuple, NoReturn, Self
+from typing import NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -16,26 +15,27 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
-from jaxhmm.core.names import leaf_names, within
-from jaxhmm.core.parameters import Probabilities
+from jaxhmm.core.names import holding, leaf_names, within
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import replace
 from jaxhmm.core.types import Series, constant
 from jaxhmm.emissions.gaussian import resolution_floor
-from jaxhmm.fitting import parameterisation, uncertainty
+from jaxhmm.fitting import parameterisation
+from jaxhmm.fitting.information import Information, differenced
 from jaxhmm.fitting.notes import unseen_outcomes
-from jaxhmm.fitting.parameterisation import Coordinates, Names
+from jaxhmm.fitting.parameterisation import Coordinates, Parameterisation
+from jaxhmm.fitting.problem import LogPrior, Options, count_observed, implied, read_problem
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import retained
 from jaxhmm.fitting.standardisation import Standardisation, composed, standardise
+from jaxhmm.fitting.uncertainty import Uncertainty, rank
 from jaxhmm.hmm.baum_welch import EMProblem, tie_start
-from jaxhmm.hmm.data import read_data
 from jaxhmm.hmm.em_loop import EMLoop
+from jaxhmm.hmm.generalised import NewtonStep
 from jaxhmm.hmm.model import HMM
-from jaxhmm.hmm.priors import ImaginaryData, Prior, read_prior
-from jaxhmm.runtime import mapped, precision
+from jaxhmm.hmm.priors import ImaginaryData, read_prior
+from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
-from jaxhmm.runtime.buckets import stays_on_device
 from jaxhmm.runtime.devices import count_devices, flatten_mesh, require_memory, sample_rows
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.programs import compiled
@@ -47,23 +47,10 @@ from jaxhmm.trellis.kernels.forward import Forward
 from jaxhmm.trellis.kernels.potentials import Columns
 from jaxhmm.trellis.schedules import Schedule, Sequential
 
-LogPrior = Callable[[HMM], Float[Array, ""]]
 # From so many steps times states, float32 saves more time than a second program takes to compile.
 _BULK = 2**16
 # Below so many parameters times steps times states, windows would not repay their compilation.
 _BRIEF = 2**20
-
-
-class Options(NamedTuple):
-    """The arguments that every fit of an HMM takes, as `fit_em` describes them."""
-
-    inputs: Series | None
-    labels: Series | None
-    frozen: Names
-    prior: Prior | float | LogPrior | None
-    stationary: bool
-    schedule: Schedule
-    mesh: Mesh | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +60,8 @@ class Task:
     Attributes:
         start, data: in the coordinates of `standardisation`.
         given: the start and the data as the user has them.
+        params: what `form` makes the start from. Without a `build`, it is the start.
+        numbered: whether the user's constraints tell the states apart.
         single: whether the user works in float32, in which the bulk of a large fit may run too.
     """
 
@@ -80,7 +69,9 @@ class Task:
     data: Data
     standardisation: Standardisation
     given: tuple[HMM, Data]
-    frozen: frozenset[str]
+    params: PyTree
+    form: Parameterisation
+    numbered: bool
     prior: LogPrior | None
     stationary: bool
     schedule: Schedule
@@ -90,35 +81,57 @@ class Task:
 
     @classmethod
     @contextmanager
-    def read(cls, hmm: HMM, y: Series, options: Options) -> Iterator[Self]:
+    def read(cls, model: PyTree, y: Series, options: Options) -> Iterator[Self]:
         """The task, for as long as this thread is in float64."""
         single = precision.in_float32()
         # Nothing here is traced, but an enclosing `jit` would stage it all the same.
         with jax.core.eval_context(), precision.float64():
-            hmm, data, frozen = read_problem(hmm, y, options)
-            hmm = jax.device_get(hmm)
-            standardisation, start, rows = standardise(hmm, data, frozen)
-            start, prior = jax.device_get(start), options.prior
+            hmm, data, params, form, singles, stationary = read_problem(model, y, options)
+            hmm, params = jax.device_get((hmm, params))
+            standardisation, start, rows = Standardisation(), hmm, data
+            if form.build is None:
+                held = form.frozen | form.restriction.rules.keys()
+                standardisation, params, rows = standardise(hmm, data, held, singles)
+                form = replace(form, restriction=form.restriction.at(params))
+            params = jax.device_get(form.restriction.nearest(params))
+            start, prior = params if form.build is None else start, options.prior
             if callable(prior):
                 log_prior = composed(standardisation.way_back(start), prior)
             else:
                 log_prior = read_prior(prior, start, rows)
-            terms = bool(options.stationary), options.schedule, flatten_mesh(options.mesh), single
-            yield cls(start, rows, standardisation, (hmm, data), frozen, log_prior, *terms)
+            numbered = singles or bool(form.frozen - implied(hmm, stationary))
+            terms = stationary, options.schedule, flatten_mesh(options.mesh), single
+            yield cls(
+                start, rows, standardisation, (hmm, data), params, form, numbered, log_prior, *terms
+            )
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return self.form.frozen
+
+    def obeying(self, hmm: HMM) -> HMM:
+        """A starting value with the frozen parameters put back, and the tied ones made equal."""
+        if own := within(self.form.restriction.rules, "emission"):
+            hmm = replace(hmm, emission=hmm.emission.pinned(own))
+        return self.form.restriction.nearest(holding(self.frozen, self.start, hmm))
 
     @property
     def steps(self) -> int:
         return len(self.data["y"].values)
 
     @cached_property
-    def observed(self) -> int:
-        """The steps at which something was seen."""
-        return self.steps - _count_missing(self.data["y"].values)
+    def observed(self) -> float:
+        return count_observed(self.data)
 
     @cached_property
     def problem(self) -> EMProblem:
         sizes = constant(resolution_floor(self.data["y"].values)), np.float64(self.observed)
-        return EMProblem(self.start, conjugate(self.prior), *sizes, self.frozen, self.stationary)
+        newton = NewtonStep.of(
+            self.start._potentials, self.form.restriction, self.frozen, self.stationary
+        )
+        return EMProblem(
+            self.start, conjugate(self.prior), *sizes, self.frozen, self.stationary, newton
+        )
 
     def em(self) -> EMLoop:
         """EM on this data, in the precision that is set."""
@@ -147,10 +160,14 @@ class Task:
         columns = {name: sample_rows(part.values, 1).T for name, part in self.data.items()}
         code = program(_parts_at_work, self.start, columns, self.prior, em)
         terms = sorted(self.frozen), self.stationary, self.schedule, self.single
-        return self.given, terms, count_devices(self.mesh), code, jax.tree.leaves(self.prior)
+        built = self.form.build and (self.params, program(self.form, self.params))
+        arrays = jax.tree.leaves((self.prior, self.form.restriction))
+        return self.given, terms, count_devices(self.mesh), code, arrays, built
 
-    def units(self, hmm: HMM) -> PyTree:
-        return units(hmm, {name: sample_rows(x.values, 4096) for name, x in self.data.items()})
+    def units(self, params: PyTree) -> PyTree:
+        return units(
+            params, self.form, {name: sample_rows(x.values, 4096) for name, x in self.data.items()}
+        )
 
     def refuse(self, log_likelihood: float, change: PyTree) -> NoReturn:
         """Explains why the fit cannot move, given the gradient or the M-step as a `change`."""
@@ -173,7 +190,7 @@ class Task:
 
     def finish(
         self,
-        hmm: HMM,
+        params: PyTree,
         log_likelihood: float | None,
         converged: bool,
         history: Float[np.ndarray, " steps+1"],
@@ -184,12 +201,15 @@ class Task:
         """The `Fit`, in the user's terms. Give the `log_likelihood` if it is known in float64."""
         if self.observed == 0:
             raise ValueError("Every entry of y is missing, so there is nothing to fit.")
-        (start, data), way_back = self.given, self.standardisation.way_back(hmm)
+        (start, data), build = self.given, self.form.build
+        hmm = params if build is None else replace(precision.cast(build(params)), names=start.names)
+        hmm = compiled(tie_start)(hmm) if self.stationary and build else hmm
+        way_back = self.standardisation.way_back(hmm)
         held = self.frozen - {"initial"} if self.stationary else self.frozen
-        model = _holding(held, start, way_back(hmm))
+        model = hmm if build else _holding(held, start, way_back(hmm))
         rounding = max(model._potentials.condition(data), 1)
         with jax.enable_x64(jax.enable_x64.value and not self.single):
-            model = precision.fitted(model, rounding, self.steps)
+            model, own = precision.fitted((model, params if build else None), rounding, self.steps)
             unrounded = precision.has_float64(model)
         # Away from a maximum, rounding the model changes its likelihood at first order.
         moved = self.single and not (unrounded or converged) and rounding * self.steps > 1e4
@@ -201,19 +221,26 @@ class Task:
             log_likelihood -= volume
         kept, rest = retained(self.data), dataclasses.replace(self, data={}, given=(start, {}))
 
-        def errors() -> SimpleNamespace:
+        to_model = composed(
+            self.form, composed(way_back, tie_start) if self.stationary else way_back
+        )
+
+        def errors() -> Uncertainty:
             task = dataclasses.replace(rest, data=kept())
-            constraint = composed(way_back, tie_start) if task.stationary else way_back
             with precision.float64():
-                terms = task.frozen, task.units, task._information, constraint
-                return uncertainty.standard_errors(hmm, *terms)
+                terms = task.form, task.units(params), task._information, to_model
+                return Uncertainty.of(params, *terms)
 
+        size = self.form.count(params)
+        size = (
+            rank(Coordinates.of(params, self.form, self.units(params)), to_model) if build else size
+        )
         summary = float(log_likelihood), bool(converged), history - volume, len(history) - 1
-        sizes = parameterisation.count_parameters(model, self.frozen), self.observed, self.frozen
-        notes = (*notes, *unseen_outcomes(self.start, hmm))
-        return Fit(model, *summary, *sizes, collapsed, notes, errors, _obstacle=obstacle)
+        observed = int(self.observed) if self.observed % 1 == 0 else self.observed
+        details = collapsed, (*notes, *unseen_outcomes(self.start, hmm)), own, errors
+        return Fit(model, *summary, size, observed, self.frozen, *details, _obstacle=obstacle)
 
-    def _information(self, coordinates: Coordinates) -> uncertainty.Information:
+    def _information(self, coordinates: Coordinates) -> Information:
         with jax.enable_x64(True):
             work = coordinates.size * self.steps * self.start.num_states
             brief = work < _BRIEF and tuning().cpu and self.mesh is None
@@ -223,8 +250,8 @@ class Task:
             batch = task.batch("Standard errors")
             batch = batch if self.mesh else jax.device_put(batch)
         score = compiled(_score, "light" if brief else batches.effort(self.start._potentials))
-        return uncertainty.differenced(
-            lambda hmm: score(hmm, batch, self.prior, self.stationary),
+        return differenced(
+            lambda params: score(params, self.form, batch, self.prior, self.stationary),
             coordinates,
             alone=self.mesh is not None,
         )
@@ -252,42 +279,27 @@ def conjugate(prior: LogPrior | None) -> ImaginaryData | None:
     return prior
 
 
-def units(hmm: HMM, rows: Mapping[str, AnyArray]) -> PyTree:
-    """Like `hmm`, with the size of a natural step in each leaf, for data like these `rows`."""
+def units(params: PyTree, form: Parameterisation, rows: Mapping[str, AnyArray]) -> PyTree:
+    """Like `params`, with the size of a natural step in each leaf, for data like these `rows`."""
+    if form.build is not None:
+        return parameterisation.units(params, rows.get("inputs"))
+    hmm = params
     return replace(
         hmm,
-        _initial=parameterisation.units(hmm._initial),
+        _initial=parameterisation.units(hmm._initial, hmm._potentials.start_inputs(rows)),
         _transition=parameterisation.units(hmm._transition, hmm._potentials.drivers(rows)),
         emission=parameterisation.units(hmm.emission, rows.get("inputs")),
     )
 
 
-def _score(hmm: HMM, batch: Batch, prior: LogPrior | None, stationary: bool) -> HMM:
-    def log_posterior(hmm: HMM) -> Float[Array, ""]:
+def _score(
+    params: PyTree, form: Parameterisation, batch: Batch, prior: LogPrior | None, stationary: bool
+) -> PyTree:
+    def log_posterior(params: PyTree) -> Float[Array, ""]:
+        hmm = form(params)
         return log_likelihood(hmm, batch, stationary) + (0 if prior is None else prior(hmm))
 
-    return eqx.filter_grad(log_posterior)(hmm)
-
-
-def read_problem(hmm: HMM, y: Series, options: Options) -> tuple[HMM, Data, frozenset[str]]:
-    """The start, the data, and all that a fit must hold fixed."""
-    if not isinstance(hmm, HMM):
-        raise ValueError(f"The model to fit must be an HMM, not {type(hmm).__name__}.")
-    hmm = precision.cast(hmm)
-    data = read_data(hmm, y, options.inputs, options.labels)[0]
-    if len(data["y"].values) == 0:
-        raise ValueError("y has no steps, so there is nothing to fit.")
-    frozen = parameterisation.read_frozen(hmm, options.frozen)
-    if hmm._transition._input_name == "matrices":
-        frozen |= {"transition"}
-    if options.stationary:
-        if hmm._transition._varies:
-            raise ValueError("stationary=True needs a transition that is the same at every step.")
-        anywhere = Probabilities(np.full(hmm.num_states, 1 / hmm.num_states), "initial")
-        hmm, frozen = replace(hmm, _initial=anywhere), frozen | {"initial"}
-    if own := within(frozen, "emission"):
-        hmm = replace(hmm, emission=hmm.emission.pinned(own))
-    return hmm, data, frozen
+    return eqx.filter_grad(log_posterior)(params)
 
 
 def _holding(frozen: frozenset[str], start: HMM, fitted: HMM) -> HMM:
@@ -298,28 +310,19 @@ def _holding(frozen: frozenset[str], start: HMM, fitted: HMM) -> HMM:
     return structure.unflatten(given[name] if name in frozen else leaf for name, leaf in pairs)
 
 
-def _count_missing(y: Float[AnyArray, "N D"]) -> int:
-    if stays_on_device(y):
-        return int(jnp.isnan(y).all(-1).sum())
-    y = np.asanyarray(y)
-    if y.dtype.kind != "f":
-        return 0
-    gaps = (y[rows][np.isnan(y[rows, 0])] for rows in mapped.blocks(y))
-    return sum(int(np.isnan(rows).all(-1).sum()) for rows in gaps)
-
-
 def _parts_at_work(hmm: HMM, columns: Columns, prior: LogPrior | None, em: bool) -> PyTree:
     """Calls each function that a fit takes from the user."""
 
     def value(hmm: HMM) -> Array:
         model = hmm._potentials
         total = model.log_likelihoods(columns).sum() + model.log_transition(columns).dense().sum()
+        total += model.log_initial(columns).sum()
         return total if prior is None else total + prior(hmm)
 
     if not em:
         return eqx.filter_value_and_grad(value)(hmm)
     model, weights = hmm._potentials, jnp.ones((hmm.num_states, 1))
     emission = hmm.emission.statistics(columns["y"], weights, columns.get("inputs"))
-    counts = jax.tree.map(jnp.exp, model.log_transition(columns))
+    counts = model.log_transition(columns).map(jnp.exp)
     transition = model.transition.statistics(counts, model.drivers(columns))
     return value(hmm), hmm.emission.m_step(emission), model.transition.m_step(transition)

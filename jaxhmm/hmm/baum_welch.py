@@ -12,9 +12,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxhmm.chain import stationary_distribution
 from jaxhmm.core.flat import ravel, unravel
 from jaxhmm.core.names import holding, within
-from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.records import replace
 from jaxhmm.hmm.e_step import Counts
+from jaxhmm.hmm.generalised import NewtonStep
+from jaxhmm.hmm.initial import fixed
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import ImaginaryData
 
@@ -38,9 +39,10 @@ class EMProblem(eqx.Module):
     template: HMM
     prior: ImaginaryData | None
     floor: Float[Array, " D"]  # the least spread in each column
-    observed: Int[ArrayLike, ""]  # the steps at which something was seen
+    observed: Float[ArrayLike, ""]  # the steps at which something was seen
     frozen: frozenset[str] = eqx.field(static=True)
     stationary: bool = eqx.field(static=True)
+    newton: NewtonStep | None
 
     def model(self, point: Float[Array | np.ndarray, " P"]) -> HMM:
         floats, rest = eqx.partition(self.template, eqx.is_inexact_array)
@@ -89,9 +91,12 @@ def trial_model(state: EMState, problem: EMProblem) -> HMM:
     hmm = problem.model(state.trial)
     if not hmm._transition._varies:
         least = jnp.where(state.accelerated, np.log(_LEAST_ACCELERATED), -jnp.inf)
-        hmm = hmm._with_logits(
-            *(jnp.maximum(x, jnp.max(x, -1, keepdims=True) + least) for x in hmm._logits)
-        )
+
+        def floor(x: Array) -> Array:
+            return jnp.maximum(x, jnp.max(x, -1, keepdims=True) + least)
+
+        hmm = holding(problem.frozen, hmm, hmm._map_logits(floor, floor))
+    hmm = hmm if problem.newton is None else problem.newton.restriction(hmm)
     return tie_start(hmm) if problem.stationary else hmm
 
 
@@ -101,7 +106,9 @@ def step(
     """Judges the `trial_model` by its E-step, and proposes the next."""
     value, prior = log_likelihood, problem.prior
     if prior is not None:
-        value, counts = value + prior(hmm), jax.tree.map(jnp.add, counts, prior.counts(hmm))
+        newton = problem.newton and problem.newton.derivatives(hmm, prior, jnp.ones_like(value))
+        imagined = prior.counts(hmm)._replace(newton=newton)
+        value, counts = value + prior(hmm), jax.tree.map(jnp.add, counts, imagined)
     counts = counts._replace(emission=hmm.emission.with_floor(counts.emission, problem.floor))
     update = _flatten(m_step(hmm, counts, problem), value.dtype)
     collapsed = hmm.emission.collapsed(counts.emission)
@@ -140,22 +147,22 @@ def step(
 
 def m_step(hmm: HMM, counts: Counts, problem: EMProblem) -> HMM:
     transition, statistics, frozen = hmm._transition, counts.transition, problem.frozen
+    frozen = frozen if problem.newton is None else frozen | problem.newton.names
     if problem.stationary:
         statistics = transition._tied_to_start(statistics, counts.first)
     new = replace(
         hmm,
-        _initial=hmm._initial.from_counts(counts.first),
+        _initial=hmm._initial._from_counts(counts.first),
         _transition=transition.m_step(statistics, within(frozen, "transition")),
         emission=hmm.emission.m_step(counts.emission, within(frozen, "emission")),
     )
-    return holding(frozen, hmm, new)
+    new = holding(frozen, hmm, new)
+    return new if problem.newton is None else problem.newton(new, counts.newton)
 
 
 def tie_start(hmm: HMM) -> HMM:
     """`hmm`, starting from the stationary law of its transition."""
-    return replace(
-        hmm, _initial=Probabilities(stationary_distribution(cast(Array, hmm.transition)), "initial")
-    )
+    return replace(hmm, _initial=fixed(stationary_distribution(cast(Array, hmm.transition))))
 
 
 def _judge_convergence(state: EMState, value: Array, rounding: Array) -> EMState:

@@ -9,9 +9,11 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from jaxhmm.core.checks import finite_array
+from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.reader import Data, as_matrix, as_rows, read_aligned
 from jaxhmm.core.sequences import Sequences, as_array, require_entries
 from jaxhmm.core.types import Numbers, Series
+from jaxhmm.hmm.logits import AbstractLogits
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.devices import spans_processes
@@ -43,6 +45,8 @@ def read_data(
     If y is `resumed`, a transition leads into its first step too.
     """
     data, many = read_aligned(y, inputs=inputs, labels=labels)
+    if hmm.names is not None:
+        hmm.names.check(ColumnNames.of(y, inputs))
     shape, expected = data["y"].values.shape[1:], hmm.emission.event_shape
     if len(data["y"].values) == 0:
         data["y"] = data["y"].with_values(np.zeros((0, *expected)))
@@ -63,6 +67,8 @@ def read_data(
 def require_inputs(hmm: HMM, inputs: Series | None) -> None:
     if inputs is None and hmm._transition._input_name == "inputs":
         raise ValueError("The transition depends on covariates, so inputs= is needed.")
+    if inputs is None and hmm._initial._reads_inputs:
+        raise ValueError("The initial law depends on covariates, so inputs= is needed.")
 
 
 def read_inputs(inputs: Numbers, num_steps: int, name: str) -> Float[AnyArray, "T F"]:
@@ -81,15 +87,26 @@ def _finite_inputs(hmm: HMM, inputs: Sequences, y: Sequences, resumed: bool) -> 
     values = np.asarray(inputs.values)
     if np.isfinite([values.min(), values.max()]).all():
         return inputs
-    read = np.full(len(values), hmm._transition._input_name == "inputs")
-    if not (resumed or is_traced(y)):
+    read, first = np.zeros(values.shape, bool), np.zeros(len(values), bool)
+    if not is_traced(y):
         lengths = np.asarray(y.lengths)
-        read[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
+        first[(np.cumsum(lengths) - lengths)[lengths > 0]] = True
+
+    def mark(rows: np.ndarray | bool, part: object) -> None:
+        columns = part.columns if isinstance(part, AbstractLogits) else None
+        read[:, slice(None) if columns is None else list(columns)] |= np.reshape(rows, (-1, 1))
+
+    if hmm._transition._input_name == "inputs":
+        # A stationary start reads the matrix that leads into the first step.
+        unread = not resumed and (hmm._initial._reads_inputs or not hmm._initial._varies)
+        mark(~(first & unread), hmm._transition)
+    if hmm._initial._reads_inputs:
+        mark(first | is_traced(y), hmm._initial)
     if hmm.emission.reads_inputs:
-        read |= True if is_traced(y) else ~np.isnan(y.values).all(1)
+        mark(True if is_traced(y) else ~np.isnan(y.values).all(1), hmm.emission)
     finite = np.isfinite(values)
     rule = "it must be finite at a step that depends on it; fill the gap"
-    require_entries(finite | ~read[:, None], inputs, "inputs", rule)
+    require_entries(finite | ~read, inputs, "inputs", rule)
     stand_in = np.nan_to_num(
         values[finite.argmax(0), np.arange(values.shape[1])], posinf=0, neginf=0
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.records import record
+from jaxhmm.hmm.generalised import NewtonStep
 from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.trellis.kernels.blocks import Block
 from jaxhmm.trellis.kernels.forward_backward import AbstractPosterior
@@ -21,11 +22,14 @@ class Counts(NamedTuple):
     departures: Float[Array, " K"]
     transition: PyTree
     emission: PyTree
+    newton: PyTree = None
 
 
 @record
 class EStep(AbstractPosterior):
     """Its sums are `Counts`."""
+
+    newton: NewtonStep | None
 
     def summarise(
         self, block: Block, probs: Float[Array, "K T"], counts: AbstractStructure | None
@@ -35,4 +39,6 @@ class EStep(AbstractPosterior):
         first, (departures, arrivals) = first_counts(block, probs), counts.margins()
         transition = model.transition.statistics(counts, model.drivers(columns))
         emission = model.emission.statistics(columns["y"], probs, columns.get("inputs"))
-        return Outputs(Counts(first, first + arrivals, departures, transition, emission))
+        newton = self.newton and self.newton.statistics(model, columns, first, counts, probs)
+        first = first.sum(1)
+        return Outputs(Counts(first, first + arrivals, departures, transition, emission, newton))

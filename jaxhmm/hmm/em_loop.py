@@ -54,7 +54,7 @@ class EMLoop:
         """From one to `count` more steps, and the best value after each."""
         if self._batch is None:
             hmm = _trial_model(state, self.problem)
-            solution = execute(EStep(), hmm._potentials, *self._terms)
+            solution = execute(EStep(self.problem.newton), hmm._potentials, *self._terms)
             state = jax.device_get(_step(state, self.problem, hmm, solution.total, solution.sums))
             return state, np.reshape(state.value, 1)
         # The fallbacks are compiled only once a step needs them, and are kept from then on.
@@ -89,7 +89,7 @@ def advance(
     def turn(carry: tuple) -> tuple:
         state, values, done = unravel(carry[0], like), *carry[1:]
         hmm = baum_welch.trial_model(state, problem)
-        solution = batches.trellis(EStep(), hmm._potentials, batch)
+        solution = batches.trellis(EStep(problem.newton), hmm._potentials, batch)
         state = baum_welch.step(state, problem, hmm, solution.total, solution.sums)
         values = jax.lax.dynamic_update_index_in_dim(values, state.value, done, 0)
         void = False if batch.plan.fallback else jnp.isnan(solution.total)

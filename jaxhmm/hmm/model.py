@@ -1,19 +1,23 @@
 """The hidden Markov model."""
 
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import equinox as eqx
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxhmm.chain import MarkovChain
+from jaxhmm.chain import MarkovChain, stationary_distribution
+from jaxhmm.core import records
+from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.hmm.data import infer
+from jaxhmm.hmm.initial import AbstractInitial, Stationary, fixed
 from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.hmm.prediction import Forecast, forecast, residuals
 from jaxhmm.hmm.simulation import simulate
@@ -34,11 +38,14 @@ class HMM(AbstractModel):
     p(x, y) = initial[x_0] · Π_{t≥1} transition[x_{t-1}, x_t] · Π_t emission(y_t | x_t)
 
     Args:
-        initial: shape (K,).
+        initial: shape (K,); or a `transitions.LogisticInitial` of covariates; or "stationary", for
+            the stationary law of the transition, at the first step if that varies.
         transition: shape (K, K), with rows that sum to one. Its zeros stay zero in any fit. It may
             be given as a `trellis.Banded`. It may instead have shape (T, K, K), or be a
             `transitions.Logistic` of covariates; then entry t leads into step t.
         emission: one of `jaxhmm.emissions`, or a family of your own.
+        names: those of the columns of y and of inputs, as a fit to pandas data records them. A
+            frame whose columns come in another order is then refused.
 
     Raises:
         ValueError: if the shapes disagree, or a law is negative or does not sum to one.
@@ -56,33 +63,39 @@ class HMM(AbstractModel):
     [0, 0, 1, 1]
     """
 
-    _initial: Probabilities
+    _initial: AbstractInitial
     _transition: AbstractTransition
     emission: AbstractEmission
+    names: ColumnNames | None = eqx.field(static=True)
 
     def __init__(
         self,
-        initial: Numbers,
+        initial: Numbers | AbstractInitial | str,
         transition: Numbers | Banded | AbstractTransition,
         emission: AbstractEmission,
+        names: Iterable[Iterable[str]] | None = None,
     ) -> None:
         if not isinstance(emission, AbstractEmission):
             raise ValueError(
                 f"emission is {emission!r}, but it must be an instance of a family, such as "
                 "emissions.Normal(mean, scale)."
             )
-        self._initial, self.emission = Probabilities(initial, "initial"), emission
+        self.emission, self.names, size = emission, ColumnNames.read(names), emission.num_states
         self._transition, shape = _read_transition(transition)
-        size = emission.num_states
-        if self._initial.shape != (size,) or len(shape) > 3 or shape[-2:] != (size, size):
+        square = len(shape) <= 3 and shape[-2:] == (size, size)
+        self._initial = (
+            _read_initial(initial, self._transition) if square else _read_initial(initial)
+        )
+        laws = self._initial._laws()
+        if not square or (laws is not None and laws.shape != (size,)):
             raise ValueError(
-                f"initial has shape {self._initial.shape} and transition {shape}, but the emission "
+                f"initial has shape {laws and laws.shape} and transition {shape}, but the emission "
                 f"has {size} states, so they must be ({size},) and ({size}, {size})."
             )
 
     @property
-    def initial(self) -> Float[Array, " K"]:
-        return self._initial.value
+    def initial(self) -> Float[Array, " K"] | AbstractInitial | str:
+        return self._initial._argument
 
     @property
     def transition(self) -> Float[Array, "*T K K"] | AbstractTransition:
@@ -90,7 +103,7 @@ class HMM(AbstractModel):
 
     @property
     def num_states(self) -> int:
-        return self._initial.shape[-1]
+        return self._transition.num_states
 
     @property
     def chain(self) -> MarkovChain:
@@ -100,7 +113,9 @@ class HMM(AbstractModel):
                 "The transition changes from step to step, so there is no one chain. Build a "
                 "MarkovChain from one of its matrices."
             )
-        return MarkovChain(self.initial, cast(Array, self.transition))
+        laws = self._initial._laws()
+        assert laws is not None
+        return MarkovChain(laws.value, cast(Array, self.transition))
 
     @entry_point
     def log_likelihood(
@@ -291,13 +306,14 @@ class HMM(AbstractModel):
         Args:
             y, inputs: as the class describes them.
             num_steps: H, the steps ahead.
-            future_inputs: the covariates of those steps, of shape (H, F).
+            future_inputs: the covariates of those steps, of shape (H, F). If the inputs are y's own
+                past, from `emissions.lagged`, leave it out, and the forecast feeds on itself.
 
         Returns:
             A `Forecast`.
 
         Raises:
-            ValueError: for many sequences, or for only one of `inputs` and `future_inputs`.
+            ValueError: for many sequences, or if `future_inputs` is needed and is missing.
 
         >>> from jaxhmm import emissions
         >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
@@ -333,19 +349,43 @@ class HMM(AbstractModel):
         return residuals(self, y, inputs, key)
 
     def replace(self, **changes: object) -> "HMM":
-        return super().replace(**{"transition": self._transition} | changes)
+        return super().replace(
+            **{"initial": self._initial, "transition": self._transition} | changes
+        )
 
     @property
     def _potentials(self) -> Potentials:
         return Potentials(self._initial, self._transition._without_step_data(), self.emission)
 
-    @property
-    def _logits(self) -> tuple[Float[Array, " K"], Float[Array, "K K"]]:
-        """Those of the initial law and of the transition's laws, if a start can set them."""
-        return self._initial.raw, self._transition._laws().raw  # pyright: ignore
+    def _map_logits(self, initial: Callable, transition: Callable) -> "HMM":
+        """With these functions applied to the logits of the laws that a starting value sets."""
 
-    def _with_logits(self, initial: ArrayLike, transition: ArrayLike) -> "HMM":
-        return eqx.tree_at(lambda hmm: hmm._logits, self, (initial, transition))
+        def mapped(part: PyTree, function: Callable) -> PyTree:
+            if part._laws() is None:
+                return part
+            return eqx.tree_at(lambda part: part._laws().raw, part, replace_fn=function)
+
+        parts = mapped(self._initial, initial), mapped(self._transition, transition)
+        return records.replace(self, _initial=parts[0], _transition=parts[1])
+
+
+def _read_initial(
+    initial: Numbers | AbstractInitial | str, transition: AbstractTransition | None = None
+) -> AbstractInitial:
+    if not isinstance(initial, str | Stationary):
+        return initial if isinstance(initial, AbstractInitial) else fixed(initial)
+    if isinstance(initial, str) and initial != "stationary":
+        raise ValueError(
+            f'initial is {initial!r}, but the only word that it takes is "stationary".'
+        )
+    if transition is not None and transition._input_name == "matrices":
+        raise ValueError("A stationary start needs one matrix, or a function of inputs.")
+    if transition is None or transition._varies:
+        return Stationary()
+    matrix = cast(Array, transition._argument)
+    if is_traced(matrix):
+        return fixed(stationary_distribution(matrix))
+    return fixed(MarkovChain(np.eye(len(matrix))[0], matrix).stationary_distribution())
 
 
 def _read_transition(

@@ -1,18 +1,19 @@
 """An HMM in the form that the trellis reads."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import require_entries
 from jaxhmm.emissions import AbstractEmission
+from jaxhmm.hmm.initial import AbstractInitial
+from jaxhmm.hmm.logits import AbstractLogits
 from jaxhmm.hmm.transitions import AbstractTransition
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.devices import spans_processes
@@ -27,13 +28,13 @@ Part = TypeVar("Part")
 class Potentials(AbstractTrellis):
     """The parts of an HMM."""
 
-    initial: Probabilities
+    initial: AbstractInitial
     transition: AbstractTransition
     emission: AbstractEmission
 
     @property
     def num_states(self) -> int:
-        return self.initial.raw.shape[-1]
+        return self.transition.num_states
 
     @property
     def varies(self) -> bool:
@@ -42,8 +43,14 @@ class Potentials(AbstractTrellis):
     def zeros(self) -> Zeros:
         return self.transition._zeros()
 
-    def log_initial(self) -> Float[Array, " K"]:
-        return self.initial.log_value
+    @property
+    def initial_varies(self) -> bool:
+        return self.initial._varies
+
+    def log_initial(self, columns: Columns) -> Float[Array, "K #T"]:
+        return self.initial._log_laws(
+            self.start_inputs(columns), lambda: self.log_transition(columns)
+        )
 
     def log_transition(self, columns: Columns) -> AbstractStructure:
         return self.transition._structure(self.drivers(columns))
@@ -64,10 +71,16 @@ class Potentials(AbstractTrellis):
         """The part of the data that the transition reads."""
         return data.get("drivers", data.get(self.transition._input_name or ""))
 
+    def start_inputs(self, data: Mapping[str, Part]) -> Part | None:
+        """The part of the data that the initial law reads."""
+        return data.get("start_inputs", data.get("inputs")) if self.initial._reads_inputs else None
+
     def condition(self, data: Data) -> float:
         """The condition number of a known model on its data, as `runtime.precision` defines it."""
         rows = {name: part.values for name, part in data.items()}
         worst, drivers = self.emission.condition(rows["y"], rows.get("inputs")), self.drivers(rows)
+        if (first := self.start_inputs(rows)) is not None:
+            worst = max(worst, cast(AbstractLogits, self.initial).condition(first))
         return worst if drivers is None else max(worst, self.transition.condition(drivers))
 
     def mixing_rate(self) -> float:

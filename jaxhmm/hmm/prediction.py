@@ -19,6 +19,7 @@ from jaxhmm.core.sequences import PerStep, as_array
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import Block, Inputs
+from jaxhmm.hmm.autoregression import look_ahead, next_lags
 from jaxhmm.hmm.data import infer, read_inputs
 from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.runtime import precision
@@ -39,7 +40,8 @@ if TYPE_CHECKING:
 class Forecast:
     """The next H steps. `probs`, of shape (H, K), are the laws of the states.
 
-    An observation's law is the mixture of the states' emissions with those weights.
+    An observation's law is the mixture of the states' emissions with those weights. For an
+    autoregression it is a mixture over paths, of which only `mean` and `std` are given.
 
     >>> import jaxhmm as jh
     >>> hmm = jh.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], jh.emissions.Normal([0.0, 4.0], 1.0))
@@ -111,24 +113,32 @@ def forecast(
     """A forecast is the filter of steps that are missing."""
     if not isinstance(num_steps, numbers.Integral) or num_steps < 1:
         raise ValueError(f"num_steps is {num_steps!r}, but it must be a positive whole number.")
-    if (inputs is None) != (future_inputs is None):
+    if inputs is None and future_inputs is not None:
         raise ValueError(
-            "Give both inputs, for y, and future_inputs, for the forecast; or neither. In an "
-            "autoregression the last values of y are the inputs of one step, and later steps "
-            "need emission.simulate."
+            "Give both inputs, for y, and future_inputs, for the forecast; or neither."
         )
     if hmm._transition._input_name == "matrices":
         raise ValueError("The transition ends with the data: to forecast, filter y with NaN added.")
     past = infer(hmm, y, inputs)
     if past.many:
         raise ValueError("forecast takes one sequence; call it for each of many.")
+    if inputs is not None and future_inputs is None:
+        lags = next_lags(hmm, past.data)
+        probs, moments = precision.in_float64(
+            look_ahead, hmm, past.filter().log_last, lags, int(num_steps), tolerance=_tolerance
+        )
+        return Forecast(probs, moments, None)
     if future_inputs is not None:
         future_inputs = read_inputs(future_inputs, num_steps, "future_inputs")
     previous = past.filter() if len(past.y.values) else None
-    chain = replace(hmm, emission=_Unseen(hmm.num_states))
+    chain = replace(hmm, emission=_Unseen(hmm.num_states), names=None)
     probs = infer(chain, np.zeros(num_steps), future_inputs).filter(previous).probs
     columns = None if future_inputs is None else cast(Array, future_inputs).T.copy()
     return Forecast(probs, hmm.emission, columns)
+
+
+def _tolerance(result: tuple) -> float:
+    return precision.TOLERANCE * float(np.asarray(result[1].variances).min()) ** 0.5
 
 
 class _Unseen(AbstractEmission):

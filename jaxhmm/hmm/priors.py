@@ -16,6 +16,7 @@ from jaxhmm.hmm.e_step import Counts
 from jaxhmm.hmm.model import HMM
 from jaxhmm.runtime.arrays import float_dtype, is_traced, namespace
 from jaxhmm.runtime.devices import take_rows
+from jaxhmm.trellis.kernels.potentials import Columns
 
 _SAMPLE = 128
 
@@ -56,7 +57,7 @@ class ImaginaryData(eqx.Module):
     y: Block
     weights: Float[Array, " M"]
     emission_inputs: Inputs
-    inputs: Float[Array, "F M"] | None  # the transition's
+    columns: Columns  # a sample of what the chain reads
 
     def __call__(self, hmm: HMM) -> Float[Array, ""]:
         weights, logs = map(jax.tree.leaves, self._terms(hmm))
@@ -67,20 +68,23 @@ class ImaginaryData(eqx.Module):
         """What the imaginary data adds to an E-step's sums. It visits no state."""
         first, pairs, weights = self._terms(hmm)[0]
         emission = hmm.emission.statistics(self.y, weights, self.emission_inputs)
-        transition = hmm._transition.statistics(pairs, self.inputs)
+        transition = hmm._transition.statistics(pairs, hmm._potentials.drivers(self.columns))
+        first = first.sum(1)
         return Counts(first, 0 * first, 0 * first, transition, emission)
 
     def _terms(self, hmm: HMM) -> tuple[PyTree, PyTree]:
         """The weights and the log-probabilities of the starts, transitions and observations."""
         seen = hmm.emission.log_density(self.y, self.emission_inputs)
-        logs = hmm._initial.log_value, hmm._transition._structure(self.inputs).floats(), seen
+        chain = hmm._potentials
+        logs = chain.log_initial(self.columns), chain.log_transition(self.columns).floats(), seen
+        initial = self.initial / logs[0].shape[1]
         transition = self.transition / (_SAMPLE if hmm._transition._varies else 1)
 
         def weigh(weight: Array, logs: PyTree) -> PyTree:
             # What the model forbids, the prior leaves forbidden.
             return jax.tree.map(lambda x: jnp.where(x > -jnp.inf, weight, 0), logs)
 
-        return tuple(map(weigh, (self.initial, transition, self.weights[None]), logs)), logs
+        return tuple(map(weigh, (initial, transition, self.weights[None]), logs)), logs
 
 
 def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryData | None:
@@ -101,5 +105,5 @@ def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryDa
     y, inputs = sample["y"], sample.get("inputs")
     seen = hmm.emission.imaginary(Imaginary(y, np.full(_SAMPLE, 1 / _SAMPLE), inputs))  # pyright: ignore
     seen = seen._replace(weights=prior.emission * seen.weights)
-    parts = prior.initial, prior.transition, *seen, hmm._potentials.drivers(sample)
+    parts = prior.initial, prior.transition, *seen, sample
     return ImaginaryData(*jax.tree.map(lambda x: namespace(x).asarray(x, float_dtype()), parts))

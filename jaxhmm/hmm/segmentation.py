@@ -2,20 +2,53 @@
 
 import numpy as np
 
+from jaxhmm.core.frames import Table, labelled
 from jaxhmm.core.sequences import read_sequences, require_entries
 from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import is_traced
+from jaxhmm.trellis.results import Decoded, Smoothed
 
 
-def segments(states: Series) -> np.recarray:
+class Segments(np.recarray):
+    """The runs of a path, as a record array.
+
+    >>> segments([0, 0, 1]).length.tolist()
+    [2, 1]
+    """
+
+    def to_frame(self) -> Table:
+        """The runs as a pandas table.
+
+        Returns:
+            For pandas data, it also has the labels of each run's "first" and "last" rows, and
+            "sequence" holds the keys of a `groupby`.
+        """
+        import pandas as pd
+
+        table = pd.DataFrame({name: np.asarray(self[name]) for name in self.dtype.names or ()})
+        if (rows := getattr(self, "_rows", None)) is None:
+            return table
+        sequence = np.asarray(table.get("sequence", 0 * table["start"]))
+        offsets = np.cumsum([0, *map(len, rows.indexes)])[sequence]
+        first, last = (rows.index[offsets + x] for x in (table["start"], table["stop"] - 1))
+        if rows.keys is not None:
+            table["sequence"] = [rows.keys[index] for index in sequence]
+        return table.assign(first=first.to_flat_index(), last=last.to_flat_index())
+
+    def __array_finalize__(self, source: object) -> None:
+        # A selection of the runs keeps their labels.
+        super().__array_finalize__(source)
+        labelled(self, getattr(source, "_rows", None))
+
+
+def segments(states: Series | Decoded | Smoothed) -> Segments:
     """A row for each run of one state: its `state`, `start`, `stop` (exclusive) and `length`.
 
     Args:
-        states: a path, or many.
+        states: a path, or many, or the result of `viterbi` or `smooth`, which knows its labels.
 
     Returns:
-        A record array, which `pandas.DataFrame` accepts. For many sequences a first column gives
-        the `sequence`.
+        A record array with a `to_frame`. For many sequences a first column gives the `sequence`.
 
     Raises:
         ValueError: if a state is not a whole number, or under a transformation.
@@ -25,7 +58,8 @@ def segments(states: Series) -> np.recarray:
     """
     if is_traced(states):
         raise ValueError("The number of segments depends on the data: call segments outside jit.")
-    data, many = read_sequences(states, "states")
+    result = states if isinstance(states, Decoded | Smoothed) else None
+    data, many = read_sequences(states if result is None else result.states, "states")  # pyright: ignore
     values, lengths = np.asarray(data.values), np.asarray(data.lengths, np.int64)
     if values.ndim != 1:
         raise ValueError(
@@ -42,4 +76,5 @@ def segments(states: Series) -> np.recarray:
     columns = {"sequence": sequence} if many else {}
     columns |= {"state": values[cuts[:-1]].astype(np.int64), "start": start}
     columns |= {"stop": start + length, "length": length}
-    return np.rec.fromarrays(list(columns.values()), dtype=[(name, int) for name in columns])
+    table = np.rec.fromarrays(list(columns.values()), dtype=[(name, int) for name in columns])
+    return labelled(table.view(Segments), getattr(result, "_rows", data.rows))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -30,7 +31,10 @@ def simulate(
     rows = None if inputs is None else read_inputs(inputs, num_steps, "inputs")
     chain_key, emission_key = jax.random.split(key)
     matrices = hmm._transition._matrices_for(num_steps, rows)
-    states = sample_states(chain_key, hmm.initial, matrices, num_steps)
+    first = cast(Array, hmm.initial)
+    if hmm._initial._varies and rows is not None:
+        first = precision.in_float64(_first_law, hmm, pad_rows(rows[:1], 1, rows.dtype))
+    states = sample_states(chain_key, first, matrices, num_steps)
 
     def emit(emission: AbstractEmission, rows: AnyArray | None) -> Array:
         size = num_steps if is_traced(states) else bucket(num_steps)
@@ -51,3 +55,8 @@ def _sample(
     emission: AbstractEmission, key: PRNGKeyArray, states: Array, inputs: Array | None
 ) -> Float[Array, "T *event"]:
     return emission.sample(key, states, inputs)
+
+
+@compiled
+def _first_law(hmm: HMM, inputs: Float[AnyArray, "1 F"]) -> Float[Array, " K"]:
+    return jnp.exp(hmm._potentials.log_initial({"inputs": jnp.asarray(inputs, float).T})[:, 0])

@@ -6,7 +6,7 @@ sticky states whose emissions differ little, such as the regions of a genome.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import equinox as eqx
@@ -99,31 +99,37 @@ def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Ite
 def start_from(hmm: HMM, emission: AbstractEmission, stay: float, frozen: frozenset[str]) -> HMM:
     """`hmm` with this emission, and a chain that stays by the chance `stay` or moves anywhere."""
     logits = np.log(stay * np.eye(hmm.num_states) + (1 - stay) / hmm.num_states)
-    start = replace(hmm._with_logits(hmm._logits[0], logits), emission=emission)
+    start = replace(hmm._map_logits(lambda x: x, lambda _: logits), emission=emission)
     return holding(frozen, hmm, start)
 
 
 def in_order(hmm: HMM, like: HMM | None = None) -> HMM:
     """The same model, with its states in the canonical order, or ranked as those of `like` are."""
     order = _order(hmm) if like is None else _order(hmm)[np.argsort(_order(like))]
-    initial, transition = map(np.asarray, hmm._logits)
     parts = {
+        "_initial": hmm._initial._reordered(order),
         "_transition": hmm._transition._reordered(order),
         "emission": hmm.emission.reorder(order),
     }
-    return replace(hmm, **parts)._with_logits(initial[order], transition[np.ix_(order, order)])
+    return replace(hmm, **parts)._map_logits(
+        lambda x: np.asarray(x)[order], lambda x: np.asarray(x)[np.ix_(order, order)]
+    )
 
 
 def off_zero(hmm: HMM, initial: float, transition: float) -> HMM:
     """`hmm` with no probability of its chain below the given share of the largest in its row."""
-    pairs = zip(map(np.asarray, hmm._logits), (initial, transition), strict=True)
-    return hmm._with_logits(
-        *(np.maximum(x, x.max(-1, keepdims=True) + np.log(least)) for x, least in pairs)
-    )
+
+    def floor(least: float) -> Callable:
+        return lambda x: np.maximum(x := np.asarray(x), x.max(-1, keepdims=True) + np.log(least))
+
+    return hmm._map_logits(floor(initial), floor(transition))
 
 
 def _order(hmm: HMM) -> Int[np.ndarray, " K"]:
-    return np.lexsort(np.asarray(hmm.emission.sort_keys()).T[::-1])
+    """By the emission's keys. Where states share those, its other parameters decide."""
+    size, leaves = hmm.num_states, jax.tree.leaves(hmm.emission)
+    others = [np.reshape(np.asarray(x), (size, -1)) for x in leaves if np.shape(x)[:1] == (size,)]
+    return np.lexsort(np.hstack([hmm.emission.sort_keys(), *(x[:, :8] for x in others)]).T[::-1])
 
 
 def _spans(longest: int) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from typing import cast
 
 import matplotlib as mpl
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_rgba_array
 
+from jaxhmm.core.frames import Table
 from jaxhmm.core.sequences import read_sequences
 from jaxhmm.core.types import Numbers, Series
 
@@ -48,6 +50,19 @@ def new_axes(width: float, height: float) -> Axes:
     ax = pyplot.subplots(figsize=(width, height), layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def own_time(*sources: object) -> Numbers | None:
+    """The pandas index of the first of the `sources` that has one of numbers or of dates."""
+    for source in sources:
+        rows = getattr(source, "_rows", None)
+        index = getattr(source, "index", None) if rows is None else rows.index
+        if hasattr(index, "is_monotonic_increasing"):
+            index = cast(Table, index)
+            timed = index.dtype.kind in "iufM" or hasattr(index, "start_time")
+            counting = index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+            return index if timed and index.is_monotonic_increasing and not counting else None
+    return None
 
 
 def time_axes(ax: Axes | None, time: Numbers | None, length: int) -> tuple[Axes, np.ndarray]:

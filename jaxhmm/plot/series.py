@@ -13,6 +13,7 @@ from jaxhmm.plot.canvas import (
     GREY,
     bin_starts,
     outline,
+    own_time,
     read_series,
     side_legend,
     state_colours,
@@ -41,7 +42,7 @@ def states(
     Args:
         y: shape (T,).
         states: the state of each step, of shape (T,).
-        time: the horizontal positions, such as dates, of shape (T,).
+        time: the horizontal positions, of shape (T,); by default any pandas index of the data.
         names: a name for each state.
         ax: the axes to draw on; by default, new ones.
 
@@ -56,6 +57,7 @@ def states(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['calm', 'wild']
     """
+    time = own_time(y, states) if time is None else time
     y = read_series(y, "y")
     states = read_series(states, "states", len(y))
     if not np.all((states >= 0) & (states % 1 == 0)):
@@ -89,7 +91,7 @@ def state_probabilities(
 
     Args:
         probs: shape (T, K), or a result that has `.probs`.
-        time: the horizontal positions, such as dates, of shape (T,).
+        time: the horizontal positions, of shape (T,); by default any pandas index of the data.
         names: a name for each state.
         ax: the axes to draw on; by default, new ones.
 
@@ -103,6 +105,7 @@ def state_probabilities(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['state 0', 'state 1']
     """
+    time = own_time(probs) if time is None else time
     probs = np.asarray(getattr(probs, "probs", probs))
     if probs.ndim != 2 or probs.size == 0:
         raise ValueError(f"probs must have shape (T, K) for one sequence, not {probs.shape}.")
@@ -130,7 +133,7 @@ def path(
         mean: shape (T,).
         std: its standard deviation, of shape (T,).
         truth: a path to compare it with, of shape (T,).
-        time: the horizontal positions, such as dates, of shape (T,).
+        time: the horizontal positions, of shape (T,); by default any pandas index of the data.
         label: the path's name in the legend.
         ax: the axes to draw on; by default, new ones.
 
@@ -144,6 +147,7 @@ def path(
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
     ['95% band', 'truth', 'estimate']
     """
+    time = own_time(mean, truth) if time is None else time
     mean = read_series(mean, "mean")
     ax, time = time_axes(ax, time, len(mean))
     colour = COLOURS[sum(line.get_gid() == "path" for line in ax.lines) % len(COLOURS)]

@@ -1,12 +1,15 @@
 """Hidden Markov models with a continuous state."""
 
 import operator
+from collections.abc import Iterable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.models import AbstractModel
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime import precision
@@ -29,6 +32,7 @@ class StateSpaceModel(AbstractModel):
     Args:
         dynamics: the law of the path, from `jaxhmm.dynamics`.
         observation: the law of y_t given x_t, from `jaxhmm.observations`.
+        names: as for `HMM`.
 
     Raises:
         ValueError: if either part is of another kind.
@@ -41,18 +45,26 @@ class StateSpaceModel(AbstractModel):
 
     dynamics: AbstractDynamics
     observation: AbstractObservation
+    names: ColumnNames | None = eqx.field(static=True)
 
-    def __init__(self, dynamics: AbstractDynamics, observation: AbstractObservation) -> None:
+    def __init__(
+        self,
+        dynamics: AbstractDynamics,
+        observation: AbstractObservation,
+        names: Iterable[Iterable[str]] | None = None,
+    ) -> None:
         if not isinstance(dynamics, AbstractDynamics):
             raise ValueError(f"dynamics must come from jaxhmm.dynamics, but is {dynamics!r}.")
         if not isinstance(observation, AbstractObservation):
             raise ValueError(
                 f"observation must come from jaxhmm.observations, but is {observation!r}."
             )
-        self.dynamics, self.observation = dynamics, observation
+        self.dynamics, self.observation, self.names = dynamics, observation, ColumnNames.read(names)
 
     def problem(self, y: Series, inputs: Series | None = None) -> Problem:
         # The model joined with checked data, as the algorithms take it.
+        if self.names is not None:
+            self.names.check(ColumnNames.of(y, inputs))
         return check_entries(Dataset.read(y, inputs).joined(self.dynamics, self.observation))
 
     @entry_point

@@ -7,6 +7,7 @@ and what is read passes every check that a typed model would.
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -22,6 +23,7 @@ from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.records import replace
 from jaxhmm.core.summary import arguments
 from jaxhmm.hmm import HMM, transitions
+from jaxhmm.hmm.initial import AbstractInitial
 from jaxhmm.statespace import StateSpaceModel, dynamics, observations
 from jaxhmm.statespace.dynamics.laws import AbstractLaw
 
@@ -30,6 +32,7 @@ Description: TypeAlias = "dict[str, Description] | list[Description] | str | flo
 _PARTS = (
     emissions.AbstractEmission,
     transitions.AbstractTransition,
+    AbstractInitial,
     dynamics.AbstractDynamics,
     observations.AbstractObservation,
     AbstractLaw,
@@ -112,10 +115,15 @@ def _leaves(part: PyTree, place: str) -> dict[str, ArrayLike]:
 
     part = jax.tree.map(without_zeros, part, is_leaf=lambda x: isinstance(x, Probabilities))
     return {
-        place + jax.tree_util.keystr(path): leaf
+        _key(place, path): leaf
         for path, leaf in jax.tree.leaves_with_path(part)
         if eqx.is_array_like(leaf)
     }
+
+
+def _key(place: str, path: tuple) -> str:
+    """A leaf's name. Whether it lies inside a wrapper's `raw` is no part of that."""
+    return re.sub(r"(\.raw)+$", "", place + jax.tree_util.keystr(path))
 
 
 def _fill(like: PyTree, kind: str, place: str, saved: Arrays) -> PyTree:
@@ -125,6 +133,7 @@ def _fill(like: PyTree, kind: str, place: str, saved: Arrays) -> PyTree:
             f"{place} is your own {kind}, and a file holds no code. Pass like=, a model of the "
             f"same form{'' if like is None else f', which has a {found} there'}."
         )
+    saved = {_key(name, ()): array for name, array in saved.items()}
     ours, theirs = (
         {(name, np.shape(leaf)) for name, leaf in leaves.items()}
         for leaves in (saved, _leaves(like, place))
@@ -136,7 +145,7 @@ def _fill(like: PyTree, kind: str, place: str, saved: Arrays) -> PyTree:
         )
 
     def fill(path: tuple, leaf: PyTree) -> PyTree:
-        if (value := saved.get(place + jax.tree_util.keystr(path))) is None:
+        if (value := saved.get(_key(place, path))) is None:
             return leaf
         if isinstance(leaf, jax.Array):
             return jnp.asarray(value, leaf.dtype)

@@ -191,7 +191,7 @@ def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) ->
         steps = replace(steps, size=jnp.sum(lengths), first=first_steps(lengths, room))
     rows, weights = steps.rows, batch.weights
     if weights is not None and lengths is not None:
-        rows = rows | {"weight": for_each_step(weights, lengths, given)[:, None]}
+        rows = rows | {"factor": for_each_step(weights, lengths, given)[:, None]}
     plan = dataclasses.replace(plan, scaled=plan.scaled and algorithm.may_scale)
     # These are cut along time, and the rest is the same on every device.
     along = rows, steps.first if np.ndim(steps.first) else None

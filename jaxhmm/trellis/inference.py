@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxhmm.core.frames import labelled
 from jaxhmm.core.notices import warn
 from jaxhmm.core.reader import Data
 from jaxhmm.core.sequences import PerStep, Sequences
@@ -85,7 +86,9 @@ class Inference:
         else:
             last = solution.sums if len(self.y.values) else before
         total = total if previous is None else previous.log_likelihood + total
-        return Filtered(self.per_step(probs), total, to_jax(last), _error(solution))
+        return labelled(
+            Filtered(self.per_step(probs), total, to_jax(last), _error(solution)), self.y.rows
+        )
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
         self._require_room(1 + backward + pairs * self.model.num_states)
@@ -100,7 +103,10 @@ class Inference:
         messages = None
         if backward:
             messages = self.per_step(self.run(BackwardMessages(), lambda _: True).per_step)
-        return Smoothed(self.per_step(probs), total, messages, pair_probs, _error(solution))
+        return labelled(
+            Smoothed(self.per_step(probs), total, messages, pair_probs, _error(solution)),
+            self.y.rows,
+        )
 
     def path(self, key: PRNGKeyArray | None = None) -> Decoded:
         """The best path, or with `key` a draw from the posterior."""
@@ -112,7 +118,7 @@ class Inference:
         if is_traced(total) or not np.isfinite(np.asarray(total)).all():
             possible = namespace(total).asarray(total).reshape(-1) > -np.inf
             states = jnp.where(for_each_step(possible, self.y.lengths, len(states)), states, -1)
-        return Decoded(self.per_step(states), total, _error(solution))
+        return labelled(Decoded(self.per_step(states), total, _error(solution)), self.y.rows)
 
     def run(
         self, algorithm: Forward, shows_drift: Callable[[Solution], bool] | None = None

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxhmm.core.frames import Table, to_frame
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import PerStep, Sequences
 from jaxhmm.runtime.arrays import AnyArray
@@ -30,6 +31,14 @@ class Filtered:
     log_likelihood: Float[Array, "*B"]
     log_last: Float[Array, "*B K"]
     seam_error: Float[Array, ""]
+
+    def to_frame(self) -> Table:
+        """The probabilities, in the columns p0, p1, ...
+
+        Returns:
+            A pandas table. For pandas data it has that data's rows, in their order.
+        """
+        return to_frame(self, {"p": self.probs})
 
 
 def is_unstarted(log_last: Float[AnyArray, "*B K"]) -> Bool[AnyArray, "*B"]:
@@ -69,6 +78,14 @@ class Smoothed:
         states = jnp.where(jnp.max(probs, -1) > 0, jnp.argmax(probs, -1), -1)
         return self.probs.with_values(states) if many else states
 
+    def to_frame(self) -> Table:
+        """The likeliest "state" at each step, and the probabilities p0, p1, ...
+
+        Returns:
+            A pandas table. For pandas data it has that data's rows, in their order.
+        """
+        return to_frame(self, {"state": self.states, "p": self.probs})
+
 
 @record
 class Decoded:
@@ -89,3 +106,11 @@ class Decoded:
     states: PerStep
     log_prob: Float[Array, "*B"]
     seam_error: Float[Array, ""]
+
+    def to_frame(self) -> Table:
+        """The path, in the column "state".
+
+        Returns:
+            A pandas table. For pandas data it has that data's rows, in their order.
+        """
+        return to_frame(self, {"state": self.states})

@@ -38,14 +38,18 @@ class Resumed(AbstractTrellis):
     def allows_nan(self) -> bool:
         return self.chain.allows_nan
 
-    def log_initial(self) -> Float[Array, " K"]:
-        return jnp.zeros_like(self.chain.log_initial())
+    @property
+    def initial_varies(self) -> bool:
+        return True
+
+    def log_initial(self, columns: Columns) -> Float[Array, "K T"]:
+        return columns["entry"]
 
     def log_transition(self, columns: Columns) -> AbstractStructure:
         return self.chain.log_transition(columns)
 
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
-        return self.chain.log_likelihoods(columns) + columns["entry"]
+        return self.chain.log_likelihoods(columns)
 
     def log_scale(self, columns: Columns, first: Bool[Array, " T"]) -> Float[Array, " T"] | None:
         return self.chain.log_scale(columns, columns["unstarted"][0] > 0)
@@ -108,4 +112,4 @@ def _predict(
     transitions = chain.log_transition(columns if chain.varies else {}).convert(LOG)
     unstarted = is_unstarted(log_last)[None]
     laws = transitions.multiply(LOG, log_last.T, reverse=False)
-    return jnp.concatenate([unstarted, jnp.where(unstarted, chain.log_initial()[:, None], laws)]).T
+    return jnp.concatenate([unstarted, jnp.where(unstarted, chain.log_initial(columns), laws)]).T

@@ -71,8 +71,8 @@ class Weights(AbstractTrellis):
             return Zeros(True, True, min(self.offsets) >= 0 or self.num_states > _FEW_BANDED)
         return Zeros.of(self.transition != self._zero, self.width is not None)
 
-    def log_initial(self) -> Float[Array, " K"]:
-        return jnp.asarray(self.initial)
+    def log_initial(self, columns: Columns) -> Float[Array, "K 1"]:
+        return jnp.asarray(self.initial)[:, None]
 
     def log_transition(self, columns: Columns) -> AbstractStructure:
         weights = self._weights(columns)

@@ -17,14 +17,21 @@ ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
+SLOW = {"recipes.md": pytest.mark.optimised}
 API = types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "build_api.py")))
 RESULTS = API.result_types()
 
 
-@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, id=x.name, marks=SLOW.get(x.name, ())) for x in EXAMPLES]
+)
+def test_examples_run(page, tmp_path, monkeypatch, request):
     """A page's ```python blocks run from top to bottom in one namespace."""
     text, module = page.read_text("utf-8"), types.ModuleType(page.stem + "_page")
+    if "JAXHMM_TEST_DATA" in text:
+        monkeypatch.setenv(
+            "JAXHMM_TEST_DATA", str(request.getfixturevalue("data_folder").resolve())
+        )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module.__name__, module)
     pyplot.switch_backend("agg")

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations
 from jaxhmm.core.summary import arguments
-from tests.edge.test_storage import MODELS
+from tests.edge.test_storage import LATER, MODELS
 
 HMM = jh.HMM([1, 0], [[1 - 1e-60, 1e-60], [0.5, 0.5]], emissions.Normal([0.0, 3.0], [1.0, 2.0]))
 
@@ -24,9 +24,9 @@ def parts(part):
     )
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | LATER)
 def test_every_argument_of_every_part_can_be_replaced(name):
-    for part in parts(MODELS[name]()):
+    for part in parts((MODELS | LATER)[name]()):
         for argument, value in arguments(part).items():
             copy = part.replace(**{argument: value})
             assert jax.tree.structure(copy) == jax.tree.structure(part)

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 import jaxhmm as jh
 from jaxhmm import dynamics, emissions, observations, transitions
 from jaxhmm.storage import load_metadata
-from jaxhmm.storage.descriptions import built_in
+from jaxhmm.storage.descriptions import built_in, describe
 
 VERSION_1 = Path(__file__).parent / "version_1"
 TRANSITION, SPREAD = [[0.9, 0.1], [0.0, 1.0]], [[1.0, 0.5], [0.5, 2.0]]
@@ -75,6 +75,39 @@ MODELS = {
 }
 
 
+# These have been added since the files of version 1 were written.
+LATER = {
+    "amounts": lambda: hmm(
+        emissions.Product(
+            [
+                emissions.Beta([0.2, 0.5], 4.0),
+                emissions.LogNormal([0.0, 1.0], 0.5),
+                emissions.Weibull([1.0, 2.0], 3.0),
+                emissions.Multinomial(TRANSITION, trials=5),
+                emissions.Binomial([0.25, 0.5], trials_from=0),
+            ]
+        )
+    ),
+    "glm": lambda: jh.HMM(
+        transitions.LogisticInitial([0.25, 0.75], [0, 1.0], columns=[1]),
+        TRANSITION,
+        emissions.GLM(emissions.Poisson([1.0, 4.0]), [[0.5], [-0.5]], exposure=1, origin=[2000]),
+        names=(["counts"], ["year", "days"]),
+    ),
+    "stationary": lambda: jh.HMM(
+        "stationary",
+        transitions.Logistic([[0.9, 0.1], [0.2, 0.8]], [[0, 1.5], [-1, 0]]),
+        emissions.GLM(emissions.Categorical(TRANSITION), np.array(SPREAD)[..., None]),
+    ),
+}
+
+
+class Holder(eqx.Module):
+    """A part of the user's own, which is saved by its leaves."""
+
+    models: list
+
+
 def assert_same(model, other, rtol=3e-7):
     assert jax.tree.structure(model) == jax.tree.structure(other)
     for ours, theirs in zip(jax.tree.leaves(model), jax.tree.leaves(other), strict=True):
@@ -100,8 +133,23 @@ def test_version_1_files_load_and_models_survive_a_round_trip(name, tmp_path):
     assert_same(jh.load(tmp_path / "model"), model)
 
 
-def test_every_built_in_class_has_a_version_1_file():
+@pytest.mark.parametrize("name", LATER)
+def test_later_parts_survive_a_round_trip(name, tmp_path):
+    jh.save(LATER[name](), tmp_path / "model")
+    assert_same(jh.load(tmp_path / "model"), LATER[name](), rtol=1e-6)
+
+
+def test_built_in_parts_inside_the_users_own_load_from_version_1():
+    holder = Holder([make() for make in MODELS.values()])
+    like = jax.tree.map(lambda x: 2 * x if np.ndim(x) else x, holder)
+    loaded = jh.load(VERSION_1 / "holder.npz", like=like)
+    for name, array in jh.unconstrained(holder).items():
+        assert_allclose(jh.unconstrained(loaded)[name], array, rtol=1e-5, atol=1e-6)
+
+
+def test_every_built_in_class_is_saved_somewhere():
     headers = b"".join(np.load(path)["header.json"] for path in VERSION_1.iterdir()).decode()
+    headers += json.dumps([describe(make(), "model", {}) for make in LATER.values()])
     absent = {name for name in built_in() if f'"{name}"' not in headers}
     assert absent == {"dynamics.Density", "observations.Custom"}
 

@@ -51,6 +51,15 @@ FAMILIES = {
     "product": lambda: em.Product([em.Normal([0, 3], 1.0), em.Bernoulli([0.2, 0.8])]),
     "student": lambda: em.StudentT(MEANS, [[1, 2], [0.5, 1]], [[6, 9], [8, 5]]),
     "poisson_regression": lambda: em.PoissonRegression([0, 2], [[0.5, -0.3], [0, 0.4]]),
+    "log_normal": lambda: em.LogNormal(MEANS, [[0.3, 0.2], [0.5, 0.4]]),
+    "weibull": lambda: em.Weibull([0.5, 30], [1.2, 4]),
+    "beta": lambda: em.Beta([0.2, 0.7], [4, 50]),
+    "multinomial": lambda: em.Multinomial([[0.2, 0.8], [0.6, 0.4]], trials=12),
+    "glm_bernoulli": lambda: em.GLM(em.Bernoulli([[0.2, 0.6], [0.7, 0.4]]), COVARIANCES / 2),
+    "glm_gamma": lambda: em.GLM(em.Gamma([0.4, 3], [2, 5]), [[0.3], [-0.2]], columns=[1]),
+    "glm_normal": lambda: em.GLM(
+        em.Normal([0, 3], 1.0), COVARIANCES / 4, on=["mean", "scale"], origin=[1, 1]
+    ),
     "own": lambda: Logistic([0, 5], [1, 0.5]),
 }
 
@@ -65,12 +74,34 @@ def reference(e, y, inputs):
         return special.logsumexp(terms, -1, b=np.asarray(e.weights, float))
     if isinstance(e, em.MultivariateNormal | em.Regression):
         return np.stack([_vectors(e, k, y, inputs) for k in states], 1)
+    if isinstance(e, em.GLM):
+        return np.concatenate(
+            [reference(_at(e, x), row[None], None) for row, x in zip(y, inputs, strict=False)]
+        )
+    if isinstance(e, em.Multinomial):
+        whole = stats.binom.logpmf(
+            y[:, :1], y.sum(1, keepdims=True), np.asarray(e.probs, float)[:, 0]
+        )
+        return np.nan_to_num(whole)
     if isinstance(e, em.PoissonRegression):
         rates = np.exp(inputs @ np.asarray(e.coefficients, float).T + np.asarray(e.intercept))
         return np.where(np.isnan(y), 0, stats.poisson.logpmf(np.nan_to_num(y), rates))
     with np.errstate(all="ignore"):
         terms = np.stack([_entries(e, k, np.nan_to_num(y, nan=1)) for k in states], 1)
     return np.where(np.isnan(y)[:, None], 0, terms).sum(-1)
+
+
+def _at(e, x):
+    """A GLM's family at one row of inputs."""
+    x = x[list(e.columns or range(len(x)))] - (0 if e.origin is None else np.asarray(e.origin))
+    effects = np.asarray(e.coefficients, float) @ x
+    links = {"probs": (special.logit, special.expit), "scale": (np.log, np.exp)}
+    links["mean"] = links["scale"] if isinstance(e.base, em.Gamma) else (np.positive, np.positive)
+    changes = {
+        name: links[name][1](links[name][0](np.asarray(getattr(e.base, name), float)) + effect)
+        for name, effect in zip(e.on, [effects] if len(e.on) == 1 else effects.T, strict=True)
+    }
+    return e.base.replace(**changes)
 
 
 def _vectors(e, k, y, inputs):
@@ -107,8 +138,18 @@ def _entries(e, k, y):
             return stats.nbinom.logpmf(y, get("shape"), get("shape") / (get("shape") + get("mean")))
         case em.Gamma():
             amount = stats.gamma.logpdf(y, get("shape"), 0, get("mean") / get("shape"))
+            if e.zero_probability is None:
+                return amount
             zero = get("zero_probability")
             return np.where(y == 0, np.log(zero), np.log1p(-zero) + amount)
+        case em.LogNormal():
+            return stats.lognorm.logpdf(y, get("scale"), 0, np.exp(get("location")))
+        case em.Weibull():
+            return stats.weibull_min.logpdf(y, get("shape"), 0, get("scale"))
+        case em.Beta():
+            return stats.beta.logpdf(
+                y, *(get("concentration") * np.array([get("mean"), 1 - get("mean")]))
+            )
         case em.StudentT():
             return stats.t.logpdf(y, get("df"), get("location"), get("scale"))
         case em.VonMises():

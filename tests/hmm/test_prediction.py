@@ -75,3 +75,27 @@ def test_segments_end_with_their_sequence():
     assert table.dtype.names == ("sequence", "state", "start", "stop", "length")
     assert table.tolist() == [(0, 1, 0, 2, 2), (0, 0, 2, 3, 1), (2, 0, 0, 2, 2)]
     assert len(jh.segments([])) == 0
+
+
+def test_an_autoregression_forecasts_many_steps():
+    slopes = np.array([[0.9, -0.2], [-0.5, 0.3]])
+    lines = jh.emissions.Regression([1e5 * 0.3, 1e5 * 1.2 + 2], slopes, [1.0, 4.0])
+    hmm = jh.HMM([0.5, 0.5], [[0.8, 0.2], [0.3, 0.7]], lines)
+    y, past = jh.emissions.lagged(1e5 + np.array([0.0, 1, 0.5, 2]), order=2)
+    forecast, last = hmm.forecast(y, 3, inputs=past), hmm.filter(y, inputs=past).probs[-1]
+    # Along each path of states, the outputs are linear in three shocks.
+    weights, means, variances = [], [], []
+    for path in np.ndindex(2, 2, 2):
+        matrix, values = np.asarray(hmm.transition, float), [np.r_[x, 0, 0, 0] for x in (0.5, 2)]
+        weights.append((last @ matrix)[path[0]] * matrix[path[:2]] * matrix[path[1:]])
+        for step, state in enumerate(path):
+            own = np.r_[2 * state, (1 + state) * np.eye(3)[step]]
+            values.append(own + slopes[state] @ np.array(values[:-3:-1]))
+        means.append(np.array(values)[2:, 0])
+        variances.append(np.sum(np.array(values)[2:, 1:] ** 2, 1))
+    mean = np.average(means, 0, weights)
+    np.testing.assert_allclose(np.asarray(forecast.mean, float) - 1e5, mean, atol=1e-3)
+    spread = np.average(np.array(variances) + (np.array(means) - mean[None]) ** 2, 0, weights)
+    np.testing.assert_allclose(forecast.std, spread**0.5, rtol=1e-4)
+    with pytest.raises(ValueError, match="future_inputs"):
+        hmm.forecast(y, 3, inputs=np.ones((4, 2)))

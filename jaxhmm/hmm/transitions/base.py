@@ -4,10 +4,12 @@ import abc
 from collections.abc import Callable
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxhmm.chain import stationary_distribution
 from jaxhmm.core.checks import finite_array
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.parts import AbstractPart
@@ -33,7 +35,6 @@ class AbstractTransition(AbstractPart):
     A transition needs `num_states` and `log_matrices`. With those alone it can be decoded,
     simulated, and fitted by gradients or by EM with a numerical M-step.
 
-    >>> import jax
     >>> class Switch(AbstractTransition):
     ...     slope: jax.Array
     ...     num_states = 2
@@ -75,6 +76,22 @@ class AbstractTransition(AbstractPart):
         """
         rows = finite_array(inputs, "inputs")
         return precision.in_float64(_matrices, self, rows.reshape(len(rows), -1))
+
+    @entry_point
+    def stationary_distributions(self, inputs: Numbers) -> Float[Array, "T K"]:
+        """The stationary law of the matrix at each row of `inputs`.
+
+        Args:
+            inputs: shape (T, F) or (T,).
+
+        Returns:
+            Shape (T, K). A row is NaN if its matrix has several stationary laws.
+
+        Raises:
+            ValueError: if an input is not finite.
+        """
+        rows = finite_array(inputs, "inputs")
+        return precision.in_float64(_stationary, self, rows.reshape(len(rows), -1))
 
     def statistics(self, counts: AbstractStructure, inputs: Inputs) -> PyTree:
         """What `m_step` needs of a block. The statistics of several blocks add.
@@ -169,8 +186,8 @@ class AbstractTransition(AbstractPart):
         return self
 
     def _standardised(
-        self, inputs: Rows, frozen: frozenset[str]
-    ) -> tuple[Self, Rows, Callable[[Self], "Restore"]] | None:
+        self, inputs: Rows, frozen: frozenset[str], diagonal: bool
+    ) -> tuple[Self, Rows, Callable[[Self], Callable]] | None:
         """The same law of better covariates, those covariates, and given its fit the way back."""
         return None
 
@@ -179,9 +196,11 @@ class AbstractTransition(AbstractPart):
         raise NotImplementedError
 
 
-Restore = Callable[[AbstractTransition], AbstractTransition]
-
-
 @compiled
 def _matrices(transition: AbstractTransition, inputs: Rows) -> Float[Array, "T K K"]:
     return jnp.moveaxis(jnp.exp(transition.log_matrices(jnp.asarray(inputs, float).T)), -1, 0)
+
+
+@compiled
+def _stationary(transition: AbstractTransition, inputs: Rows) -> Float[Array, "T K"]:
+    return jax.vmap(stationary_distribution)(_matrices(transition, inputs))

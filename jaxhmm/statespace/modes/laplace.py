@@ -4,6 +4,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxhmm.core.frames import Table, to_frame
+from jaxhmm.core.reader import keeps_labels
 from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, precision
@@ -43,8 +45,17 @@ class Laplace(eqx.Module):
     log_likelihood: Float[AnyArray, "*B"]
     converged: Bool[AnyArray | np.bool_, ""]
 
+    def to_frame(self) -> Table:
+        """The "mean" and the "std", in a column for each state.
+
+        Returns:
+            A pandas table. For pandas data it has that data's rows, in their order.
+        """
+        return to_frame(self, {"mean": self.mean, "std": self.std})
+
 
 @entry_point
+@keeps_labels
 def laplace(
     model: StateSpaceModel,
     y: Series,

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxhmm.core.iterate import Status, StoppingRule
+from jaxhmm.core.reader import keeps_labels
 from jaxhmm.core.types import Optimizer, Series
 from jaxhmm.core.windows import Windows
 from jaxhmm.runtime import mapped, precision
@@ -38,6 +39,7 @@ _PATIENCE = 6
 
 
 @entry_point
+@keeps_labels
 def map_path(
     model: StateSpaceModel,
     y: Series,

@@ -4,6 +4,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxhmm.core.frames import Table, to_frame
 from jaxhmm.core.iterate import Scalar, Status
 from jaxhmm.core.notices import warn
 from jaxhmm.core.records import replace
@@ -41,6 +42,14 @@ class MapPath(eqx.Module):
     error: Float[AnyArray, ""]
     steps: Int[AnyArray, ""]
     status: Int[AnyArray, ""]
+
+    def to_frame(self) -> Table:
+        """The "path", in a column for each state.
+
+        Returns:
+            A pandas table. For pandas data it has that data's rows, in their order.
+        """
+        return to_frame(self, {"path": self.path})
 
     @property
     def reason(self) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from jaxhmm.core.reader import keeps_labels
 from jaxhmm.core.types import Series
 from jaxhmm.core.windows import Windows
 from jaxhmm.runtime import precision
@@ -39,6 +40,7 @@ _WELL_CONDITIONED = 1e4
 
 
 @entry_point
+@keeps_labels
 def sample_paths(
     model: StateSpaceModel,
     y: Series,

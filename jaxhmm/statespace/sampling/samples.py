@@ -5,6 +5,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, PyTree
 
+from jaxhmm.core.frames import Table, to_frame
 from jaxhmm.core.iterate import Count, Scalar
 from jaxhmm.core.notices import warn
 from jaxhmm.core.sequences import PerStep
@@ -56,6 +57,14 @@ class Samples(eqx.Module):
     sampler: AbstractSampler
     chains: tuple[Chain, ...] = eqx.field(repr=False)
     counts: DrawCounts = eqx.field(static=True, repr=False)
+
+    def to_frame(self) -> Table:
+        """The "mean" and the "std", in a column for each state.
+
+        Returns:
+            A pandas table. For pandas data it has that data's rows, in their order.
+        """
+        return to_frame(self, {"mean": self.mean, "std": self.std})
 
     @property
     def converged(self) -> Bool[AnyArray, ""]:

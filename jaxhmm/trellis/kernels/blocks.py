@@ -25,10 +25,11 @@ class Lanes:
     def __init__(self, potentials: AbstractPotentials, steps: Steps, plan: Plan) -> None:
         self.potentials, self.steps, self.plan = potentials, steps, plan
         self.layout = layout = plan.layout
+        self.states, self.dtype = potentials.num_states, steps.rows["y"].dtype
         self.blocks = layout.blocks if steps.blocks is None else steps.blocks
         self.start = 0 if layout.axis is None else jax.lax.axis_index(layout.axis) * layout.size
         # These are computed here, so that no loop repeats them.
-        self.log_initial = potentials.log_initial()
+        self.log_initial = None if potentials.initial_varies else potentials.log_initial({})
         self.constant = None if potentials.varies else potentials.log_transition({})
 
 
@@ -85,6 +86,11 @@ class Block:
         return {name: self._rows[name] for name in self.lanes.steps.rows}
 
     @cached_property
+    def log_initial(self) -> Float[Array, "K #T"]:
+        fixed = self.lanes.log_initial
+        return self.lanes.potentials.log_initial(self.columns) if fixed is None else fixed
+
+    @cached_property
     def transitions(self) -> AbstractStructure:
         return self.lanes.constant or self.lanes.potentials.log_transition(self.columns)
 
@@ -117,7 +123,7 @@ class Block:
 
     def prepare(self) -> None:
         """Computes the parts that every sweep reads, before any branch does."""
-        _ = self.first, self.uncounted, self.transitions
+        _ = self.first, self.uncounted, self.log_initial, self.transitions
 
     def write(self, whole: Shaped[Array, "runs _"], columns: Shaped[Array, "... T"]) -> Array:
         """`whole`, which has a row for each run, with this block's runs replaced."""

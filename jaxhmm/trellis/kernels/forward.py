@@ -85,13 +85,15 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
             terms += 0 * reductions.total(
                 jax.lax.max(block.weights(MAX_PLUS), -terms.dtype.type(1))
             )
+        if (weight := block.columns.get("weight")) is not None:
+            terms = select(weight[0] == 0, 0, terms) * weight[0]
         terms = select(block.uncounted, 0, terms)
         sums, per_step, kept = algorithm.report(block, filter)
         return filter.leaving, Outputs(
             (jnp.sum(terms), sums), (terms if each_step else None, per_step), kept
         )
 
-    size, dtype = len(lanes.log_initial), lanes.log_initial.dtype
+    size, dtype = lanes.states, lanes.dtype
     level = 0 if algorithm.semiring == MAX_PLUS else -np.log(size)
     guess = np.full((size, lanes.layout.lanes), level, dtype)
     if lanes.plan.repair.exchange:
@@ -109,7 +111,7 @@ def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
     block.prepare()
 
     def sweep(semiring: AbstractSemiring, serial: bool) -> Filter:
-        initial, records = semiring.from_log(block.lanes.log_initial), ("total", *algorithm.records)
+        initial, records = semiring.from_log(block.log_initial), ("total", *algorithm.records)
         terms = Recursion(semiring, block.weights(semiring), None, initial, reverse=False)
         last, recorded = recursion.run(terms, block, serial, message, records)
         if last.predicted is None:

@@ -50,12 +50,12 @@ class AbstractPosterior(AbstractTwoWay):
     ) -> tuple[Message, Outputs]:
         plan, before, predicted = block.lanes.plan, laws["entering"], laws["predicted"]
         weight = (~block.uncounted).astype(before.dtype)
-        if "weight" in block.lanes.steps.rows:
-            weight = select(block.uncounted, 0, block.columns["weight"][0])
+        for name in sorted({"weight", "factor"} & block.columns.keys()):
+            weight = select(block.uncounted, 0, weight * block.columns[name][0])
         counted = self.counted(block)
 
         def sweep(semiring: AbstractSemiring, serial: bool) -> tuple:
-            ones = constant(np.full(len(before), semiring.one), before.dtype)
+            ones = constant(np.full((len(before), 1), semiring.one), before.dtype)
             terms = Recursion(semiring, before, predicted, ones, True, normalise=False)
             last, recorded = recursion.run(terms, block, serial, message, ("entering",))
             # Rounding has moved the totals a little, and it is cheaper to restore them all at once.
@@ -118,7 +118,7 @@ class BackwardMessages(AbstractTwoWay):
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
         zeros, divisors = jnp.zeros_like(laws), -block.weights(LOG)
-        terms = Recursion(LOG, zeros, divisors, zeros[:, 0], reverse=True)
+        terms = Recursion(LOG, zeros, divisors, zeros[:, :1], reverse=True)
 
         def sweep(serial: bool) -> tuple[Message, Float[Array, "K T"]]:
             last, recorded = recursion.run(terms, block, serial, message, ("entering",))

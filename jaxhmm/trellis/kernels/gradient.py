@@ -41,7 +41,7 @@ class Gradient(AbstractPosterior):
         def terms(wanted: AbstractPotentials, moved: Columns) -> tuple:
             potentials, columns = eqx.combine(wanted, rest), block.columns | moved
             weights = potentials.differentiated(columns)[0].floats()
-            return potentials.log_initial(), weights, potentials.log_likelihoods(columns)
+            return potentials.log_initial(columns), weights, potentials.log_likelihoods(columns)
 
         _, pull_back = jax.vjp(terms, wanted, {name: block.columns[name] for name in self.rows})
         return Outputs(*pull_back((first_counts(block, probs), counts.floats(), probs)))
@@ -54,6 +54,9 @@ class FirstHalf(Gradient):
     pauses: ClassVar[bool] = True
 
 
-def first_counts(block: Block, probs: Float[Array, "K T"]) -> Float[Array, " K"]:
-    """The sum of the laws of the sequences' first states."""
-    return einsum("kt,t->k", probs, block.first.astype(probs.dtype))
+def first_counts(block: Block, probs: Float[Array, "K T"]) -> Float[Array, "K #T"]:
+    """The laws of the sequences' first states, added up unless the initial law varies."""
+    first = block.first.astype(probs.dtype)
+    if block.lanes.potentials.initial_varies:
+        return probs * first[None]
+    return einsum("kt,t->k", probs, first)[:, None]

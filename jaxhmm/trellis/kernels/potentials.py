@@ -10,7 +10,8 @@ from jaxhmm.trellis.kernels.structures import AbstractStructure
 Columns = dict[str, Float[Array, "_ T"]]
 """A block of the data, with time last. The observations are named "y".
 
-A "weight" multiplies each step's part of the posterior's sums, and a "tilt" adds to its scores.
+A "weight" multiplies each step's part of the log-likelihood and of the posterior's sums, and a
+"factor" only the latter. A "tilt" adds to its scores.
 """
 
 
@@ -26,8 +27,14 @@ class AbstractPotentials(abc.ABC):
     def varies(self) -> bool:
         """Whether the transitions depend on the step."""
 
+    @property
+    def initial_varies(self) -> bool:
+        """Whether the initial law depends on the data of the first step."""
+        return False
+
     @abc.abstractmethod
-    def log_initial(self) -> Float[Array, " K"]: ...
+    def log_initial(self, columns: Columns) -> Float[Array, "K #T"]:
+        """The law of each step, were it the first. A constant one is given no columns."""
 
     @abc.abstractmethod
     def log_transition(self, columns: Columns) -> AbstractStructure:

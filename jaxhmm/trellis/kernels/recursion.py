@@ -29,7 +29,7 @@ class Recursion(NamedTuple):
     semiring: AbstractSemiring
     weights: Float[Array, "K T"]
     divisors: Float[Array, "K T"] | None
-    restart: Float[Array, " K"]
+    restart: Float[Array, "K #T"]
     reverse: bool
     # Stochastic matrices keep a message's total, so then it need not be found at each step.
     normalise: bool = True
@@ -54,16 +54,17 @@ def run(
     # Only the forward pass can underflow: the backward one multiplies by stochastic matrices.
     checked = (lambda sums: sums) if reverse else semiring.checked
 
-    shared, guarded = (fixed, restart[:, None]), semiring == SCALED and not reverse
+    restarts = (restart, None) if restart.shape[1] == 1 else (None, restart)
+    shared, guarded = (fixed, restarts[0]), semiring == SCALED and not reverse
 
     def normalised(x: Message, state: State) -> Message:
         return semiring.divide(x, state.total[None]) if normalise else x
 
     def step(shared: Shared, state: State, inputs: tuple) -> tuple[State, dict[str, Array]]:
-        (transitions, restart), (weights, divisors, first, varying) = shared, inputs
+        (transitions, restart), (weights, divisors, first, varying, own) = shared, inputs
         x = state.message if divisors is None else semiring.divide(state.message, divisors)
         sums = checked((varying or transitions).multiply(semiring, x, reverse))
-        predicted = select(first[None], restart, normalised(sums, state))
+        predicted = select(first[None], restart if own is None else own, normalised(sums, state))
         message = semiring.times(predicted, weights)
         total = checked(semiring.add(message)) if normalise else state.total
         values = {"predicted": predicted, "total": total}
@@ -73,7 +74,7 @@ def run(
             name: values[name] for name in record
         }
 
-    inputs = weights, divisors, block.first, varying
+    inputs = weights, divisors, block.first, varying, restarts[1]
     message = semiring.from_log(log_message)
     if associative:
         # With every step's message known, one step from all of them at once gives the rest.
@@ -96,7 +97,7 @@ def _all_messages(recursion: Recursion, block: Block, message: Float[Array, "K 1
     layout, size = block.lanes.layout, len(weights)
     matrices = block.transitions.dense()
     matrices = jnp.swapaxes(matrices, 0, 1) if reverse else matrices
-    matrices = jnp.where(block.first[None, None], restart[None, :, None], matrices)
+    matrices = jnp.where(block.first[None, None], restart[None], matrices)
 
     def delayed(head: Array | float, x: Array) -> Array:
         head = jnp.broadcast_to(head, (*x.shape[:-1], 1)).astype(x.dtype)

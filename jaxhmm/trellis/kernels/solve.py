@@ -41,7 +41,7 @@ def solve(algorithm: Forward, lanes: Lanes, each_step: bool, halfway: Halfway | 
 
     From `halfway` only the backward pass is left, and the solution has no log-likelihood.
     """
-    passes, total, terms, sums, per_step = [], constant(0, lanes.log_initial.dtype), None, (), ()
+    passes, total, terms, sums, per_step = [], constant(0, lanes.dtype), None, (), ()
     if halfway is None:
         passes.append(forward_pass(algorithm, lanes, each_step))
         (total, sums), (terms, per_step), _ = passes[0].outputs

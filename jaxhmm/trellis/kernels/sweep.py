@@ -43,8 +43,6 @@ def sweep(
     layout, terms = block.lanes.layout, (shared, state, inputs)
     if block.lanes.plan.differentiable:
         return _scan(step, reverse, *terms)
-    if layout.columns == 1:
-        return step(*terms)
     if layout.lanes == 1 and not layout.elastic:
         return _one_lane(step, reverse, block.lanes)(*terms, outputs)
     serial, count = serial and layout.lanes > 1, count_steps(block)
@@ -111,9 +109,11 @@ def _across(
 
 def _one_lane(step: Step[State], reverse: bool, lanes: Lanes) -> Callable:
     """A sweep of one lane. Under `vmap` the members become its lanes, which XLA can vectorise."""
-    states = len(lanes.log_initial)
+    states = lanes.states
 
     def alone(shared: Shared, state: State, inputs: PyTree, outputs: PyTree) -> tuple:
+        if lanes.layout.steps == 1:
+            return step(shared, state, inputs)
         if states > _FEW_STATES:
             return _scan(step, reverse, shared, state, inputs)
         count = jax.tree.leaves(inputs)[0].shape[-1]
