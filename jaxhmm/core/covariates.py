@@ -44,9 +44,7 @@ def select_inputs(
 ) -> Shaped[AnyArray, "F ..."]:
     """The rows of `inputs`, which has its columns first, for a `reader` that needs so many."""
     if inputs is None:
-        raise ValueError(
-            f"{reader.__name__} needs inputs=, of shape (steps, features); see also emissions.lagged."
-        )
+        raise ValueError(f"{reader.__name__} needs inputs=, of shape (steps, features).")
     if columns is not None:
         if not all(-len(inputs) <= column < len(inputs) for column in columns):
             raise ValueError(f"columns is {columns}, but inputs has {len(inputs)} columns.")

@@ -117,7 +117,7 @@ def to_frame(result: object, columns: Mapping[str, Table]) -> Table:
 
 
 def axis_names(model: object) -> dict[str, tuple[str, ...]]:
-    """By their dotted names: the columns that a part reads, and those of a parameter's last axis."""
+    """By dotted name: the columns that a part reads, or those of a parameter's last axis."""
     names, found = getattr(model, "names", None), {}
 
     def visit(part: object, path: str, y: tuple[str, ...]) -> None:
@@ -130,7 +130,10 @@ def axis_names(model: object) -> dict[str, tuple[str, ...]]:
             return
         inputs = np.array(names.inputs, object)
         for field, value in vars(part).items():
-            name, shape = path + field.lstrip("_"), getattr(getattr(value, "raw", value), "shape", ())
+            name, shape = (
+                path + field.lstrip("_"),
+                getattr(getattr(value, "raw", value), "shape", ()),
+            )
             shape = shape if isinstance(shape, tuple) else ()
             if name.endswith(("coefficients", "observation.weights")) and len(inputs):
                 read = getattr(part, "_select", lambda x: x)(inputs)
@@ -151,7 +154,7 @@ def _column_names(data: Table) -> tuple[str, ...]:
         return next((_column_names(without_keys(group, data.keys)) for _, group in data), ())
     one_column = len(getattr(data, "shape", ())) == 1
     names = [getattr(data, "name", None)] if one_column else list(getattr(data, "columns", ()))
-    return tuple(names) if all(isinstance(name, str) for name in names) else ()
+    return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()
 
 
 def without_keys(group: Table, keys: Table) -> Table:

@@ -1,10 +1,10 @@
 """Dotted names for the leaves of a model, such as "emission.scale", and choosing leaves by them."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxhmm.core.parameters import AbstractParameter, Anchor, Plain
 from jaxhmm.core.records import replace
@@ -67,7 +67,7 @@ def unconstrained(model: PyTree) -> dict[str, Array]:
     return {name: getattr(x, "raw", x) for name, x in parameters(model) if is_fitted(x)}
 
 
-def with_unconstrained(model: PyTree, arrays: dict[str, Array]) -> PyTree:
+def with_unconstrained(model: PyTree, arrays: Mapping[str, ArrayLike]) -> PyTree:
     """`model` with other values for some of its `unconstrained` arrays."""
     return map_parameters(lambda name, part: replace(part, raw=arrays[name]), model, arrays)
 

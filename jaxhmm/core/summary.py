@@ -66,7 +66,7 @@ def _entry(name: str | None, value: PyTree, errors: PyTree, headings: dict, path
     label, inside = "" if name is None else f"{name}: ", f"{path}." if path else ""
     if isinstance(value, eqx.Module | dict) or (name is None and hasattr(value, "_asdict")):
         module = isinstance(value, eqx.Module)
-        given = arguments(value) if module else getattr(value, "_asdict", lambda: value)()
+        given: PyTree = arguments(value) if module else getattr(value, "_asdict", lambda: value)()
         lines = [
             _entry(n, v, getattr(errors, str(n), None), headings, f"{inside}{n}")
             for n, v in given.items()

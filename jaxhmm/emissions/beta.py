@@ -81,7 +81,8 @@ class Beta(AbstractEntrywise):
 
     @compiled
     def sample(self, key: PRNGKeyArray, states: States, inputs: InputRows = None) -> Array:
-        draws = jax.random.beta(key, *(shape[states] for shape in self._shapes))
+        first, second = self._shapes
+        draws = jax.random.beta(key, first[states], second[states])
         return jnp.clip(draws, jnp.finfo(draws.dtype).tiny, 1 - jnp.finfo(draws.dtype).epsneg)
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:

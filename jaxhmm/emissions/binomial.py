@@ -168,8 +168,8 @@ class Binomial(AbstractTrials):
         self.trials, self.trials_from = None, read_columns(trials_from, "trials_from")
         if (trials is None) == (trials_from is None):
             raise ValueError(
-                "Give the number of trials, as in Binomial.family(trials=10), or else the column of "
-                "inputs that holds it, as trials_from=0."
+                "Give the number of trials, as in Binomial.family(trials=10), or else the column "
+                "of inputs that holds it, as trials_from=0."
             )
         if self.trials_from and len(self.trials_from) not in (1, *self.event_shape):
             raise ValueError("trials_from must be one column of inputs, or one for each of y's.")

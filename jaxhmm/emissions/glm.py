@@ -64,7 +64,7 @@ from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace, to_devi
 from jaxhmm.runtime.precision import has_float64, magnitudes, stored
 from jaxhmm.runtime.programs import compiled
 
-# A baseline is moved to where the inputs are zero only while its logit or logarithm stays below this.
+# A baseline moves to where the inputs are zero only if its logit or logarithm stays below this.
 _FARTHEST = 30
 # The predictors of each state, for each of U independent columns. M of them act together.
 Predictors = Float[Array, "K U M T"]
@@ -272,14 +272,14 @@ class GLM(AbstractEmission):
 
     def units(self, spread: Float[np.ndarray, " F"]) -> Units:
         own = getattr(self.base, "units", lambda _: {})(spread)
-        xp, spread = namespace(own, spread), self._select(spread)
+        xp, spreads = namespace(own, spread), self._select(spread)
         sizes = [
             xp.broadcast_to(own.get(n, 1.0) if x.link == "identity" else 1.0, x.shape)
             for n, x in self._named_parts
         ]
         size = sizes[0] if len(sizes) == 1 else xp.stack(sizes, 1)
         size = size[..., 1:] if isinstance(self._coefficients, Contrasts) else size
-        slopes = size[..., None] / spread.reshape(*[1] * size.ndim, -1)
+        slopes = size[..., None] / spreads.reshape(*[1] * size.ndim, -1)
         return {f"base.{name}": unit for name, unit in own.items()} | {"coefficients": slopes}
 
     @classmethod
@@ -376,7 +376,9 @@ class GLM(AbstractEmission):
     def _with_slopes(self, slopes: Float[AnyArray, "K U M F"]) -> Self:
         parts = self._ungrouped(slopes)
         whole = parts[0] if len(parts) == 1 else namespace(parts).stack(parts, 1)
-        return replace(self, _coefficients=self._coefficients.with_entries(whole, np.False_))
+        return replace(
+            self, _coefficients=self._coefficients.with_entries(whole, np.zeros((), bool))
+        )
 
     def _predictors(self, inputs: Inputs) -> Predictors:
         slopes, x = (
@@ -411,7 +413,7 @@ class GLM(AbstractEmission):
     ) -> PyTree:
         """`function(base, *columns)` for each step alone. Time comes last in its results."""
 
-        def one(predictors: Array, *columns: Array) -> PyTree:
+        def one(predictors: Array, *columns: Any) -> PyTree:
             base = self._at(self.base, self._ungrouped(predictors))
             return function(base, *(x[..., None] for x in columns))
 

@@ -106,7 +106,7 @@ def compare_states(
     data = None if folds is None else read_aligned(y, labels=options.get("labels"))[0]
     parts = [] if data is None or folds is None else _folds(data["y"], folds, key)
 
-    def fitted(y: Series, k: int, tag: str = "", **changes: object) -> Fit:
+    def fitted(y: Series, k: int, tag: str = "", **changes: Any) -> Fit:
         checkpoint = path and f"{path}.{k}{tag}"
         return fit(y, families[k], k, key, checkpoint=checkpoint, **options | changes)
 

@@ -81,7 +81,7 @@ def fit(
         num_states: K.
         key: the source of the starts.
         transition_inputs: whether `inputs` drive the transition, or which of their columns do, by
-            position or by name. By default they do unless the emission or the initial law reads them.
+            position or by name. By default they do unless another part reads them.
         initial_inputs: likewise for the initial law, which reads each sequence's first row.
         frozen: parameters or entries that keep the pattern's values.
         num_starts: by default, more for small data and for many states.

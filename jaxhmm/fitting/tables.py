@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
 
 
 class Column(NamedTuple):
-    """One parameter's entries, flattened: their labels, values and derivatives, and the free ones."""
+    """One parameter's entries: their labels, values and derivatives, and which are free."""
 
     name: str
     labels: list[str]

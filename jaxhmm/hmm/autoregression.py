@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Moments(AbstractEmission):
-    """Each state's means and variances at each step ahead, which is all that is known of its law."""
+    """Each state's means and variances at each step ahead. No more is known of its law."""
 
     means: PerColumn
     variances: PerColumn
@@ -57,7 +57,7 @@ def next_lags(hmm: HMM, data: Data) -> Float[AnyArray, " F"]:
     fits = fits and len(y) > 1 and inputs.shape[1] % width == 0
     if fits and not is_traced(y, inputs):
         # Where `lagged` knew the past, each row of inputs is the one before with a step added.
-        seen = ~np.isnan(y).any(1)
+        seen = np.asarray(~np.isnan(y).any(1))
         both = seen[1:] & seen[:-1]
         expected = np.hstack([y[:-1], inputs[:-1]])[both, : inputs.shape[1]]
         fits = np.allclose(inputs[1:][both], expected, rtol=1e-6, atol=0)

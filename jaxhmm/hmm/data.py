@@ -92,7 +92,7 @@ def _finite_inputs(hmm: HMM, inputs: Sequences, y: Sequences, resumed: bool) -> 
         lengths = np.asarray(y.lengths)
         first[(np.cumsum(lengths) - lengths)[lengths > 0]] = True
 
-    def mark(rows: np.ndarray | bool, part: object) -> None:
+    def mark(rows: np.ndarray | np.bool_ | bool, part: object) -> None:
         columns = part.columns if isinstance(part, AbstractLogits) else None
         read[:, slice(None) if columns is None else list(columns)] |= np.reshape(rows, (-1, 1))
 

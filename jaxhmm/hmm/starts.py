@@ -77,11 +77,16 @@ def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Ite
     sequence = np.searchsorted(ends, rows, side="right")
     lateness = (rows - ends[sequence]) / lengths[sequence]
     ordered = has_zeros(hmm._transition) and "labels" not in data
-    for index, span in enumerate(_spans(min(int(lengths.max()), steps // (2 * size)))):
+    regression = template.reads_inputs and "inputs" in data
+    spans = _spans(min(int(lengths.max()), steps // (2 * size)), 3 if regression else 1)
+    for index, span in enumerate(spans):
         low = np.clip(rows - span // 2, 0, steps - span)
         points = (sums[low + span] - sums[low]) / span
         # States that differ only in their spread show in the squares.
         points = points if span > 1 and rng.random() < 0.5 else points[:, : level.shape[1]]
+        if regression and span > 1 and index % 4 != 1:
+            # States may differ in only a few of many slopes, which the others would drown.
+            points = (sums[low + span] - sums[low]) * rng.exponential(size=(1, sums.shape[1])) ** 2
         nearest = _cluster(
             points, labels.astype(int), size, rng, careful=index < 2 or index % 3 == 0
         )
@@ -132,12 +137,14 @@ def _order(hmm: HMM) -> Int[np.ndarray, " K"]:
     return np.lexsort(np.hstack([hmm.emission.sort_keys(), *(x[:, :8] for x in others)]).T[::-1])
 
 
-def _spans(longest: int) -> Iterator[int]:
-    """Single steps every other time, and between them spans of all scales up to `longest`."""
+def _spans(longest: int, between: int) -> Iterator[int]:
+    """Single steps, and `between` them so many spans, of all scales up to `longest`."""
     count = min(max(round(np.log(max(longest, 1)) / np.log(3)), 1), 6)
-    scales = np.geomspace(max(longest, 1), 1, count + 1)[:-1].astype(int)
-    for scale in itertools.cycle(scales[::-1].tolist()):
-        yield from (1, scale)
+    scales = itertools.cycle(
+        np.geomspace(max(longest, 1), 1, count + 1)[-2::-1].astype(int).tolist()
+    )
+    while True:
+        yield from (1, *itertools.islice(scales, between))
 
 
 def _drawn_in(values: np.ndarray) -> tuple[np.ndarray, Bool[np.ndarray, " N"]]:
