@@ -44,7 +44,7 @@ class ColumnNames(NamedTuple):
                 )
 
     def __str__(self) -> str:
-        return "; ".join(f"{what} {', '.join(x)}" for what, x in self._asdict().items() if x)
+        return ", ".join(f"{what} ({', '.join(x)})" for what, x in self._asdict().items() if x)
 
 
 class RowLabels(NamedTuple):

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from jaxhmm.core.sequences import Sequences, read_sequences, require_entries, split_sequences
+from jaxhmm.core.containers import split_sequences
+from jaxhmm.core.sequences import Sequences, read_sequences, require_entries
 from jaxhmm.core.types import Series
 
 

@@ -7,8 +7,9 @@ from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 
+from jaxhmm.core.containers import require_same_order
 from jaxhmm.core.frames import labelled
-from jaxhmm.core.sequences import Sequences, read_sequences, require_same_order, row_labels
+from jaxhmm.core.sequences import Sequences, read_sequences, row_labels
 from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.devices import spans_processes

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jaxhmm.core.names import as_parameter, map_parameters, named_parameters, parameters
-from jaxhmm.core.parameters import AbstractParameter, Contrasts, Covariance, Probabilities
+from jaxhmm.core.contrasts import Contrasts
+from jaxhmm.core.names import as_parameter, dotted, map_parameters, named_parameters, parameters
+from jaxhmm.core.parameters import AbstractParameter, Covariance, Probabilities
 from jaxhmm.core.types import constant
 from jaxhmm.runtime.arrays import is_traced
 from jaxhmm.runtime.programs import compiled
@@ -89,6 +90,7 @@ def read_constraints(model: PyTree, frozen: Names, tied: Names) -> Constraints:
     """The user's names, such as "emission.scale", "transition[0, 1]" or "emission.mean[:, 0]"."""
     parts = {name: as_parameter(part) for name, part in parameters(model)}
     held, shared = _choices(model, parts, frozen, "frozen"), _choices(model, parts, tied, "tied")
+    shared = [(name, chosen) for name, chosen in shared if name not in _shared_already(model)]
     whole, rules = frozenset(name for name, chosen in held if chosen.all()), {}
     for name in sorted({name for name, _ in held} - whole | {name for name, _ in shared}):
         shape = _shape(parts[name])
@@ -97,10 +99,10 @@ def read_constraints(model: PyTree, frozen: Names, tied: Names) -> Constraints:
         for chosen in (x for n, x in shared if n == name):
             _check_tie(name, parts[name], chosen, fixed)
             first = np.take_along_axis(leaders, chosen.argmax(0)[None], 0)
-            for old, new in zip(
-                leaders[chosen], np.broadcast_to(first, shape)[chosen], strict=True
-            ):
-                leaders[leaders == old] = leaders.flat[new]
+            # A tie joins the whole groups that its entries already belong to.
+            joined = np.arange(leaders.size, dtype=np.int32)
+            joined[leaders[chosen]] = np.broadcast_to(first, shape)[chosen]
+            leaders = joined[leaders]
         rules[name] = Rule(fixed, constant(0), leaders)
     singles = not all(chosen.all() for _, chosen in held + shared)
     return Constraints(whole, Restriction(rules).at(model), singles)
@@ -133,6 +135,16 @@ def _choices(model: PyTree, parts: dict, names: Names, argument: str) -> list[tu
             )
         choices.append((name, chosen))
     return choices
+
+
+def _shared_already(model: PyTree) -> set[str]:
+    """The spreads of emissions that are built `tied`. Their first axis is not the states."""
+
+    def is_tied(part: PyTree) -> bool:
+        return isinstance(part, eqx.Module) and getattr(part, "tied", False) is True
+
+    paths = (path for path, x in jax.tree.leaves_with_path(model, is_leaf=is_tied) if is_tied(x))
+    return {f"{dotted(path)}.{name}" for path in paths for name in ("scale", "covariance")}
 
 
 def _index(node: ast.expr | None) -> object:

@@ -25,6 +25,8 @@ from jaxhmm.emissions.base import (
 )
 from jaxhmm.emissions.entrywise import AbstractEntrywise, Entries, in_any_column
 from jaxhmm.emissions.parameters import Chance, largest, per_state, pooled
+from jaxhmm.runtime import mapped
+from jaxhmm.runtime.devices import local_parts
 from jaxhmm.runtime.programs import compiled
 
 # A state of a larger concentration has collapsed onto one value.
@@ -103,7 +105,8 @@ class Beta(AbstractEntrywise):
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         # A value near 1 has few digits left for its distance from 1.
-        nearest = max(1 - float(np.fmax.reduce(np.asarray(y), None, initial=0)), 1e-16)
+        blocks = (part[rows] for _, part in local_parts(y) for rows in mapped.blocks(part))
+        nearest = 1 - max((float(x.max(initial=0, where=x < 1)) for x in blocks), default=0)
         return max(10 * largest(self._concentration) ** 0.5, 0.1 / nearest)
 
     @classmethod

@@ -92,7 +92,7 @@ class AbstractTrials(AbstractEntrywise):
     def imaginary(self, sample: Imaginary) -> Imaginary:
         # One trial's worth of failure and one of success.
         most = np.broadcast_to(np.reshape(cast(tuple, self.trials), (-1, 1)), (len(sample.y), 1))
-        return sample.showing(most * np.array([[0, 1]]), np.full(2, 1 / most.max()))
+        return sample.showing(most * np.array([[0.0, 1.0]]), np.full(2, 1 / most.max()))
 
     def _trials(self, inputs: Inputs) -> Float[AnyArray, "1 #D #T"]:
         """Fixed ones are in NumPy, so that checks on the host compile nothing."""

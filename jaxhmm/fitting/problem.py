@@ -11,12 +11,13 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.checks import finite_array, require
+from jaxhmm.core.containers import as_array
 from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.names import dotted, within
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import replace
 from jaxhmm.core.restrictions import Names, read_constraints
-from jaxhmm.core.sequences import Sequences, as_array
+from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import GLM
 from jaxhmm.fitting.parameterisation import Parameterisation, as_arrays

@@ -9,9 +9,10 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from jaxhmm.core.checks import finite_array
+from jaxhmm.core.containers import as_array
 from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.reader import Data, as_matrix, as_rows, read_aligned
-from jaxhmm.core.sequences import Sequences, as_array, require_entries
+from jaxhmm.core.sequences import Sequences, require_entries
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.hmm.logits import AbstractLogits
 from jaxhmm.runtime import precision

@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxhmm.chain import stationary_distribution
+from jaxhmm.core.contrasts import Contrasts
 from jaxhmm.core.logspace import safe_log
-from jaxhmm.core.parameters import Anchor, Contrasts, Probabilities
+from jaxhmm.core.parameters import Anchor, Probabilities
 from jaxhmm.core.parts import AbstractPart
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers

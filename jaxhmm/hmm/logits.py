@@ -13,10 +13,11 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxhmm.core.basis import Basis, dot
 from jaxhmm.core.checks import finite_array
+from jaxhmm.core.contrasts import Contrasts
 from jaxhmm.core.covariates import read_columns, read_origin, select_inputs
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import logsumexp
-from jaxhmm.core.parameters import Anchor, Contrasts, Probabilities
+from jaxhmm.core.parameters import Anchor, Probabilities
 from jaxhmm.core.parts import AbstractPart
 from jaxhmm.core.records import replace
 from jaxhmm.core.types import Numbers

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxhmm.core.containers import as_array
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.reader import as_matrix
 from jaxhmm.core.records import record, replace
-from jaxhmm.core.sequences import PerStep, as_array
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import Block, Inputs

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxhmm.core.sequences import as_array
+from jaxhmm.core.containers import as_array
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 

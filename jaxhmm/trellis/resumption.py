@@ -8,6 +8,7 @@ from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace
+from jaxhmm.runtime.devices import take_rows
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis import drift
 from jaxhmm.trellis.kernels.potentials import Columns
@@ -99,7 +100,11 @@ def last_rows(
     lengths = xp.asarray(y.lengths)
     if len(values) == 0:
         return xp.broadcast_to(xp.asarray(otherwise), (len(y), values.shape[1]))
-    rows = xp.asarray(values)[xp.cumsum(lengths) - 1]
+    ends = xp.maximum(xp.cumsum(lengths) - 1, 0)
+    rows = (
+        xp.asarray(values)[ends] if is_traced(values, ends) else take_rows(values, np.asarray(ends))
+    )
+    rows = rows.astype(values.dtype)
     return xp.where(lengths[:, None] > 0, rows, xp.asarray(otherwise))
 
 

@@ -99,3 +99,23 @@ def test_student_t_from_heavy_tails_to_normal(precision):
     density, (below, _) = jax.jit(lambda e, z: (e.log_density(z), e.cdf(z)))(emission, z)
     np.testing.assert_allclose(density, stats.t.logpdf(z, df[:, None]), 1e-5)
     np.testing.assert_allclose(below[:, 0], stats.t.cdf(z, df[:, None]), 2e-3)
+
+
+def test_a_multinomial_with_gaps_is_given_the_total_of_the_rest():
+    family = emissions.Multinomial([[0.2, 0.3, 0.5], [0.5, 0.5, 0.0]])
+    found = family.log_density(
+        np.array([[3, 1, 2], [np.nan, 4, 0], [7, np.nan, np.nan], [0, 0, 0]]).T
+    )
+    first = [stats.multinomial.logpmf([3, 1, 2], 6, [0.2, 0.3, 0.5]), 4 * np.log(3 / 8), 0, 0]
+    np.testing.assert_allclose(found, [first, [-np.inf, 0, 0, 0]], atol=1e-5)
+
+
+def test_binomial_trials_from_the_inputs():
+    family, y = emissions.Binomial([0.3], trials_from=1), np.array([[2, 0, np.nan, 5, 0.5]])
+    found = family.log_density(y, np.array([np.zeros(5), [7, 0, 3, 4, 4]]))
+    np.testing.assert_allclose(
+        found[0], [stats.binom.logpmf(2, 7, 0.3), 0, 0, -np.inf, np.nan], atol=1e-5
+    )
+    trials = np.array([[0, 0], [0, 1], [0, 10**6]])
+    draws = np.asarray(family.sample(jax.random.key(0), np.zeros(3, int), trials))
+    assert draws[0] == 0 and draws[1] <= 1 and abs(draws[2] - 3e5) < 3000

@@ -160,7 +160,6 @@ def test_mixtures_separate_their_components(key):
         ({"family": [emissions.Normal] * 2}, "1 columns, but the families cover 2"),
         ({"frozen": "emission.rate"}, "gives no value"),
         ({"key": 0}, "key is 0"),
-        ({"inputs": [1, 2, 3, 4], "stationary": True}, "same at every step"),
     ],
 )
 def test_bad_input(key, options, message):

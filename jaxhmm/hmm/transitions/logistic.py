@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxhmm.core.contrasts import Contrasts
 from jaxhmm.core.linalg import einsum
-from jaxhmm.core.parameters import Anchor, Contrasts, Probabilities
+from jaxhmm.core.parameters import Anchor, Probabilities
 from jaxhmm.core.records import replace
 from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import numerical
