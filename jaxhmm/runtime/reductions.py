@@ -33,6 +33,11 @@ def largest(x: Float[Array, "K ..."], least: float | np.floating = -np.inf) -> F
     return stored(top) if _short(x) else top
 
 
+def may_drop_nan(x: Float[Array, "K ..."]) -> bool:
+    """Whether `largest` is XLA's own reduction, which can overlook a NaN in a large array."""
+    return not _short(x)
+
+
 def best(x: Float[Array, "K ..."]) -> Float[Array, "..."]:
     """The first index of the largest, as a float. XLA does not vectorise `argmax`."""
     if not _short(x):

@@ -80,8 +80,8 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
         terms = filter.log_totals + block.scores[1]
         if (scale := lanes.potentials.log_scale(block.columns, block.first)) is not None:
             terms += scale
-        if algorithm.semiring == MAX_PLUS:
-            # A maximum may drop a NaN, but a sum does not.
+        if algorithm.semiring == MAX_PLUS and reductions.may_drop_nan(block.scores[0]):
+            # A sum does not drop it.
             terms += 0 * reductions.total(
                 jax.lax.max(block.weights(MAX_PLUS), -terms.dtype.type(1))
             )
@@ -99,9 +99,9 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
     if lanes.plan.repair.exchange:
         # Uneven guesses cannot be right by symmetry, so seams close only if the chain forgets.
         guess -= np.outer(np.arange(size) % 5, 1 + np.arange(lanes.layout.lanes) % 3) / 16
-    entry = (
-        constant(np.full(size, level), dtype) if lanes.steps.entry is None else lanes.steps.entry
-    )
+    # A first step ignores its message. XLA would spend a kernel on filling an even one.
+    ignored = constant(level - np.arange(size) % 2 / 16, dtype)
+    entry = ignored if lanes.steps.entry is None else lanes.steps.entry
     return run_lanes(visit, lanes, constant(guess), entry, finite=algorithm.two_way)
 
 

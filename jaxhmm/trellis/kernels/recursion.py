@@ -87,7 +87,9 @@ def run(
     # Copying an array takes no kernel, as filling one would.
     outputs = dict.fromkeys(record, weights)
     if "total" in record:
-        outputs["total"] = jnp.full(weights.shape[1], semiring.one, weights.dtype)
+        # An elastic sweep leaves some steps out, whose totals must be harmless.
+        even = jnp.full(weights.shape[1], semiring.one, weights.dtype)
+        outputs["total"] = even if block.lanes.layout.elastic else block.scores[1]
     return sweep(step, shared, state, inputs, outputs, block, serial, reverse)
 
 

@@ -116,7 +116,10 @@ def _trace_back(
     def run(serial: bool) -> tuple[Array, Array]:
         if serial and block.lanes.plan.associative:
             return _all_states(block, before, state)
-        inputs, empty = (before, block.first, varying), jnp.zeros_like(before[0])
+        # Copying an array takes no kernel, and a single block has its scores at hand.
+        single = block.lanes.layout.size == block.lanes.layout.steps
+        empty = block.scores[1] if single else jnp.zeros_like(before[0])
+        inputs = before, block.first, varying
         return sweep(step, (fixed, ()), state, inputs, empty, block, serial, reverse=True)
 
     last, states = in_order(block, run)
