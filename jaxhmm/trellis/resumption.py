@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.runtime.arrays import AnyArray, float_dtype, namespace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.devices import take_rows
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis import drift
