@@ -63,6 +63,10 @@ def rows(matrix: Float[Array, "K J"], index: Float[Array, " T"]) -> Float[Array,
 
 def sum_product(matrix: Float[Array, "K J"], x: Float[Array, "K T"]) -> Float[Array, "J T"]:
     """matrix.T @ x. For few states, calling a library takes longer than the sum."""
+    if x.shape[1] == 1 and _LONGEST_PRODUCT < len(x) <= _LONGEST_CHAIN and tuning().cpu:
+        # This fuses, and XLA runs a loop of few kernels much faster. With more states it would
+        # slow a small batch under `vmap`.
+        return lax.reduce_sum(matrix * x, (0,))[:, None]
     if len(x) > _LONGEST_PRODUCT or x.shape[1] == 1 or not tuning().cpu:
         return jnp.matmul(matrix.T, x, precision=jax.lax.Precision.HIGHEST)
     return functools.reduce(jnp.add, [matrix[i, :, None] * x[i, None] for i in range(len(x))])
