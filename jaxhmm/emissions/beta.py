@@ -117,7 +117,5 @@ class Beta(AbstractEntrywise):
 
     @property
     def _shapes(self) -> tuple[Array, Array]:
-        logit = self._mean.raw
-        return jax.nn.sigmoid(logit) * self.concentration, jax.nn.sigmoid(
-            -logit
-        ) * self.concentration
+        logit, total = self._mean.raw, self.concentration
+        return jax.nn.sigmoid(logit) * total, jax.nn.sigmoid(-logit) * total

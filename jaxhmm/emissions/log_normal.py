@@ -8,9 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxhmm.core import densities
-from jaxhmm.core.parameters import (
-    Positive,
-)
+from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import assemble, replace
 from jaxhmm.core.types import Numbers
 from jaxhmm.emissions.base import (
@@ -26,12 +24,9 @@ from jaxhmm.emissions.base import (
     Units,
     Weights,
 )
-from jaxhmm.emissions.entrywise import (
-    AbstractEntrywise,
-    Entries,
-)
+from jaxhmm.emissions.entrywise import AbstractEntrywise, Entries
 from jaxhmm.emissions.normal import Normal
-from jaxhmm.emissions.parameters import per_state, pooled
+from jaxhmm.emissions.parameters import LARGEST_LOG, per_state, pooled
 from jaxhmm.runtime.precision import condition_number, host_exp
 
 # The least spread of a state's logarithms.
@@ -99,11 +94,8 @@ class LogNormal(AbstractEntrywise):
         return super().with_floor(statistics, jnp.full_like(floor, _LEAST_SCALE))
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
-        size = abs(np.asarray(self.location))
-        # Beyond e^±60, amounts come near the ends of float32's range.
-        return (
-            condition_number(1 + size, host_exp(self._scale.raw)) if size.max() < 60 else math.inf
-        )
+        size, scale = abs(np.asarray(self.location)), host_exp(self._scale.raw)
+        return condition_number(1 + size, scale) if size.max() < LARGEST_LOG else math.inf
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.log(y)

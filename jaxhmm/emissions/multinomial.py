@@ -105,9 +105,8 @@ class Multinomial(AbstractEmission):
             return left - count, count
 
         keys = jax.random.split(key, shares.shape[1])
-        return jax.lax.scan(draw, jnp.full(len(states), self._total(), float), (keys, shares.T))[
-            1
-        ].T
+        trials = jnp.full(len(states), self._total(), float)
+        return jax.lax.scan(draw, trials, (keys, shares.T))[1].T
 
     def cdf(self, y: Block, inputs: Inputs = None) -> tuple[PerColumn, PerColumn]:
         _, total, shares = self._observed(y)

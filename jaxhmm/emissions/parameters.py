@@ -17,6 +17,9 @@ from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, known, namespace, to_device
 from jaxhmm.runtime.precision import condition_number, exact_namespace, host_exp, stored
 
+# Beyond e^±60, amounts come near the ends of float32's range.
+LARGEST_LOG = 60
+
 # Stands for infinity, which weight decay would turn into NaN.
 FAR = 1e4
 # A power of two, so that scaling by it is exact.

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxhmm.core.parameters import (
-    Positive,
-)
+from jaxhmm.core.parameters import Positive
 from jaxhmm.core.records import replace
 from jaxhmm.core.types import Numbers
 from jaxhmm.emissions.base import (
@@ -23,12 +21,8 @@ from jaxhmm.emissions.base import (
     Rows,
     States,
 )
-from jaxhmm.emissions.entrywise import (
-    AbstractEntrywise,
-    Entries,
-    in_any_column,
-)
-from jaxhmm.emissions.parameters import largest, per_state, pooled
+from jaxhmm.emissions.entrywise import AbstractEntrywise, Entries, in_any_column
+from jaxhmm.emissions.parameters import LARGEST_LOG, largest, per_state, pooled
 from jaxhmm.runtime.programs import compiled
 
 # A state of a larger shape has collapsed onto one value.
@@ -103,7 +97,7 @@ class Weibull(AbstractEntrywise):
 
     def condition(self, y: Rows, inputs: Rows | None) -> float:
         size = float(abs(np.asarray(self._scale.raw)).max())
-        return (1 + size) * largest(self._shape) if size < 60 else math.inf
+        return (1 + size) * largest(self._shape) if size < LARGEST_LOG else math.inf
 
     def embed(self, y: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
         return np.cbrt(y)
