@@ -53,11 +53,14 @@ class PathStream:
         return self._stream.unsettled
 
     @entry_point
-    def update(self, y: Numbers, inputs: Numbers | None = None) -> np.ndarray:
+    def update(
+        self, y: Numbers, inputs: Numbers | None = None, *, times: Numbers | None = None
+    ) -> np.ndarray:
         """Takes the next steps.
 
         Args:
             y, inputs: the observations, of shape (k,) or (k, N), and any covariates.
+            times: theirs, for an HMM in continuous time.
 
         Returns:
             The states that have now settled, of shape (settled,), or (settled, d) if they are
@@ -67,6 +70,10 @@ class PathStream:
             ValueError: if the chunk does not fit the model or the earlier chunks, if it is
                 impossible, or if Newton's method does not converge on it.
         """
+        if isinstance(self._stream, ViterbiStream):
+            return self._stream.update(y, inputs, times)
+        if times is not None:
+            raise ValueError("times is for an HMM only: a StateSpaceModel takes equal steps.")
         return self._stream.update(y, inputs)
 
     @entry_point

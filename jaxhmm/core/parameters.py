@@ -129,6 +129,10 @@ class Probabilities(AbstractParameter):
         return (self.allowed if is_traced(self.allowed) else np.asarray(self.allowed)) != 0
 
     @property
+    def _has_zeros(self) -> bool:
+        return not self.support.all()
+
+    @property
     def log_value(self) -> Float[Array, "*rows V"]:
         logits = select(self.allowed == 0, self.raw + _LOG_ZERO, self.raw)
         top = jnp.max(jax.lax.stop_gradient(logits), -1, keepdims=True)
@@ -233,9 +237,9 @@ class Anchor(AbstractParameter):
 
 
 def has_zeros(model: PyTree) -> bool:
-    """Whether any laws in `model` have structural zeros."""
-    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Probabilities))
-    return any(isinstance(part, Probabilities) and not part.support.all() for part in parts)
+    """Whether `model` has structural zeros that tell its states apart."""
+    parts = jax.tree.leaves(model, is_leaf=lambda part: hasattr(type(part), "_has_zeros"))
+    return any(getattr(part, "_has_zeros", False) for part in parts)
 
 
 def check_probabilities(value: Numbers, name: str) -> AnyArray:

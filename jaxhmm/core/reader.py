@@ -27,7 +27,7 @@ def read_aligned(y: Series, **others: Series | None) -> tuple[Data, bool]:
     for name, given in others.items():
         if given is not None:
             require_same_order(y, given, name)
-            data[name] = _aligned(read_sequences(given, name)[0], observed, name)
+            data[name] = aligned(read_sequences(given, name)[0], observed, name)
     return data, many
 
 
@@ -44,7 +44,7 @@ def as_matrix(values: AnyArray) -> AnyArray:
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _aligned(data: Sequences, y: Sequences, name: str) -> Sequences:
+def aligned(data: Sequences, y: Sequences, name: str) -> Sequences:
     if len(data) != len(y):
         raise ValueError(f"{name} has {len(data)} sequences, but y has {len(y)}.")
     if not is_traced(data.lengths, y.lengths):

@@ -225,7 +225,7 @@ def read_sequences(data: Series, name: str = "y") -> tuple[Sequences, bool]:
     rows = RowLabels.of(data, parts, keys)
     require_same_columns(parts, name)
     parts = [x if is_plain(x) else as_array(x, f"{name}[{i}]") for i, x in enumerate(parts)]
-    return labelled(_concatenate(parts, name), rows), True
+    return labelled(concatenate(parts, name), rows), True
 
 
 def require_entries(valid: np.ndarray, data: Sequences, name: str, rule: str) -> None:
@@ -246,7 +246,7 @@ def row_labels(data: Series) -> RowLabels | None:
     return RowLabels.of(data, parts or [data], keys)
 
 
-def _concatenate(parts: list[AnyArray], name: str) -> Sequences:
+def concatenate(parts: list[AnyArray], name: str) -> Sequences:
     first = next((part for part in parts if part.ndim and len(part)), parts[0])
     step_shape = first.shape[1:]
     for index, part in enumerate(parts):

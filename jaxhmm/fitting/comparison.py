@@ -115,7 +115,8 @@ def compare_states(
         rest = {name: _without(part, parts[fold]) for name, part in data.items()}
         found = fitted(rest["y"], k, f".{fold}", labels=rest.get("labels"))
         same = {
-            name: options.get(name) for name in ("inputs", "labels", "weights", "schedule", "mesh")
+            name: options.get(name)
+            for name in ("inputs", "times", "labels", "weights", "schedule", "mesh")
         }
         return _log_likelihood(found.model, y, **same) - found.log_likelihood
 

@@ -17,6 +17,7 @@ from jaxhmm.fitting.restarts import began_far_away, best_of_restarts, can_restar
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits
 from jaxhmm.fitting.task import Task
+from jaxhmm.hmm.data import Given
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.runtime.arrays import is_traced
@@ -33,6 +34,7 @@ def fit_em(
     tol: float = 1e-4,
     *,
     inputs: Series | None = None,
+    times: Series | None = None,
     labels: Series | None = None,
     weights: Numbers | None = None,
     frozen: Names = None,
@@ -54,7 +56,7 @@ def fit_em(
 
     Args:
         hmm: the start. Its zeros stay zero.
-        y, inputs, labels, schedule, mesh: as for `HMM`. A memory map is read a chunk at a time.
+        y, inputs, times, labels, schedule, mesh: as for `HMM`. A memory map is read in chunks.
         max_steps: the most M-steps. Reaching it is not convergence, and warns unless `tol` is 0.
         tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
         weights: one for each sequence, which counts as if it had been seen so many times.
@@ -80,8 +82,10 @@ def fit_em(
     [1, 30]
     """
     check_limits(max_steps, tol)
-    options = Options(inputs, labels, weights, frozen, tied, prior, stationary, schedule, mesh)
-    if is_traced(hmm, y, inputs, labels, weights):
+    options = Options(
+        Given(inputs, labels, times), weights, frozen, tied, prior, stationary, schedule, mesh
+    )
+    if is_traced(hmm, y, inputs, times, labels, weights):
         return traced.by_em(traced.read(hmm, y, options, checkpoint), max_steps, tol)
     with Task.read(hmm, y, options) as task:
         loop = Loop(progress, checkpoint, lambda: (task.identity(em=True), max_steps, tol))

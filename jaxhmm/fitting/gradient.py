@@ -24,6 +24,7 @@ from jaxhmm.fitting.runs import check_limits
 from jaxhmm.fitting.statespace import fit_state_space
 from jaxhmm.fitting.task import Likelihood, Task
 from jaxhmm.hmm.baum_welch import tie_start
+from jaxhmm.hmm.data import Given
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
 from jaxhmm.runtime.arrays import is_traced
@@ -49,6 +50,7 @@ def fit_gradient(
     tol: float = 1e-4,
     method: str = "auto",
     inputs: Series | None = None,
+    times: Series | None = None,
     labels: Series | None = None,
     weights: Numbers | None = None,
     frozen: Names = None,
@@ -73,7 +75,7 @@ def fit_gradient(
         model: the start: a model, or with `build` any pytree of unconstrained floats.
         build: a function from that pytree to a model, which JAX can trace. `frozen` and `tied` then
             name the pytree's leaves, and the result's `params` has their fitted values.
-        y, inputs, labels, weights, frozen, tied, stationary, max_steps: as for `fit_em`.
+        y, inputs, times, labels, weights, frozen, tied, stationary, max_steps: as for `fit_em`.
         schedule, mesh, progress, checkpoint: likewise.
         optimizer: any of optax's; L-BFGS by default. Reusing the object reuses the compiled loop.
         tol: stop once less than this is left to gain in log-likelihood. With 0, every step runs.
@@ -101,9 +103,9 @@ def fit_gradient(
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"optimizer is {optimizer!r}, but it must be one like optax.adam(1e-2).")
     if isinstance(model if build is None else build(as_arrays(model)), StateSpaceModel):
-        if stationary or any(x is not None for x in (labels, weights, batch_size, schedule)):
+        if stationary or any(x is not None for x in (times, labels, weights, batch_size, schedule)):
             raise ValueError(
-                "labels, weights, stationary, batch_size and schedule are for an HMM only."
+                "times, labels, weights, stationary, batch_size and schedule are for an HMM only."
             )
         return fit_state_space(
             model, y, optimizer, method=method, max_steps=max_steps, tol=tol, inputs=inputs,
@@ -116,9 +118,17 @@ def fit_gradient(
         raise ValueError("Minibatches run on one device: pass batch_size or mesh, not both.")
     shuffle = None if batch_size is None else jax.random.key(0) if key is None else key
     options = Options(
-        inputs, labels, weights, frozen, tied, prior, stationary, schedule, mesh, build
+        Given(inputs, labels, times),
+        weights,
+        frozen,
+        tied,
+        prior,
+        stationary,
+        schedule,
+        mesh,
+        build,
     )
-    if is_traced(model, y, inputs, labels, weights, shuffle):
+    if is_traced(model, y, inputs, times, labels, weights, shuffle):
         if batch_size is not None:
             raise ValueError("A fit under jit or vmap takes all its data at once: omit batch_size.")
         return traced.by_gradient(

@@ -21,7 +21,7 @@ from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import GLM
 from jaxhmm.fitting.parameterisation import Parameterisation, as_arrays
-from jaxhmm.hmm.data import read_data
+from jaxhmm.hmm.data import Given, read_data
 from jaxhmm.hmm.initial import Stationary, fixed
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
@@ -36,8 +36,7 @@ LogPrior = Callable[[HMM], Float[Array, ""]]
 class Options(NamedTuple):
     """The arguments that every fit of an HMM takes, as `fit_em` describes them."""
 
-    inputs: Series | None
-    labels: Series | None
+    given: Given
     weights: Numbers | None
     frozen: Names
     tied: Names
@@ -72,16 +71,16 @@ def read_problem(params: PyTree, y: Series, options: Options) -> Problem:
     if not isinstance(hmm, HMM):
         source = "The model to fit" if build is None else "What build returns"
         raise ValueError(f"{source} must be an HMM, not {type(hmm).__name__}.")
-    stationary = bool(options.stationary) and not hmm._transition._varies
+    stationary = bool(options.stationary) and hmm._transition._is_matrix
     if options.stationary and not stationary:
         hmm = hmm.replace(initial="stationary")
         build = build and Partial(_with_stationary_start, Partial(build))
-    data = read_data(hmm, y, options.inputs, options.labels)[0]
+    data = read_data(hmm, y, options.given)[0]
     if len(data["y"].values) == 0:
         raise ValueError("y has no steps, so there is nothing to fit.")
     if options.weights is not None:
         data["weight"] = _by_step(options.weights, data["y"])
-    names = ColumnNames.of(y, options.inputs)
+    names = ColumnNames.of(y, options.given.inputs)
     hmm = hmm if names is None or is_traced(hmm, data) else replace(hmm, names=names)
     if build is None and stationary:
         hmm = replace(hmm, _initial=fixed(np.full(hmm.num_states, 1 / hmm.num_states)))

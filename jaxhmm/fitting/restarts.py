@@ -44,16 +44,6 @@ def best_of_restarts(
     The task's own start joins them on request.
     """
 
-    def best(sample: Task, field: list[HMM]) -> EMRun:
-        winner = successive_halving(sample, list(map(task.obeying, field)), max_steps, tol, loop)
-        if winner.state.failed:
-            return winner
-        revived = _revived(task, winner.model(task))
-        revival = converge(task, revived, max_steps, tol, loop, accelerated=True)
-        # A revival that gains nothing worth having leaves the winner its history.
-        exact = sample is task and winner.state.value.dtype == float_dtype()
-        return winner if exact and winner.standing(NEGLIGIBLE) > revival.standing() else revival
-
     sample, _ = _sample(task, [])
     estimate = _estimator(task, sample, rng)
     # A run of no steps compiles EM while the starts compile their own program.
@@ -65,7 +55,7 @@ def best_of_restarts(
     count = num_starts or _default_starts(sample.steps, task.start.num_states)
     field = [task.start] * with_start + list(itertools.islice(candidates, count - with_start))
     ready()
-    leader = best(sample, field)
+    leader = _best(task, sample, field, max_steps, tol, loop)
 
     # The starts saw only some of the rows, and a rare state may lie in the others.
     for _ in range(task.start.num_states - 1 if task.steps > SAMPLE else 0):
@@ -77,11 +67,16 @@ def best_of_restarts(
             break
         wider, places = _sample(task, stretches)
         field = rare.reseeded(_revived(task, hmm), places, _estimator(task, wider, rng))
-        challenger = best(wider, field)
+        challenger = _best(task, wider, field, max_steps, tol, loop)
         if challenger.standing() <= leader.standing(1):
             break
         leader = challenger
     return leader
+
+
+def best_of(task: Task, field: list[HMM], max_steps: int, tol: float, loop: Loop) -> EMRun:
+    """The same for the given starts alone."""
+    return _best(task, _sample(task, [])[0], field, max_steps, tol, loop)
 
 
 def began_far_away(task: Task, history: Float[np.ndarray, " steps"]) -> bool:
@@ -95,7 +90,7 @@ def can_restart(task: Task) -> bool:
     size = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(hmm.emission, eqx.is_array)))
     numerically = type(hmm.emission).m_step is AbstractEmission.m_step
     too_large = numerically and size > numerical.MOST_PARAMETERS
-    known = hmm._transition._laws() is not None
+    known = hmm._transition._can_start
     return 1 < hmm.num_states <= task.steps and known and not (too_large or task.form.build)
 
 
@@ -109,6 +104,19 @@ def renumbered(task: Task, run: EMRun, like: HMM | None = None) -> EMRun:
     if not abs(new.value - old.value) <= 1e-5 * max(abs(old.value), task.observed):
         return run
     return run._replace(state=new._replace(converged=old.converged))
+
+
+def _best(
+    task: Task, sample: Task, field: list[HMM], max_steps: int, tol: float, loop: Loop
+) -> EMRun:
+    winner = successive_halving(sample, list(map(task.obeying, field)), max_steps, tol, loop)
+    if winner.state.failed:
+        return winner
+    revived = _revived(task, winner.model(task))
+    revival = converge(task, revived, max_steps, tol, loop, accelerated=True)
+    # A revival that gains nothing worth having leaves the winner its history.
+    exact = sample is task and winner.state.value.dtype == float_dtype()
+    return winner if exact and winner.standing(NEGLIGIBLE) > revival.standing() else revival
 
 
 def _revived(task: Task, hmm: HMM) -> HMM:

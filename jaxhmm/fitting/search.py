@@ -10,24 +10,29 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxhmm.core.checks import check_whole
+from jaxhmm.core.containers import require_same_order
 from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.names import within
 from jaxhmm.core.reader import read_aligned
 from jaxhmm.core.records import replace
 from jaxhmm.core.restrictions import Names
 from jaxhmm.core.sequences import Sequences
+from jaxhmm.core.times import check_unit, in_unit, is_dated, read_times
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission, Product
+from jaxhmm.emissions.base import Family as OneFamily
 from jaxhmm.emissions.base import make_template
+from jaxhmm.fitting.durations import semi_markov_starts, semi_markov_template
 from jaxhmm.fitting.problem import Options, implied
-from jaxhmm.fitting.restarts import best_of_restarts, renumbered
+from jaxhmm.fitting.restarts import best_of, best_of_restarts, renumbered
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits, require_known
 from jaxhmm.fitting.task import Task
 from jaxhmm.hmm.initial import LogisticInitial
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior
-from jaxhmm.hmm.transitions import Logistic
+from jaxhmm.hmm.starts import off_zero
+from jaxhmm.hmm.transitions import ContinuousTime, Logistic
 from jaxhmm.runtime.devices import sample_rows, spans_processes
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.precision import float64
@@ -49,6 +54,9 @@ def fit(
     key: PRNGKeyArray,
     *,
     inputs: Series | None = None,
+    times: Series | None = None,
+    unit: str = "days",
+    durations: "OneFamily | None" = None,
     transition_inputs: Driving = None,
     initial_inputs: Driving = False,
     labels: Series | None = None,
@@ -80,6 +88,11 @@ def fit(
             emission or a whole `HMM` as a pattern, whose zeros stay zero.
         num_states: K.
         key: the source of the starts.
+        times: those of the steps. The transition is then a `ContinuousTime`, with every rate free
+            unless `family` is an HMM.
+        unit: what its rates are per, if the times are dates.
+        durations: a family of counts, such as `emissions.NegativeBinomial`. The transition is then
+            a `SemiMarkov`, whose starts come from the paths of the best plain HMM.
         transition_inputs: whether `inputs` drive the transition, or which of their columns do, by
             position or by name. By default they do unless another part reads them.
         initial_inputs: likewise for the initial law, which reads each sequence's first row.
@@ -106,39 +119,93 @@ def fit(
         raise ValueError(f"key is {key!r}, but it must be a key such as jax.random.key(0).")
     data = read_aligned(y, inputs=inputs, labels=labels)[0]
     observed, covariates = data["y"], data.get("inputs")
-    require_known(data, key, family)
+    require_known(data, key, family, times, durations)
     with float64():
         names = ColumnNames.of(y, inputs)
         driving = [_positions(x, names, covariates) for x in (transition_inputs, initial_inputs)]
         template = _template(observed, covariates, family, num_states, *driving)
+        if times is not None and not isinstance(family, HMM):
+            template = _in_continuous_time(template, read_times(times), unit)
         template = template if names is None else _named(template, names)
-    options = Options(
-        covariates, data.get("labels"), weights, frozen, tied, prior, stationary, schedule, mesh
+    given = Given(covariates, data.get("labels"), times)
+    require_same_order(y, times, "times")
+    options = Options(given, weights, frozen, tied, prior, stationary, schedule, mesh)
+    rng, pattern = (
+        np.random.default_rng(np.asarray(jax.random.key_data(key))),
+        isinstance(family, HMM),
     )
-    with Task.read(template, observed, options) as task:
-        rules = task.form.restriction.rules
-        held = task.frozen | {name for name, rule in rules.items() if np.any(rule.frozen)}
-        _check_frozen(held - implied(task.start, task.stationary), family)
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        pattern = isinstance(family, HMM)
-        settings = key, num_starts, pattern, max_steps, tol
+    plain, extra = options, ()
+    if durations is not None:
+        plain, extra = _before_durations(template, family, durations, options)
+    with Task.read(template, observed, plain) as task:
+        _check_frozen(task, family, durations)
+        settings = key, num_starts, pattern, max_steps, tol, *extra
         loop = Loop(progress, checkpoint, lambda: (task.identity(em=True), settings))
         run = best_of_restarts(task, rng, max_steps, tol, loop, num_starts, pattern)
-        if not pattern:
-            run = renumbered(task, run)
+        run = run if pattern else renumbered(task, run)
+        if durations is None or run.state.failed:
+            return run.to_fit(task).report(limit=tol > 0)
+        hmm = run.model(task)
+        stays = semi_markov_starts(task, hmm, durations, rng)
+        hmm = off_zero(task.standardisation.way_back(hmm)(hmm), 0.1, 0.1)
+    with Task.read(replace(hmm, _transition=stays[0]), observed, options) as task:
+        _check_frozen(task, family, durations)
+        field = [replace(task.start, _transition=one) for one in stays]
+        run = renumbered(task, best_of(task, field, max_steps, tol, loop))
         return run.to_fit(task).report(limit=tol > 0)
 
 
-def _check_frozen(frozen: frozenset[str], family: Family) -> None:
+def _before_durations(
+    template: HMM, family: Family, durations: OneFamily, options: Options
+) -> tuple[Options, tuple]:
+    """The options of the plain HMM that is fitted first, and what else decides the result."""
+    if isinstance(family, HMM) or not template._transition._is_matrix:
+        raise ValueError(
+            "durations cannot be combined with times, with covariates in the transition, or with "
+            "an HMM as family, which brings its own transition."
+        )
+    with float64():
+        stays = semi_markov_template(durations, template.num_states)
+    names = [
+        [text] if isinstance(text, str) else list(text or ())
+        for text in (options.frozen, options.tied)
+    ]
+    frozen, tied = ([x for x in part if not str(x).startswith("transition")] for part in names)
+    return options._replace(frozen=frozen, tied=tied, stationary=False), (
+        stays,
+        names,
+        options.stationary,
+    )
+
+
+def _in_continuous_time(template: HMM, times: Sequences, unit: str) -> HMM:
+    """With a jump in about every other step, to any state."""
+    size, dated = template.num_states, is_dated(times.values)
+    check_unit(unit)
+    gaps = in_unit(np.diff(np.asarray(times.values)), unit, "times")
+    typical = np.median(gaps[gaps > 0]) if np.any(gaps > 0) else 1
+    rates = (1 - np.eye(size)) / (2 * typical * max(size - 1, 1))
+    slopes, columns = (getattr(template.transition, x, None) for x in ("coefficients", "columns"))
+    return template.replace(
+        transition=ContinuousTime(rates, slopes, (), unit if dated else None, columns)
+    )
+
+
+def _check_frozen(task: Task, family: Family, durations: "OneFamily | None") -> None:
     """Refuses to hold an emission's parameter at a value that nobody chose."""
+    rules = task.form.restriction.rules
+    frozen = task.frozen | {name for name, rule in rules.items() if np.any(rule.frozen)}
+    frozen -= implied(task.start, task.stationary)
     listed = isinstance(family, list | tuple)
-    for index, part in enumerate(family if listed else [family]):
-        name = f"emission.parts.{index}" if listed else "emission"
+    parts = (
+        {f"emission.parts.{i}": x for i, x in enumerate(family)} if listed else {"emission": family}
+    )
+    for name, part in (parts | {"transition.durations": durations or family}).items():
         pattern = part[0] if isinstance(part, tuple) else part
         if within(frozen, name) and not isinstance(pattern, AbstractEmission | HMM):
             raise ValueError(
-                f"frozen holds a parameter of {name}, but family gives no value for it. Pass an "
-                "emission in place of its class, such as emissions.Normal([0, 0], 1.0)."
+                f"frozen holds a parameter of {name}, but its family gives no value for it. Pass "
+                "an emission in place of its class, such as emissions.Normal([0, 0], 1.0)."
             )
 
 
@@ -162,9 +229,9 @@ def _template(
             "An array is one sequence, with time first; pass many as a list, or as Sequences."
         )
     if isinstance(family, HMM):
-        if family._transition._laws() is None or driving is not None or starting is not False:
+        if not family._transition._can_start or driving is not None or starting is not False:
             raise ValueError(
-                "An HMM as family brings its own transition, which must be one matrix or Logistic. "
+                "An HMM as family brings its own transition, which must be a built-in kind. "
                 "Leave out transition_inputs and initial_inputs, or use fit_em."
             )
         if family.num_states != size:

@@ -53,7 +53,7 @@ class Moments(AbstractEmission):
 def next_lags(hmm: HMM, data: Data) -> Float[AnyArray, " F"]:
     """The inputs of the step after the data, if the model is an autoregression on it."""
     y, inputs = (known(data[name].values) for name in ("y", "inputs"))
-    width, fits = y.shape[1], isinstance(hmm.emission, Regression) and not hmm._transition._varies
+    width, fits = y.shape[1], isinstance(hmm.emission, Regression) and hmm._transition._is_matrix
     fits = fits and len(y) > 1 and inputs.shape[1] % width == 0
     if fits and not is_traced(y, inputs):
         # Where `lagged` knew the past, each row of inputs is the one before with a step added.

@@ -18,12 +18,16 @@ from jaxhmm.runtime.loop import MOST_STEPS_PER_VISIT
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches, chunks
+from jaxhmm.trellis.ages import doubled, first_ages
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.execution import execute
+from jaxhmm.trellis.kernels.plan import Ages
 from jaxhmm.trellis.schedules import Schedule
 
 # The steps times states from which threads gain more than a visit to the host at each step costs.
 _THREADED_WORK = 2**20
+# Why a compiled loop could not go on: its plan lacks a fallback, or the stays have outgrown it.
+_NO_FALLBACK, _OUTGROWN = -1, -2
 
 
 class EMLoop:
@@ -33,17 +37,9 @@ class EMLoop:
         self, problem: EMProblem, data: Data, schedule: Schedule, mesh: Mesh | None
     ) -> None:
         self.problem, self.mesh, self.dtype = problem, flatten_mesh(mesh), float_dtype()
-        model, steps = problem.template._potentials, len(data["y"].values)
-        # Roughly, the numbers that one step handles.
-        self.work = steps * model.num_states * (1 + model.num_states // 16)
-        self._terms, self._batch = (data, schedule, self.mesh), None
-        threaded = chunks.count_threads(model, *self._terms) > 1
-        threaded = threaded and steps * model.num_states >= _THREADED_WORK
-        if not threaded and steps <= chunks.longest_chunk(model, *self._terms):
-            batch = batches.prepare(model, *self._terms, "repeated")
-            self._batch = jax.device_put(batch) if mesh is None else batch
-            self._fallback = not tuning().cpu or mesh is not None
-            self._advance = compiled(advance, batches.effort(model))
+        self._terms, self._fallback = (data, schedule, self.mesh), not tuning().cpu or bool(mesh)
+        self._advance = compiled(advance, batches.effort(problem.template._potentials))
+        self._prepare(first_ages(problem.template._potentials, data["y"].max_length))
 
     def expect_any_chain(self) -> None:
         """Among many starts some will not forget, so the fallbacks are compiled at once."""
@@ -52,20 +48,37 @@ class EMLoop:
 
     def advance(self, state: EMState, count: int) -> tuple[EMState, Float[np.ndarray, " steps"]]:
         """From one to `count` more steps, and the best value after each."""
-        if self._batch is None:
+        if (batch := self._batch) is None:
             hmm = _trial_model(state, self.problem)
             solution = execute(EStep(self.problem.newton), hmm._potentials, *self._terms)
             state = jax.device_get(_step(state, self.problem, hmm, solution.total, solution.sums))
             return state, np.reshape(state.value, 1)
         # The fallbacks are compiled only once a step needs them, and are kept from then on.
-        batch = self._batch if self._fallback else batches.without_fallback(self._batch)
+        batch = batch if self._fallback else batches.without_fallback(batch)
         most = np.int32(min(count, MOST_STEPS_PER_VISIT))
         results = self._advance(ravel(state, self.dtype, np), self.problem, batch, most)
         flat, values, done = map(np.asarray, results)
-        if done < 0:
+        if done >= 0:
+            return unravel(flat, state), values[:done]
+        if done == _OUTGROWN and batch.plan.ages:
+            self._prepare(doubled(batch.plan.ages))
+        else:
             self._fallback = True
-            return self.advance(state, count)
-        return unravel(flat, state), values[:done]
+        return self.advance(state, count)
+
+    def _prepare(self, ages: Ages | None) -> None:
+        model, steps = self.problem.template._potentials, len(self._terms[0]["y"].values)
+        size = ages.message_size(model.num_states) if ages else model.num_states
+        # Roughly, the numbers that one step handles.
+        self.work = steps * (size + model.num_states * (model.num_states // 16))
+        threaded = chunks.count_threads(model, *self._terms, ages) > 1
+        batch = None
+        if steps <= chunks.longest_chunk(model, *self._terms, ages) and not (
+            threaded and steps * size >= _THREADED_WORK
+        ):
+            batch = batches.prepare(model, *self._terms, "repeated", ages=ages)
+            batch = batch if self.mesh else jax.device_put(batch)
+        self._batch = batch
 
 
 def advance(
@@ -78,7 +91,7 @@ def advance(
     """The state after up to `count` steps, the value after each, and their number.
 
     The state travels as one vector, since each array of its own would cost a kernel. The number of
-    steps is -1 if one of them needed a fallback that the plan lacks.
+    steps is negative if one of them needed more than the plan has.
     """
     like = baum_welch.init(jax.tree.map(_zeros_like, problem.template), 0, flat.dtype)
 
@@ -92,10 +105,14 @@ def advance(
         solution = batches.trellis(EStep(problem.newton), hmm._potentials, batch)
         state = baum_welch.step(state, problem, hmm, solution.total, solution.sums)
         values = jax.lax.dynamic_update_index_in_dim(values, state.value, done, 0)
-        void = False if batch.plan.fallback else jnp.isnan(solution.total)
-        if solution.in_turn is not None and not batch.plan.fallback:
-            void |= solution.in_turn
-        return ravel(state, flat.dtype), values, jnp.where(void, -1, done + 1)
+        done, plan = done + 1, batch.plan
+        if solution.outgrown is not None:
+            done = jnp.where(solution.outgrown, _OUTGROWN, done)
+        if not plan.fallback:
+            void = jnp.isnan(solution.total) & (plan.ages is None)
+            void = void if solution.in_turn is None else void | solution.in_turn
+            done = jnp.where(void, _NO_FALLBACK, done)
+        return ravel(state, flat.dtype), values, done
 
     values = jnp.zeros(most, flat.dtype)
     return jax.lax.while_loop(going, turn, (flat, values, constant(0, np.int32)))

@@ -5,30 +5,26 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxhmm.chain import stationary_distribution
 from jaxhmm.core.contrasts import Contrasts
-from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Anchor, Probabilities
 from jaxhmm.core.parts import AbstractPart
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers
 from jaxhmm.hmm.logits import AbstractLogits, Rows, read_logits
-from jaxhmm.trellis.kernels.structures import AbstractStructure
 
 Inputs = Float[Array, "F T"] | None
-Transitions = Callable[[], AbstractStructure]
+# Gives the log stationary law of the transition at each step.
+LongRun = Callable[[], Float[Array, "K T"]]
 
 
 class AbstractInitial(AbstractPart):
     """The law of the first state, given the inputs of the first step."""
 
     @abc.abstractmethod
-    def _log_laws(self, inputs: Inputs, transitions: Transitions) -> Float[Array, "K #T"]:
+    def _log_laws(self, inputs: Inputs, long_run: LongRun) -> Float[Array, "K #T"]:
         """The law of each step, were it the first."""
 
     @property
@@ -37,6 +33,10 @@ class AbstractInitial(AbstractPart):
 
     @property
     def _reads_inputs(self) -> bool:
+        return False
+
+    @property
+    def _stationary(self) -> bool:
         return False
 
     @property
@@ -69,7 +69,7 @@ class Fixed(AbstractInitial):
 
     raw: Probabilities
 
-    def _log_laws(self, inputs: Inputs, transitions: Transitions) -> Float[Array, "K 1"]:
+    def _log_laws(self, inputs: Inputs, long_run: LongRun) -> Float[Array, "K 1"]:
         return self.raw.log_value[:, None]
 
     @property
@@ -88,10 +88,14 @@ class Fixed(AbstractInitial):
 
 
 class Stationary(AbstractInitial):
-    """The stationary law of a varying transition's matrix at the first step."""
+    """The stationary law of a transition that is not one matrix, at the first step if it varies."""
 
-    def _log_laws(self, inputs: Inputs, transitions: Transitions) -> Float[Array, "K T"]:
-        return safe_log(jax.vmap(stationary_distribution, -1, -1)(jnp.exp(transitions().dense())))
+    def _log_laws(self, inputs: Inputs, long_run: LongRun) -> Float[Array, "K T"]:
+        return long_run()
+
+    @property
+    def _stationary(self) -> bool:
+        return True
 
     @property
     def _argument(self) -> str:
@@ -134,7 +138,7 @@ class LogisticInitial(AbstractLogits, AbstractInitial):
         parts = read_logits(baseline, coefficients, columns, origin, rank=1)
         self._baseline, self._coefficients, self.columns, self._origin = parts
 
-    def _log_laws(self, inputs: Inputs, transitions: Transitions) -> Float[Array, "K T"]:
+    def _log_laws(self, inputs: Inputs, long_run: LongRun) -> Float[Array, "K T"]:
         assert inputs is not None
         return self._log_probs(inputs)
 

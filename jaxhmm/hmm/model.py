@@ -16,7 +16,7 @@ from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.hmm.data import infer
+from jaxhmm.hmm.data import Given, infer
 from jaxhmm.hmm.initial import AbstractInitial, Stationary, fixed
 from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.hmm.prediction import Forecast, forecast, residuals
@@ -42,7 +42,8 @@ class HMM(AbstractModel):
             the stationary law of the transition, at the first step if that varies.
         transition: shape (K, K), with rows that sum to one. Its zeros stay zero in any fit. It may
             be given as a `trellis.Banded`. It may instead have shape (T, K, K), or be a
-            `transitions.Logistic` of covariates; then entry t leads into step t.
+            `transitions.Logistic` of covariates; then entry t leads into step t. For stays of any
+            length it is a `transitions.SemiMarkov`, and for irregular times a `ContinuousTime`.
         emission: one of `jaxhmm.emissions`, or a family of your own.
         names: those of the columns of y and of inputs, as a fit to pandas data records them. A
             frame whose columns come in another order is then refused.
@@ -53,6 +54,7 @@ class HMM(AbstractModel):
     The inference methods cost O(TK²), and share these arguments:
         y: one sequence with time first, or a list of sequences, or `Sequences`. NaN is missing.
         inputs: covariates for the transition or the emission, shaped like y but for the columns.
+        times: in continuous time, each step's time, as a number or a date. They must not fall.
         labels: the known state at each step, with -1 or NaN where it is unknown.
         schedule: `Sequential()`, `Associative()` or `Windows()`; by default, the fastest.
         mesh: devices over which to spread the steps.
@@ -108,10 +110,10 @@ class HMM(AbstractModel):
     @property
     def chain(self) -> MarkovChain:
         """The hidden chain alone, for its stationary law, dwell times and the like."""
-        if self._transition._varies:
+        if not self._transition._is_matrix:
             raise ValueError(
-                "The transition changes from step to step, so there is no one chain. Build a "
-                "MarkovChain from one of its matrices."
+                "The transition is not one matrix, so there is no one chain. Use the methods of "
+                "model.transition, or build a MarkovChain from a matrix that they give."
             )
         laws = self._initial._laws()
         assert laws is not None
@@ -123,6 +125,7 @@ class HMM(AbstractModel):
         y: Series,
         *,
         inputs: Series | None = None,
+        times: Series | None = None,
         labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
@@ -130,7 +133,7 @@ class HMM(AbstractModel):
         """log p(y) = log Σ_x p(x, y), by the forward algorithm.
 
         Args:
-            y, inputs, labels, schedule, mesh: as the class describes them.
+            y, inputs, times, labels, schedule, mesh: as the class describes them.
 
         Returns:
             One number for each sequence, and -inf for one that is impossible.
@@ -143,7 +146,7 @@ class HMM(AbstractModel):
         >>> round(float(hmm.log_likelihood([0.0])), 3)
         -1.612
         """
-        return infer(self, y, inputs, labels, schedule, mesh).log_likelihood()
+        return infer(self, y, Given(inputs, labels, times), schedule, mesh).log_likelihood()
 
     @entry_point
     def filter(
@@ -152,6 +155,7 @@ class HMM(AbstractModel):
         *,
         previous: Filtered | None = None,
         inputs: Series | None = None,
+        times: Series | None = None,
         labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
@@ -159,7 +163,7 @@ class HMM(AbstractModel):
         """P(x_t | y_0, ..., y_t), by the forward algorithm.
 
         Args:
-            y, inputs, labels, schedule, mesh: as the class describes them.
+            y, inputs, times, labels, schedule, mesh: as the class describes them.
             previous: the result for the steps before these. The log-likelihood then covers both.
 
         Returns:
@@ -173,7 +177,10 @@ class HMM(AbstractModel):
         >>> [round(p, 2) for p in hmm.filter([2.0, 2.0]).probs[:, 0].tolist()]
         [0.5, 0.55]
         """
-        return infer(self, y, inputs, labels, schedule, mesh, previous is not None).filter(previous)
+        before = previous is not None, previous and previous.clock
+        return infer(self, y, Given(inputs, labels, times), schedule, mesh, *before).filter(
+            previous
+        )
 
     @entry_point
     def smooth(
@@ -183,6 +190,7 @@ class HMM(AbstractModel):
         backward: bool = False,
         pairs: bool = False,
         inputs: Series | None = None,
+        times: Series | None = None,
         labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
@@ -190,7 +198,7 @@ class HMM(AbstractModel):
         """P(x_t | y), by the forward-backward algorithm.
 
         Args:
-            y, inputs, labels, schedule, mesh: as the class describes them.
+            y, inputs, times, labels, schedule, mesh: as the class describes them.
             backward: whether to give the backward messages too, at the cost of a second pass.
             pairs: whether to give the laws of consecutive states too.
 
@@ -205,7 +213,7 @@ class HMM(AbstractModel):
         >>> [round(p, 2) for p in hmm.smooth([2.0, 4.0]).probs[:, 1].tolist()]
         [0.89, 1.0]
         """
-        return infer(self, y, inputs, labels, schedule, mesh).smooth(backward, pairs)
+        return infer(self, y, Given(inputs, labels, times), schedule, mesh).smooth(backward, pairs)
 
     @entry_point
     def viterbi(
@@ -213,6 +221,7 @@ class HMM(AbstractModel):
         y: Series,
         *,
         inputs: Series | None = None,
+        times: Series | None = None,
         labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
@@ -220,7 +229,7 @@ class HMM(AbstractModel):
         """The likeliest path of states, argmax_x p(x, y).
 
         Args:
-            y, inputs, labels, schedule, mesh: as the class describes them.
+            y, inputs, times, labels, schedule, mesh: as the class describes them.
 
         Returns:
             A `Decoded`, whose `states` have shape (T,).
@@ -233,24 +242,31 @@ class HMM(AbstractModel):
         >>> hmm.viterbi([0.0, 2.1, 0.0, 4.0]).states.tolist()
         [0, 0, 0, 1]
         """
-        return infer(self, y, inputs, labels, schedule, mesh).path()
+        return infer(self, y, Given(inputs, labels, times), schedule, mesh).path()
 
     @entry_point
     def sample(
-        self, key: PRNGKeyArray, num_steps: int, *, inputs: Numbers | None = None
+        self,
+        key: PRNGKeyArray,
+        num_steps: int | None = None,
+        *,
+        inputs: Numbers | None = None,
+        times: Numbers | None = None,
     ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
         """A path of states and its observations, drawn from the model.
 
         Args:
             key: the source of randomness.
-            num_steps: T.
+            num_steps: T, unless `times` gives it.
             inputs: covariates of shape (T, F), if the model reads any.
+            times: in continuous time, those at which to look, of shape (T,). They add no step for
+                the entry to an exact state; `ContinuousTime.sample_jumps` gives such instants.
 
         Returns:
             The states, of shape (T,), and the observations, of shape (T,) or (T, D).
 
         Raises:
-            ValueError: if `inputs` are needed, and are missing or not finite.
+            ValueError: if `inputs` or `times` are needed, and are missing or not finite.
 
         >>> from jaxhmm import emissions
         >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
@@ -259,7 +275,7 @@ class HMM(AbstractModel):
         >>> bool((abs(y - 4 * states) < 5).all())
         True
         """
-        return simulate(self, key, num_steps, inputs)
+        return simulate(self, key, num_steps, inputs, times)
 
     @entry_point
     def sample_posterior(
@@ -268,6 +284,7 @@ class HMM(AbstractModel):
         y: Series,
         *,
         inputs: Series | None = None,
+        times: Series | None = None,
         labels: Series | None = None,
         schedule: Schedule = None,
         mesh: Mesh | None = None,
@@ -276,7 +293,7 @@ class HMM(AbstractModel):
 
         Args:
             key: the source of randomness.
-            y, inputs, labels, schedule, mesh: as the class describes them.
+            y, inputs, times, labels, schedule, mesh: as the class describes them.
 
         Returns:
             The states, of shape (T,).
@@ -290,48 +307,56 @@ class HMM(AbstractModel):
         >>> hmm.sample_posterior(jax.random.key(0), [-3.0, 7.0]).tolist()
         [0, 1]
         """
-        return infer(self, y, inputs, labels, schedule, mesh).path(key).states
+        return infer(self, y, Given(inputs, labels, times), schedule, mesh).path(key).states
 
     @entry_point
     def forecast(
         self,
         y: Series,
-        num_steps: int,
+        num_steps: int | None = None,
         *,
         inputs: Series | None = None,
+        times: Series | None = None,
         future_inputs: Numbers | None = None,
+        future_times: Numbers | None = None,
     ) -> Forecast:
         """The laws of the states and observations of the steps after one sequence.
 
         Args:
-            y, inputs: as the class describes them.
-            num_steps: H, the steps ahead.
+            y, inputs, times: as the class describes them.
+            num_steps: H, the steps ahead, unless `future_times` gives it.
             future_inputs: the covariates of those steps, of shape (H, F). If the inputs are y's own
                 past, from `emissions.lagged`, leave it out, and the forecast feeds on itself.
+            future_times: in continuous time, the times of those steps, of shape (H,).
 
         Returns:
             A `Forecast`.
 
         Raises:
-            ValueError: for many sequences, or if `future_inputs` is needed and is missing.
+            ValueError: for many sequences, or if `future_inputs` or `future_times` is missing.
 
         >>> from jaxhmm import emissions
         >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
         >>> [round(mean, 2) for mean in hmm.forecast([-3.0], 2).mean.tolist()]
         [0.4, 0.68]
         """
-        return forecast(self, y, num_steps, inputs, future_inputs)
+        return forecast(self, y, num_steps, Given(inputs, None, times), future_inputs, future_times)
 
     @entry_point
     def residuals(
-        self, y: Series, *, inputs: Series | None = None, key: PRNGKeyArray | None = None
+        self,
+        y: Series,
+        *,
+        inputs: Series | None = None,
+        times: Series | None = None,
+        key: PRNGKeyArray | None = None,
     ) -> PerStep:
         """Forecast pseudo-residuals, Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})).
 
         Under the model, each column's are independent and standard normal.
 
         Args:
-            y, inputs: as the class describes them.
+            y, inputs, times: as the class describes them.
             key: a discrete value spans an interval of probability. With a key the residual is a
                 uniform draw from it, and otherwise its middle.
 
@@ -340,13 +365,14 @@ class HMM(AbstractModel):
 
         Raises:
             NotImplementedError: if the emission has no `cdf`.
+            ValueError: if the transition has exact states.
 
         >>> from jaxhmm import emissions
         >>> hmm = HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emissions.Normal([0.0, 4.0], 1.0))
         >>> abs(round(float(hmm.residuals([2.0])[0]), 3))
         0.0
         """
-        return residuals(self, y, inputs, key)
+        return residuals(self, y, Given(inputs, None, times), key)
 
     def replace(self, **changes: object) -> "HMM":
         return super().replace(
@@ -380,7 +406,7 @@ def _read_initial(
         )
     if transition is not None and transition._input_name == "matrices":
         raise ValueError("A stationary start needs one matrix, or a function of inputs.")
-    if transition is None or transition._varies:
+    if transition is None or not transition._is_matrix:
         return Stationary()
     matrix = cast(Array, transition._argument)
     if is_traced(matrix):

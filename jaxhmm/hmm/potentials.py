@@ -19,7 +19,7 @@ from jaxhmm.runtime import precision
 from jaxhmm.runtime.devices import spans_processes
 from jaxhmm.trellis.kernels.potentials import Columns
 from jaxhmm.trellis.kernels.structures import AbstractStructure
-from jaxhmm.trellis.model import AbstractTrellis, Zeros
+from jaxhmm.trellis.model import AbstractTrellis, StayLengths, Zeros
 
 Part = TypeVar("Part")
 
@@ -43,17 +43,23 @@ class Potentials(AbstractTrellis):
     def zeros(self) -> Zeros:
         return self.transition._zeros()
 
+    def stay_lengths(self) -> StayLengths | None:
+        stays = self.transition._stay_lengths()
+        return stays and stays._replace(laws=1 + self.initial._stationary)
+
     @property
     def initial_varies(self) -> bool:
         return self.initial._varies
 
     def log_initial(self, columns: Columns) -> Float[Array, "K #T"]:
-        return self.initial._log_laws(
-            self.start_inputs(columns), lambda: self.log_transition(columns)
-        )
+        def long_run() -> Float[Array, "K T"]:
+            laws = self.transition._log_stationary(self.transition_inputs(columns))
+            return jnp.broadcast_to(laws, (len(laws), columns["y"].shape[1]))
+
+        return self.initial._log_laws(self.start_inputs(columns), long_run)
 
     def log_transition(self, columns: Columns) -> AbstractStructure:
-        return self.transition._structure(self.drivers(columns))
+        return self.transition._structure(self.transition_inputs(columns), self.initial._stationary)
 
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
         scores = self.emission.log_density(columns["y"], columns.get("inputs"))
@@ -68,8 +74,11 @@ class Potentials(AbstractTrellis):
         return scores + jnp.where(matches | unknown, 0, excluded)
 
     def drivers(self, data: Mapping[str, Part]) -> Part | None:
-        """The part of the data that the transition reads."""
+        """The covariates that the transition reads."""
         return data.get("drivers", data.get(self.transition._input_name or ""))
+
+    def transition_inputs(self, columns: Columns) -> Float[Array, "F T"] | None:
+        return self.transition._read(columns, self.drivers(columns))
 
     def start_inputs(self, data: Mapping[str, Part]) -> Part | None:
         """The part of the data that the initial law reads."""

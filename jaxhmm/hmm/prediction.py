@@ -21,7 +21,8 @@ from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import Block, Inputs
 from jaxhmm.hmm.autoregression import look_ahead, next_lags
-from jaxhmm.hmm.data import infer, read_inputs
+from jaxhmm.hmm.data import Given, infer, read_inputs, read_instants, require_times
+from jaxhmm.hmm.gaps import read_gaps
 from jaxhmm.hmm.potentials import Potentials
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray
@@ -109,9 +110,21 @@ class Forecast:
 
 
 def forecast(
-    hmm: HMM, y: Series, num_steps: int, inputs: Series | None, future_inputs: Numbers | None
+    hmm: HMM,
+    y: Series,
+    num_steps: int | None,
+    given: Given,
+    future_inputs: Numbers | None,
+    future_times: Numbers | None,
 ) -> Forecast:
     """A forecast is the filter of steps that are missing."""
+    inputs, timed = given.inputs, require_times(hmm, given.times)
+    if (timed is None) != (future_times is None):
+        raise ValueError("Give both times, for y, and future_times, for the forecast; or neither.")
+    future = (
+        None if future_times is None else read_instants(future_times, num_steps, "future_times")
+    )
+    num_steps = num_steps if future is None else len(future.values)
     if not isinstance(num_steps, numbers.Integral) or num_steps < 1:
         raise ValueError(f"num_steps is {num_steps!r}, but it must be a positive whole number.")
     if inputs is None and future_inputs is not None:
@@ -120,7 +133,7 @@ def forecast(
         )
     if hmm._transition._input_name == "matrices":
         raise ValueError("The transition ends with the data: to forecast, filter y with NaN added.")
-    past = infer(hmm, y, inputs)
+    past = infer(hmm, y, given)
     if past.many:
         raise ValueError("forecast takes one sequence; call it for each of many.")
     if inputs is not None and future_inputs is None:
@@ -133,7 +146,14 @@ def forecast(
         future_inputs = read_inputs(future_inputs, num_steps, "future_inputs")
     previous = past.filter() if len(past.y.values) else None
     chain = replace(hmm, emission=_Unseen(hmm.num_states), names=None)
-    probs = infer(chain, np.zeros(num_steps), future_inputs).filter(previous).probs
+    unseen = np.full(num_steps, np.nan)
+    if timed and future is not None:
+        # Read here first, so that an error has the argument's name.
+        read_gaps(
+            timed, future, {"y": future.with_values(unseen[:, None])}, past.clock, "future_times"
+        )
+    ahead = Given(future_inputs, None, future and future.values)
+    probs = infer(chain, unseen, ahead, clock=past.clock).filter(previous).probs
     columns = None if future_inputs is None else cast(Array, future_inputs).T.copy()
     return Forecast(probs, hmm.emission, columns)
 
@@ -163,8 +183,13 @@ class _Unseen(AbstractEmission):
         return jnp.zeros((self.size, y.shape[1]), y.dtype)
 
 
-def residuals(hmm: HMM, y: Series, inputs: Series | None, key: PRNGKeyArray | None) -> PerStep:
-    inference = infer(hmm, y, inputs)
+def residuals(hmm: HMM, y: Series, given: Given, key: PRNGKeyArray | None) -> PerStep:
+    if (timed := hmm._transition._timed) and timed.exact:
+        raise ValueError(
+            "The time of an exact entry is an outcome too, so a step has no forecast to compare "
+            "with. Check the model with jaxhmm.plot.prevalence."
+        )
+    inference = infer(hmm, y, given)
 
     def normal_scores(model: AbstractTrellis, key: PRNGKeyArray | None) -> Float[Array, "T *event"]:
         solution = (exact := replace(inference, model=model)).run(_PredictiveCDF())

@@ -68,7 +68,9 @@ class ImaginaryData(eqx.Module):
         """What the imaginary data adds to an E-step's sums. It visits no state."""
         first, pairs, weights = self._terms(hmm)[0]
         emission = hmm.emission.statistics(self.y, weights, self.emission_inputs)
-        transition = hmm._transition.statistics(pairs, hmm._potentials.drivers(self.columns))
+        transition = hmm._transition.statistics(
+            pairs, hmm._potentials.transition_inputs(self.columns)
+        )
         first = first.sum(1)
         return Counts(first, 0 * first, 0 * first, transition, emission)
 
@@ -76,15 +78,15 @@ class ImaginaryData(eqx.Module):
         """The weights and the log-probabilities of the starts, transitions and observations."""
         seen = hmm.emission.log_density(self.y, self.emission_inputs)
         chain = hmm._potentials
-        logs = chain.log_initial(self.columns), chain.log_transition(self.columns).floats(), seen
-        initial = self.initial / logs[0].shape[1]
+        first, moves = chain.log_initial(self.columns), chain.log_transition(self.columns)
         transition = self.transition / (_SAMPLE if hmm._transition._varies else 1)
-
-        def weigh(weight: Array, logs: PyTree) -> PyTree:
-            # What the model forbids, the prior leaves forbidden.
-            return jax.tree.map(lambda x: jnp.where(x > -jnp.inf, weight, 0), logs)
-
-        return tuple(map(weigh, (initial, transition, self.weights[None]), logs)), logs
+        # What the model forbids, the prior leaves forbidden.
+        weights = (
+            jnp.where(first > -jnp.inf, self.initial / first.shape[1], 0),
+            moves.pseudo_counts(transition),
+            jnp.where(seen > -jnp.inf, self.weights[None], 0),
+        )
+        return weights, (first, moves.floats(), seen)
 
 
 def read_prior(prior: Prior | float | None, hmm: HMM, data: Data) -> ImaginaryData | None:

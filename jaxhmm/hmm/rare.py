@@ -66,7 +66,7 @@ def reseeded(hmm: HMM, stretches: list[Int[np.ndarray, " rows"]], estimate: Esti
             weights[: len(seeds)] = np.eye(size)[state]
             emission = estimate(hmm.emission, np.append(seeds, rows[len(seeds) :]), weights)
             # The old transition may send the other states through the one that has left them.
-            found.append(start_from(hmm, emission, 0.95, estimate.frozen))
+            found.append(start_from(hmm, emission, 0.95, estimate))
     return found
 
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxhmm.chain import sample_states
+from jaxhmm.core.checks import check_whole
 from jaxhmm.core.types import Numbers
 from jaxhmm.emissions import AbstractEmission
-from jaxhmm.hmm.data import read_inputs, require_inputs
+from jaxhmm.hmm.data import read_inputs, read_instants, require_inputs, require_times
+from jaxhmm.hmm.gaps import read_gaps
 from jaxhmm.runtime import precision
-from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, repeat_rows, trim_rows
 from jaxhmm.runtime.programs import compiled
 
@@ -24,17 +25,32 @@ if TYPE_CHECKING:
 
 
 def simulate(
-    hmm: HMM, key: PRNGKeyArray, num_steps: int, inputs: Numbers | None
+    hmm: HMM,
+    key: PRNGKeyArray,
+    num_steps: int | None,
+    inputs: Numbers | None,
+    times: Numbers | None,
 ) -> tuple[Int[Array, " T"], Float[Array, "T *event"]]:
     hmm, emission = precision.cast((hmm, hmm.emission))
     require_inputs(hmm, inputs)
-    rows = None if inputs is None else read_inputs(inputs, num_steps, "inputs")
+    gaps = None
+    if timed := require_times(hmm, times):
+        instants = read_instants(cast(Numbers, times), num_steps, "times")
+        num_steps = len(instants.values)
+        unseen = {"y": instants.with_values(np.full((num_steps, 1), np.nan))}
+        gaps = read_gaps(timed, instants, unseen, None)[0].values
+    check_whole(num_steps, "num_steps", 0)
+    num_steps = cast(int, num_steps)
+    drivers = rows = None if inputs is None else read_inputs(inputs, num_steps, "inputs")
+    if gaps is not None:
+        drivers = gaps if rows is None else namespace(gaps, rows).concatenate([gaps, rows], 1)
     chain_key, emission_key = jax.random.split(key)
-    matrices = hmm._transition._matrices_for(num_steps, rows)
     first = cast(Array, hmm.initial)
-    if hmm._initial._varies and rows is not None:
-        first = precision.in_float64(_first_law, hmm, pad_rows(rows[:1], 1, rows.dtype))
-    states = sample_states(chain_key, first, matrices, num_steps)
+    if hmm._initial._varies:
+        first = precision.in_float64(
+            _first_law, hmm, rows if rows is None else pad_rows(rows[:1], 1, rows.dtype)
+        )
+    states = hmm._transition._sample(chain_key, first, num_steps, drivers, hmm._initial._stationary)
 
     def emit(emission: AbstractEmission, rows: AnyArray | None) -> Array:
         size = num_steps if is_traced(states) else bucket(num_steps)
@@ -58,5 +74,7 @@ def _sample(
 
 
 @compiled
-def _first_law(hmm: HMM, inputs: Float[AnyArray, "1 F"]) -> Float[Array, " K"]:
-    return jnp.exp(hmm._potentials.log_initial({"inputs": jnp.asarray(inputs, float).T})[:, 0])
+def _first_law(hmm: HMM, inputs: Float[AnyArray, "1 F"] | None) -> Float[Array, " K"]:
+    columns = {"y": jnp.zeros((1, 1)), "gaps": jnp.zeros((2, 1))}
+    columns |= {} if inputs is None else {"inputs": jnp.asarray(inputs, float).T}
+    return jnp.exp(hmm._potentials.log_initial(columns)[:, 0])

@@ -63,7 +63,7 @@ class Estimator(NamedTuple):
 
 def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Iterator[HMM]:
     """Models like `hmm` without end, from the rows of "y", "inputs" and "labels"."""
-    data, frozen, _, rng = estimate
+    data, rng = estimate.data, estimate.rng
     template, size, steps = hmm.emission, hmm.num_states, len(data["y"])
     rows = estimate.sample()
     embedded, wild = _drawn_in(template.embed(data["y"]))
@@ -98,14 +98,15 @@ def starts(hmm: HMM, lengths: Int[np.ndarray, " B"], estimate: Estimator) -> Ite
         weights = np.eye(size)[nearest] + 0.2 / len(rows) * ~wild[rows, None]
         emission = estimate(template, rows, weights)
         stay = 1 - 1 / (2 * span) if span > 1 else (0.0, 0.8)[index % 4 // 2]
-        yield start_from(hmm, emission, stay, frozen)
+        yield start_from(hmm, emission, stay, estimate)
 
 
-def start_from(hmm: HMM, emission: AbstractEmission, stay: float, frozen: frozenset[str]) -> HMM:
+def start_from(hmm: HMM, emission: AbstractEmission, stay: float, estimate: Estimator) -> HMM:
     """`hmm` with this emission, and a chain that stays by the chance `stay` or moves anywhere."""
     logits = np.log(stay * np.eye(hmm.num_states) + (1 - stay) / hmm.num_states)
     start = replace(hmm._map_logits(lambda x: x, lambda _: logits), emission=emission)
-    return holding(frozen, hmm, start)
+    start = replace(start, _transition=start._transition._started(stay, estimate.data))
+    return holding(estimate.frozen, hmm, start)
 
 
 def in_order(hmm: HMM, like: HMM | None = None) -> HMM:

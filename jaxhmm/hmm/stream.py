@@ -9,10 +9,11 @@ from jaxtyping import Array, Int
 
 from jaxhmm.core.notices import warn
 from jaxhmm.core.types import Numbers
-from jaxhmm.hmm.data import infer
+from jaxhmm.hmm.data import Given, infer
 from jaxhmm.hmm.model import HMM
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.trellis.kernels.viterbi import BackPointers
+from jaxhmm.trellis.results import Clock
 
 Pointers = Int[np.ndarray, "T K"]
 Path = Int[np.ndarray, " T"]
@@ -27,6 +28,11 @@ class ViterbiStream:
                 "A stream needs a transition without an end: give one matrix, or a function of "
                 "inputs such as transitions.Logistic."
             )
+        if hmm._transition._stay_lengths():
+            raise ValueError(
+                "A stream does not follow the lengths of stays. Use viterbi on the whole series, "
+                "or filter it in parts with previous=."
+            )
         self.hmm, self.max_lag = hmm, max_lag or np.inf
         self._clear()
 
@@ -36,8 +42,8 @@ class ViterbiStream:
             return np.zeros(0, np.int32)
         return _survivors(np.concatenate(self._pieces))[1:, np.argmax(self._scores)].copy()
 
-    def update(self, y: Numbers, inputs: Numbers | None) -> Path:
-        pointers = self._read(y, inputs)
+    def update(self, y: Numbers, inputs: Numbers | None, times: Numbers | None) -> Path:
+        pointers = self._read(y, inputs, times)
         if not len(pointers):
             return np.zeros(0, np.int32)
         paths = _survivors(pointers)
@@ -59,6 +65,7 @@ class ViterbiStream:
     def _clear(self) -> None:
         # The score of each surviving path, and the state that it has at the oldest unsettled step.
         self._scores: np.ndarray | None = None
+        self._clock: Clock | None = None
         self._origins = np.zeros(0, np.int32)
         self._pieces: list[Pointers] = []
         self._lag = 0
@@ -67,9 +74,15 @@ class ViterbiStream:
     def _alive(self) -> np.ndarray:
         return np.asarray(self._scores) > -np.inf
 
-    def _read(self, y: Numbers, inputs: Numbers | None) -> Pointers:
+    def _read(self, y: Numbers, inputs: Numbers | None, times: Numbers | None) -> Pointers:
         """The chunk's back-pointers. A chunk that is refused leaves the stream as it was."""
-        inference = infer(self.hmm, y, inputs, resumed=self._scores is not None)
+        inference = infer(
+            self.hmm,
+            y,
+            Given(inputs, None, times),
+            resumed=self._scores is not None,
+            clock=self._clock,
+        )
         if inference.many or inference.traced:
             raise ValueError("A stream takes one sequence at a time, outside jit.")
         if not (steps := len(inference.y.values)):
@@ -82,7 +95,7 @@ class ViterbiStream:
             raise ValueError(
                 f"No path leads through this chunk, so it is left out. {cause}".strip()
             )
-        self._scores = np.array(solution.sums)
+        self._scores, self._clock = np.array(solution.sums), inference.clock
         return np.array(np.asarray(solution.per_step[0])[:steps])
 
     def _settle(self, pointers: Pointers, paths: Pointers) -> Path:

@@ -172,6 +172,8 @@ def check_resolution(values: Float[AnyArray, "N D"] | None, name: str) -> None:
     """
     if not isinstance(values, np.ndarray) or float_dtype() in (values.dtype, np.float64):
         return
+    if name == "gaps":  # They are differences already, and may well all be equal.
+        return
     values = values.reshape(len(values), math.prod(values.shape[1:]))
     sample = sample_rows(values, 256)
     with np.errstate(over="ignore", invalid="ignore"):

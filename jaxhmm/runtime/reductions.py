@@ -33,6 +33,16 @@ def largest(x: Float[Array, "K ..."], least: float | np.floating = -np.inf) -> F
     return stored(top) if _short(x) else top
 
 
+def total_last(x: Float[Array, "... D"]) -> Float[Array, "..."]:
+    """The sum over a long last axis."""
+    return lax.reduce_sum(_folded(lax.add, x), (x.ndim - 1,))
+
+
+def largest_last(x: Float[Array, "... D"]) -> Float[Array, "..."]:
+    """The maximum over a long last axis, for an array without NaN."""
+    return lax.reduce_max(_folded(lambda a, b: lax.select(a > b, a, b), x), (x.ndim - 1,))
+
+
 def may_drop_nan(x: Float[Array, "K ..."]) -> bool:
     """Whether `largest` is XLA's own reduction, which can overlook a NaN in a large array."""
     return not _short(x)
@@ -91,6 +101,13 @@ def _extreme(choose: Callable[[Array, Array], Array], x: Float[Array, "K ..."]) 
     if len(x) > _LONGEST_WINDOW and x.size <= _ONE_STEP and tuning().cpu:
         x = functools.reduce(choose, [x[slab] for slab in _slabs(len(x))])
     return (lax.reduce_max if choose is lax.max else lax.reduce_min)(x, (0,))
+
+
+def _folded(combine: Callable[[Array, Array], Array], x: Float[Array, "... D"]) -> Array:
+    """A shorter last axis, by a chain over its pieces."""
+    if x.shape[-1] % _LONGEST_PRODUCT or not tuning().cpu:
+        return x
+    return functools.reduce(combine, jnp.split(x, _LONGEST_PRODUCT, -1))
 
 
 def _slabs(size: int) -> list[slice]:

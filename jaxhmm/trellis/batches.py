@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxhmm.core.batching import anywhere
 from jaxhmm.core.reader import Data
 from jaxhmm.core.records import record, replace
 from jaxhmm.core.types import constant
@@ -21,15 +22,16 @@ from jaxhmm.runtime.devices import count_devices, shard, spread_rows, take_rows
 from jaxhmm.runtime.effort import Effort
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.tuning import tuning
+from jaxhmm.trellis.ages import all_ages
 from jaxhmm.trellis.kernels.backward import Halfway
 from jaxhmm.trellis.kernels.blocks import Lanes
 from jaxhmm.trellis.kernels.forward import Forward
-from jaxhmm.trellis.kernels.plan import Plan
+from jaxhmm.trellis.kernels.plan import Ages, Plan
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Steps
 from jaxhmm.trellis.kernels.segments import first_steps, for_each_step, sequence_sums
 from jaxhmm.trellis.kernels.solve import Solution, solve
 from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.planning import SHORT, Problem, Use, choose_plan
+from jaxhmm.trellis.planning import SHORT, Problem, Use, choose_plan, simple_plan
 from jaxhmm.trellis.results import is_unstarted
 from jaxhmm.trellis.schedules import Schedule
 
@@ -59,9 +61,17 @@ class Batch:
 
 
 def describe(
-    model: AbstractTrellis, data: Data, mesh: Mesh | None, use: Use, steps: int | None = None
+    model: AbstractTrellis,
+    data: Data,
+    mesh: Mesh | None,
+    use: Use,
+    steps: int | None = None,
+    ages: Ages | None = None,
 ) -> Problem:
-    """The sizes of the work on `data`, or on a chunk of so many `steps` of it."""
+    """The sizes of the work on `data`, or on a chunk of so many `steps` of it.
+
+    Unless a semi-Markov chain is given its `ages`, the program is to find enough by itself.
+    """
     y, states, zeros = data["y"], model.num_states, model.zeros()
     widths = (part.values.shape[1] for part in data.values())
     return Problem(
@@ -77,6 +87,7 @@ def describe(
         use,
         zeros.remember and len(y) == 1,
         count_members(model, data) if use == "traced" else 1,
+        ages or all_ages(model, y.max_length),
     )
 
 
@@ -88,9 +99,13 @@ def prepare(
     use: Use,
     by_sequence: bool = False,
     entry: Float[AnyArray, " K"] | None = None,
+    ages: Ages | None = None,
 ) -> Batch:
     """All the data as one batch. With an `entry`, it goes on from that log filter."""
-    y, plan = data["y"], choose_plan(schedule, describe(model, data, mesh, use), tuning())
+    y, plan = (
+        data["y"],
+        choose_plan(schedule, describe(model, data, mesh, use, ages=ages), tuning()),
+    )
     if use == "traced":
         rows = {n: pad_rows(x.values, len(x.values) or 1, float_dtype()) for n, x in data.items()}
         size = y.lengths.sum() if is_traced(y.lengths) else constant(len(y.values), np.int32)
@@ -165,7 +180,8 @@ def run_known(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) 
     if tuning().cpu and batch.mesh is None:
         solution = run(algorithm, potentials, without_fallback(batch))
         in_turn = solution.in_turn is not None and np.asarray(solution.in_turn)
-        if not (np.isnan(np.asarray(solution.total)) or in_turn):
+        underflow = batch.plan.ages is None and np.isnan(np.asarray(solution.total))
+        if not (underflow or in_turn):
             return solution
     return run(algorithm, potentials, batch)
 
@@ -185,6 +201,37 @@ def effort(potentials: AbstractPotentials) -> Effort:
 
 
 def trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
+    solution, ages = _trellis(algorithm, potentials, batch), batch.plan.ages
+    if ages is None or len(ages.counts) == 1:
+        return solution
+    more = dataclasses.replace(ages, counts=ages.counts[1:])
+    wider = in_one_lane(batch, potentials, batch.plan.differentiable, more)
+    assert solution.outgrown is not None
+    return jax.lax.cond(
+        anywhere(solution.outgrown),
+        lambda: comparable(trellis(algorithm, potentials, wider)),
+        lambda: comparable(solution),
+    )
+
+
+def in_one_lane(
+    batch: Batch, potentials: AbstractPotentials, differentiable: bool, ages: Ages | None
+) -> Batch:
+    """The same steps, to be taken in turn on one device."""
+    steps, states = len(batch.steps.rows["y"]), potentials.num_states
+    problem = Problem(steps, states, states ** (1 + potentials.varies), ages=ages)
+    plan = simple_plan(problem, tuning(), differentiable)
+    return replace(batch, steps=replace(batch.steps, blocks=None), plan=plan, mesh=None)
+
+
+def comparable(solution: Solution) -> Solution:
+    """With the same fields under every plan."""
+    error = solution.seam_error
+    error = jnp.zeros_like(solution.total) if error is None else error
+    return solution._replace(seam_error=error, in_turn=None, outgrown=None)
+
+
+def _trellis(algorithm: Forward, potentials: AbstractPotentials, batch: Batch) -> Solution:
     steps, lengths, plan, mesh = batch.steps, batch.lengths, batch.plan, batch.mesh
     given, room = len(steps.rows["y"]), plan.layout.size * count_devices(mesh)
     if lengths is not None:

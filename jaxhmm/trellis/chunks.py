@@ -26,6 +26,7 @@ from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.kernels.forward import Forward
+from jaxhmm.trellis.kernels.plan import Ages
 from jaxhmm.trellis.kernels.seams import differ
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.model import AbstractTrellis
@@ -36,22 +37,34 @@ from jaxhmm.trellis.schedules import Associative, Schedule
 _ROUNDS = 3
 
 
-def count_threads(model: AbstractTrellis, data: Data, schedule: Schedule, mesh: Mesh | None) -> int:
+def count_threads(
+    model: AbstractTrellis, data: Data, schedule: Schedule, mesh: Mesh | None, ages: Ages | None
+) -> int:
     """XLA runs a loop on one core, so the default schedule gives each core its own chunks."""
     size, constants = len(data["y"].values), tuning()
     if size < 2 * constants.thread_steps or not constants.cpu or schedule or mesh:
         return 1
-    worth = min(size // constants.thread_steps, size * model.num_states // constants.thread_work)
+    worth = min(
+        size // constants.thread_steps, size * _message_size(model, ages) // constants.thread_work
+    )
     return max(1, min(worth, available_cores()))
 
 
-def longest_chunk(model: AbstractTrellis, data: Data, schedule: Schedule, mesh: Mesh | None) -> int:
+def longest_chunk(
+    model: AbstractTrellis, data: Data, schedule: Schedule, mesh: Mesh | None, ages: Ages | None
+) -> int:
     """The most steps that one program takes at once."""
     if isinstance(schedule, Associative):
         return len(data["y"].values)
     width = max(sum(part.values.shape[1] for part in data.values()), model.num_states, 4)
+    # A message is kept for each block.
+    width = max(width, _message_size(model, ages) // 64)
     steps = max(tuning().chunk_numbers // width, tuning().thread_steps)
     return count_devices(mesh) << (steps.bit_length() - 1)
+
+
+def _message_size(model: AbstractTrellis, ages: Ages | None) -> int:
+    return ages.message_size(model.num_states) if ages else model.num_states
 
 
 class Chunks:
@@ -64,21 +77,27 @@ class Chunks:
         data: Data,
         schedule: Schedule,
         mesh: Mesh | None,
+        ages: Ages | None,
         entry: Float[AnyArray, " K"] | None,
     ) -> None:
         self.algorithm, self.model, self.data, self.mesh = algorithm, model, data, mesh
-        self.size, self.threads = len(data["y"].values), count_threads(model, data, schedule, mesh)
-        most = longest_chunk(model, data, schedule, mesh)
+        self.size, self.threads = (
+            len(data["y"].values),
+            count_threads(model, data, schedule, mesh, ages),
+        )
+        most = longest_chunk(model, data, schedule, mesh, ages)
         self.count = self.threads * max(math.ceil(self.size / (self.threads * most)), 1)
-        shared = 4 * tuning().chunk_overlap * (self.threads > 1)
+        self.overlap = max(tuning().chunk_overlap, 4 * ages.counts[0] if ages else 0)
+        shared = 4 * self.overlap * (self.threads > 1)
         steps = min(math.ceil(self.size / self.count) + shared, most)
         # Only lanes can be shared with a neighbour.
         schedule = Windows() if self.threads > 1 else schedule
         self.plan = choose_plan(
-            schedule, batches.describe(model, data, mesh, "once", steps), tuning()
+            schedule, batches.describe(model, data, mesh, "once", steps, ages), tuning()
         )
         self.starts = batches.find_starts(data, resumed=entry is not None)
-        self.unknown = np.full(model.num_states, -math.log(model.num_states), float_dtype())
+        size = _message_size(model, ages)
+        self.unknown = np.full(size, -math.log(size), float_dtype())
         self.entry = self.unknown if entry is None else np.asarray(entry, float_dtype())
         self.rows: dict[int, np.ndarray] = {}
         self.lock = threading.Lock()
@@ -90,7 +109,7 @@ class Chunks:
 
     def _side_by_side(self) -> list[Solution] | None:
         """The chunks' solutions, or `None` if their seams do not close."""
-        layout = self.plan.layout
+        layout, slack = self.plan.layout, self.plan.slack
         blocks, halo = self._fit_lanes()
         length, own = blocks * layout.steps, layout.lanes - 2 * halo
         if halo == 0:
@@ -115,10 +134,10 @@ class Chunks:
             due = set()
             for index in range(1, len(starts)):
                 left, right = solutions[index - 1].messages, solutions[index].messages
-                if disagree(left[0][:, own + halo - 1], right[0][:, halo - 1]):
+                if disagree(left[0][:, own + halo - 1], right[0][:, halo - 1], slack):
                     edges[index][0] = left[0][:, own - 1]
                     due.add(index)
-                if len(left) > 1 and disagree(left[1][:, own + halo], right[1][:, halo]):
+                if len(left) > 1 and disagree(left[1][:, own + halo], right[1][:, halo], slack):
                     edges[index - 1][1] = right[1][:, 2 * halo]
                     due.add(index - 1)
             if not due:
@@ -130,7 +149,7 @@ class Chunks:
         layout, blocks = self.plan.layout, 1
         while True:
             length = blocks * layout.steps
-            halo = min(math.ceil(tuning().chunk_overlap / length), layout.lanes // 4)
+            halo = min(math.ceil(self.overlap / length), layout.lanes // 4)
             covered = (self.count * (layout.lanes - 2 * halo) + 2 * halo) * length
             if covered > self.size or blocks == layout.blocks:
                 return blocks, halo
@@ -195,7 +214,8 @@ class Chunks:
         seams = solutions[0].seam_error, solutions[0].in_turn
         for one in solutions[1:]:
             seams = jax.tree.map(np.maximum, seams, (one.seam_error, one.in_turn))
-        return Solution(total, terms, sums, rows, seams[0], seams[1], ())
+        outgrown = np.any([bool(one.outgrown) for one in solutions])
+        return Solution(total, terms, sums, rows, seams[0], seams[1], (), None, outgrown)
 
 
 def sum_by_sequence(
@@ -218,6 +238,6 @@ def join_sums(parts: list[PyTree], data: Data) -> Float[Array, " B"]:
     return constant(totals, float_dtype())
 
 
-def disagree(a: Float[AnyArray, " K"], b: Float[AnyArray, " K"]) -> bool:
+def disagree(a: Float[AnyArray, " K"], b: Float[AnyArray, " K"], slack: float = 1) -> bool:
     with np.errstate(invalid="ignore"):
-        return bool(differ(constant(a), constant(b)).any())
+        return bool(differ(constant(a), constant(b), slack).any())

@@ -19,7 +19,6 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core.records import replace
 from jaxhmm.runtime.linear import LinearMap, apply_linear
 from jaxhmm.runtime.programs import compiled
-from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.kernels.backward import Halfway
@@ -28,7 +27,6 @@ from jaxhmm.trellis.kernels.forward_backward import Smoothing
 from jaxhmm.trellis.kernels.gradient import FirstHalf, Gradient
 from jaxhmm.trellis.kernels.potentials import AbstractPotentials
 from jaxhmm.trellis.kernels.solve import Solution
-from jaxhmm.trellis.planning import differentiable_plan
 
 
 class Work(NamedTuple):
@@ -66,7 +64,7 @@ def log_likelihood(potentials: AbstractPotentials, batch: Batch) -> Float[Array,
 @eqx.filter_custom_jvp
 def run(work: Work) -> Solution:
     """`batches.run`, whose loops JAX could not differentiate in reverse."""
-    solution, weights = _comparable(batches.run(*work)), work.batch.weights
+    solution, weights = batches.comparable(batches.run(*work)), work.batch.weights
     if weights is None:
         return solution
     # JAX needs a result to be mapped if its tangent is, and a mapped weight maps every tangent.
@@ -145,10 +143,8 @@ def _in_forward_mode(work: Work) -> Solution:
 def _sequential(work: Work) -> Solution:
     """The same solution, by loops that JAX can differentiate in any way."""
     algorithm, potentials, batch = work
-    steps, states = len(batch.steps.rows["y"]), potentials.num_states
-    plan = differentiable_plan(steps, states, states ** (1 + potentials.varies), tuning())
-    batch = replace(batch, steps=replace(batch.steps, blocks=None), plan=plan, mesh=None)
-    return _comparable(batches.run(algorithm, potentials, batch))
+    batch = batches.in_one_lane(batch, potentials, True, batch.plan.ages)
+    return batches.comparable(batches.run(algorithm, potentials, batch))
 
 
 _DERIVATIVE = LinearMap(
@@ -156,13 +152,6 @@ _DERIVATIVE = LinearMap(
     _pull_back,
     functools.partial(_push_forward, _sequential),
 )
-
-
-def _comparable(solution: Solution) -> Solution:
-    """With the same fields under every plan."""
-    error = solution.seam_error
-    error = jnp.zeros_like(solution.total) if error is None else error
-    return solution._replace(seam_error=error, in_turn=None)
 
 
 def _gradient_by(work: Work, moved: Work) -> Gradient:

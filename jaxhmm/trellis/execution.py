@@ -13,7 +13,9 @@ from jaxhmm.core.sequences import Sequences
 from jaxhmm.runtime.arrays import AnyArray, float_dtype
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches, chunks
+from jaxhmm.trellis.ages import doubled, first_ages
 from jaxhmm.trellis.kernels.forward import Filtering, Forward
+from jaxhmm.trellis.kernels.plan import Ages
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.model import AbstractTrellis
 from jaxhmm.trellis.schedules import Schedule, Sequential
@@ -31,16 +33,35 @@ def execute(
     entry: Float[AnyArray, " K"] | None = None,
 ) -> Solution:
     """The solution, whose rows may be padded. For many sequences, its terms are the sum of each."""
+    ages = first_ages(model, data["y"].max_length)
+    while True:
+        solution = _execute(algorithm, model, data, schedule, mesh, entry, ages)
+        if ages is None:
+            return solution
+        if not solution.outgrown:
+            return solution._replace(ages=ages.counts[0])
+        ages = doubled(ages)
+
+
+def _execute(
+    algorithm: Forward,
+    model: AbstractTrellis,
+    data: Data,
+    schedule: Schedule,
+    mesh: Mesh | None,
+    entry: Float[AnyArray, " K"] | None,
+    ages: Ages | None,
+) -> Solution:
     size, many, cpu = len(data["y"].values), len(data["y"]) != 1, tuning().cpu and mesh is None
     # Nothing here is traced, but an enclosing `jit` would stage it all the same.
     with jax.core.eval_context():
         if size >= tuning().thread_steps:
-            if cpu and schedule is None and _remembers(model, data):
+            if cpu and schedule is None and ages is None and _remembers(model, data):
                 schedule = Sequential()
-            work = model, data, schedule, mesh
+            work = model, data, schedule, mesh, ages
             if chunks.count_threads(*work) > 1 or size > chunks.longest_chunk(*work):
                 return chunks.Chunks(algorithm, *work, entry).run()
-        batch = batches.prepare(model, data, schedule, mesh, "once", many and not cpu, entry)
+        batch = batches.prepare(model, data, schedule, mesh, "once", many and not cpu, entry, ages)
         if not cpu:
             return batches.run_known(algorithm, model, batch)
         # The host adds up the sequences, so that their number does not decide the program.

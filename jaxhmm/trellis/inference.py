@@ -15,19 +15,21 @@ from jaxhmm.core.frames import labelled
 from jaxhmm.core.notices import warn
 from jaxhmm.core.reader import Data
 from jaxhmm.core.sequences import PerStep, Sequences
+from jaxhmm.core.times import is_dated
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace, to_jax
 from jaxhmm.runtime.buckets import trim_rows
 from jaxhmm.runtime.devices import count_devices, first_rows, flatten_mesh, require_memory
-from jaxhmm.trellis import batches, derivatives, drift
+from jaxhmm.trellis import batches, derivatives, drift, ongoing
+from jaxhmm.trellis.ages import MOST_TRACED
 from jaxhmm.trellis.execution import execute
-from jaxhmm.trellis.kernels.forward import Filtering, Forward
+from jaxhmm.trellis.kernels.forward import Filtering, Forward, StayFiltering
 from jaxhmm.trellis.kernels.forward_backward import BackwardMessages, Smoothing
 from jaxhmm.trellis.kernels.segments import for_each_step
 from jaxhmm.trellis.kernels.solve import Solution
 from jaxhmm.trellis.kernels.viterbi import PosteriorDraw, Viterbi
-from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.results import Decoded, Filtered, Smoothed, is_unstarted
+from jaxhmm.trellis.model import AbstractTrellis, StayLengths
+from jaxhmm.trellis.results import Clock, Decoded, Filtered, Smoothed, is_unstarted
 from jaxhmm.trellis.resumption import last_rows, resume
 from jaxhmm.trellis.schedules import Schedule
 
@@ -39,7 +41,7 @@ _LARGEST_TOTAL = 1e11
 class Inference:
     """A model and its data, and whether the user gave `many` sequences.
 
-    With an `entry`, the one sequence goes on from that log filter.
+    With an `entry`, the one sequence goes on from that log filter. A filter returns the `clock`.
     """
 
     model: AbstractTrellis
@@ -48,6 +50,7 @@ class Inference:
     schedule: Schedule = None
     mesh: Mesh | None = None
     entry: Float[AnyArray, " K"] | None = None
+    clock: Clock | None = None
 
     def __post_init__(self) -> None:
         self.y, self.mesh = self.data["y"], flatten_mesh(self.mesh)
@@ -63,34 +66,29 @@ class Inference:
 
     def filter(self, previous: Filtered | None = None) -> Filtered:
         self._require_room(1 + self.many)
-        shape = (len(self.y),) * self.many + (self.model.num_states,)
-        inference, before = self, np.ones(shape, float_dtype())
-        if previous is not None:
-            if np.shape(before := previous.log_last) != shape:
-                raise ValueError(
-                    f"previous.log_last has shape {np.shape(before)}, but it must be {shape}: give "
-                    "the result for as many sequences, and a model with as many states."
-                )
-            if not self.many:
-                inference = dataclasses.replace(self, entry=before)
-            elif len(self.y.values):
-                inference = Inference(
-                    *resume(self.model, self.data, before), True, self.schedule, self.mesh
-                )
-        solution = inference.run(Filtering(self.many), lambda _: previous is None or self.many)
-        total, (probs, *logs) = self.per_sequence(solution), solution.per_step
-        if self.many:
-            last = last_rows(first_rows(logs[0], len(self.y.values), self.mesh), self.y, before)
-        elif is_traced(self.y.lengths):
-            last = jnp.where(self.y.lengths[0] > 0, solution.sums, before)
-        else:
-            last = solution.sums if len(self.y.values) else before
-        total = total if previous is None else previous.log_likelihood + total
-        return labelled(
-            Filtered(self.per_step(probs), total, to_jax(last), _error(solution)), self.y.rows
+        stays, before = self.model.stay_lengths(), previous and previous.log_last
+        shape = (
+            (len(self.y),) * self.many + ((stays.laws,) if stays else ()) + (self.model.num_states,)
         )
+        if before is not None and np.shape(before)[: -1 if stays else None] != shape:
+            raise ValueError(
+                f"previous.log_last has shape {np.shape(before)}, but it must "
+                f"{'begin with' if stays else 'be'} {shape}: give the result for as many "
+                "sequences, and a model with as many states."
+            )
+        solution, last = self._filter_stays(before, stays) if stays else self._filter(before, shape)
+        total, probs = self.per_sequence(solution), self.per_step(solution.per_step[0])
+        total = total if previous is None else previous.log_likelihood + total
+        # A transformation cannot return dates.
+        clock = None if self.clock and self.traced and is_dated(self.clock.time) else self.clock
+        return labelled(Filtered(probs, total, to_jax(last), _error(solution), clock), self.y.rows)
 
     def smooth(self, backward: bool = False, pairs: bool = False) -> Smoothed:
+        if backward and self.model.stay_lengths():
+            raise ValueError(
+                "A semi-Markov chain's backward messages depend on the age of the stay, so there "
+                "are none by state. Leave out backward=."
+            )
         self._require_room(1 + backward + pairs * self.model.num_states)
 
         def undecided(solution: Solution) -> bool:
@@ -166,6 +164,45 @@ class Inference:
         if not np.isfinite(totals).all():
             self._explain(totals, if_impossible)
         return to_jax(result)
+
+    def _filter(self, before: AnyArray | None, shape: tuple[int, ...]) -> tuple[Solution, AnyArray]:
+        """The solution, and the log filter at each sequence's last step."""
+        inference, fresh = self, before is None
+        if before is None:
+            before = np.ones(shape, float_dtype())
+        elif not self.many:
+            inference = dataclasses.replace(self, entry=before)
+        elif len(self.y.values):
+            inference = self._with(*resume(self.model, self.data, before))
+        solution = inference.run(Filtering(self.many), lambda _: fresh or self.many)
+        if self.many:
+            logs = first_rows(solution.per_step[1], len(self.y.values), self.mesh)
+            return solution, last_rows(logs, self.y, before)
+        if is_traced(self.y.lengths):
+            return solution, jnp.where(self.y.lengths[0] > 0, solution.sums, before)
+        return solution, solution.sums if len(self.y.values) else before
+
+    def _filter_stays(
+        self, before: AnyArray | None, stays: StayLengths
+    ) -> tuple[Solution, AnyArray]:
+        """The same for a semi-Markov chain, whose last filter has an axis for the ages."""
+        inference, count, steps = self, len(self.y), len(self.y.values)
+        filters = np.ones((count, stays.laws, self.model.num_states, 1), float_dtype())
+        if before is not None:
+            filters = namespace(before).reshape(before, (*filters.shape[:-1], -1))
+            inference = self._with(*ongoing.go_on(self.model, self.data, filters))
+        solution = inference.run(StayFiltering(), lambda _: True)
+        if before is None or not inference.traced:
+            # Ages that do not matter yet are kept for a while, so that later calls check them too.
+            needed = 2 * solution.ages if solution.ages else min(self.y.max_length, MOST_TRACED)
+            filters = ongoing.with_ages(filters, ongoing.count_ages(needed, count, stays))
+        if steps:
+            rows = tuple(first_rows(x, steps, self.mesh) for x in solution.per_step[1:])
+            filters = precision.in_float64(ongoing.last_filters, self.model, rows, self.y, filters)
+        return solution, filters if self.many else namespace(filters).squeeze(filters, 0)
+
+    def _with(self, model: AbstractTrellis, data: Data) -> "Inference":
+        return Inference(model, data, self.many, self.schedule, self.mesh)
 
     def _explain(self, totals: Float[np.ndarray, "*B"], if_impossible: str) -> None:
         if np.isnan(totals).any():

@@ -36,8 +36,24 @@ class Zeros(NamedTuple):
         return cls(True, one_way or bool(4 * support.sum() <= support.size), one_way)
 
 
+class StayLengths(NamedTuple):
+    """What is known of a semi-Markov chain's stays before a program runs.
+
+    Attributes:
+        usual: a length that few exceed, unless their law is traced.
+        longest: one that none exceeds.
+        laws: 2 if a sequence's first stay has a law of its own, and otherwise 1.
+        spent: the ages of a filter that is resumed.
+    """
+
+    usual: float | None
+    longest: float
+    laws: int = 1
+    spent: int = 0
+
+
 class AbstractTrellis(AbstractPotentials):
-    """A hidden chain. Only its `zeros` are asked for under a transformation."""
+    """A hidden chain. Only its `zeros` and `stay_lengths` are asked for under a transformation."""
 
     @property
     def allows_nan(self) -> bool:
@@ -46,6 +62,10 @@ class AbstractTrellis(AbstractPotentials):
 
     @abc.abstractmethod
     def zeros(self) -> Zeros: ...
+
+    def stay_lengths(self) -> StayLengths | None:
+        """`None` for a Markov chain."""
+        return None
 
     @abc.abstractmethod
     def mixing_rate(self) -> float:

@@ -8,7 +8,7 @@ from jaxhmm.core.windows import Windows
 from jaxhmm.runtime.buckets import bucket
 from jaxhmm.runtime.devices import AXIS, require_memory
 from jaxhmm.runtime.tuning import Tuning
-from jaxhmm.trellis.kernels.plan import Layout, Plan, Repair
+from jaxhmm.trellis.kernels.plan import Ages, Layout, Plan, Repair
 from jaxhmm.trellis.schedules import Associative, Schedule, Sequential
 
 Use = Literal["once", "repeated", "traced"]
@@ -29,6 +29,9 @@ _FEW_TRANSITIONS = 2**10
 # Plain calls of up to so many numbers share one program, and those of up to so many steps a few.
 _SMALL, _MEDIUM = 2**14, 2**17
 
+# A block of a semi-Markov chain has so many steps, to repay the copies of its long messages.
+_STAY_STEPS = 64
+
 
 class Problem(NamedTuple):
     """What decides a plan.
@@ -42,6 +45,7 @@ class Problem(NamedTuple):
         longest: the steps of the longest sequence. A plain call rounds it up, to share programs.
         remembers: whether it is one sequence, of a chain that is known not to forget.
         members: the problems that `vmap` runs side by side.
+        ages: for a semi-Markov chain.
     """
 
     steps: int
@@ -55,6 +59,7 @@ class Problem(NamedTuple):
     use: Use = "traced"
     remembers: bool = False
     members: int = 1
+    ages: Ages | None = None
 
 
 def choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
@@ -82,13 +87,27 @@ def _choose_plan(schedule: Schedule, problem: Problem, tuning: Tuning) -> Plan:
     return _plan(schedule, problem._replace(steps=steps + blank), elastic, tuning)
 
 
-def differentiable_plan(steps: int, states: int, width: int, tuning: Tuning) -> Plan:
+def simple_plan(problem: Problem, tuning: Tuning, differentiable: bool) -> Plan:
     """One step after another in logarithms. Seams are checked for values, not for derivatives."""
-    problem = Problem(steps + 1, states, width)
-    return Plan(_one_lane(problem, tuning, elastic=False), kept_arrays=2, differentiable=True)
+    layout = _one_lane(problem._replace(steps=problem.steps + 1), tuning, elastic=False)
+    return Plan(layout, kept_arrays=2, differentiable=differentiable, ages=problem.ages)
 
 
 def _plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -> Plan:
+    plan = _markov_plan(schedule, problem, elastic, tuning)
+    if problem.ages is None:
+        return plan
+    if isinstance(schedule, Associative):
+        raise ValueError("A semi-Markov chain has no associative scan: use the default schedule.")
+    # Each block holds a message for each of its steps, and leaves one behind for each pass.
+    layout, size = plan.layout, problem.ages.message_size(problem.states) * problem.itemsize
+    what = f"Following stays of up to {problem.ages.counts[0]:,} steps"
+    remedy = "Cut the data into shorter sequences, or bound the stays by a Categorical law."
+    require_memory(size * layout.lanes * (layout.steps + 2 * layout.blocks), what, remedy)
+    return Plan(layout, plan.repair, kept_arrays=2, ages=problem.ages)
+
+
+def _markov_plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tuning) -> Plan:
     if isinstance(schedule, Associative):
         what = f"An associative scan over {problem.steps:,} steps of {problem.states} states"
         require_memory(
@@ -140,6 +159,8 @@ def _rounded(problem: Problem, elastic: bool) -> int:
 
 
 def _windows_pay(problem: Problem, tuning: Tuning) -> bool:
+    if problem.ages:
+        return problem.members == 1 and _lanes_of_stays(problem, problem.ages, tuning) > 2
     if not tuning.cpu:
         return problem.steps > 128 and not (problem.remembers and problem.states > _ASSOCIATIVE)
     if problem.remembers or (problem.members > 1 and problem.members * problem.states >= _WIDE):
@@ -166,6 +187,10 @@ def _windowed(windows: Windows, problem: Problem, tuning: Tuning, elastic: bool)
         length = min(int(windows.length), size)
         lanes = math.ceil(size / length)
         steps = max(divisor for divisor in range(1, 33) if length % divisor == 0)
+    elif problem.ages:
+        lanes = max(_lanes_of_stays(problem, problem.ages, tuning), 2)
+        length = math.ceil(size / lanes)
+        steps = _round_down(max(min(columns // lanes, length), 1))
     else:
         # More lanes share the fixed cost of a step, but each adds an overlap. The balance lies
         # at the square root of the size, and lower as the steps themselves grow dearer.
@@ -178,6 +203,14 @@ def _windowed(windows: Windows, problem: Problem, tuning: Tuning, elastic: bool)
     return Layout(lanes, math.ceil(length / steps), steps, axis, elastic)
 
 
+def _lanes_of_stays(problem: Problem, ages: Ages, tuning: Tuning) -> int:
+    """The ages fill the vectors, so lanes only share the fixed cost of a step."""
+    # Such a chain takes a few stays to forget.
+    shortest = 4 * min(ages.counts[0], problem.longest) + tuning.shortest_lane
+    most = min(problem.steps / shortest, _block_columns(problem, tuning) / _STAY_STEPS)
+    return _round_down(max(most, 1))
+
+
 def _kept_arrays(layout: Layout, problem: Problem, tuning: Tuning) -> int:
     """A program that is part of the caller's has less memory to spare."""
     room = tuning.kept_bytes * (0.5 if problem.use == "traced" else 1)
@@ -187,6 +220,10 @@ def _kept_arrays(layout: Layout, problem: Problem, tuning: Tuning) -> int:
 
 def _block_columns(problem: Problem, tuning: Tuning) -> int:
     """The steps in a block. It keeps K² pair counts, so it must be large beside K."""
+    if problem.ages:
+        width = max(problem.ages.message_size(problem.states), problem.states**2, problem.width)
+        # The root balances the messages within a block against those kept between blocks.
+        return _round_down(max(4 * tuning.block_numbers / width, math.isqrt(problem.steps) / 2, 64))
     return _round_down(max(tuning.block_numbers / problem.width, 2 * problem.states, 64), _GRAIN)
 
 

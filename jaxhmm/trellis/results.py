@@ -1,12 +1,28 @@
 """What inference returns. For many sequences, each per-step field is a `Sequences`."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jaxhmm.core.frames import Table, to_frame
 from jaxhmm.core.records import record
 from jaxhmm.core.sequences import PerStep, Sequences
 from jaxhmm.runtime.arrays import AnyArray
+
+
+class Clock(NamedTuple):
+    """Where each sequence stands in continuous time.
+
+    Attributes:
+        time: that of its last step.
+        started: whether it has had a step.
+        unseen: whether an exact state may have been entered since the last step that was seen.
+    """
+
+    time: Shaped[AnyArray, " B"]
+    started: Bool[AnyArray, " B"]
+    unseen: Bool[AnyArray, " B"]
 
 
 @record
@@ -17,8 +33,10 @@ class Filtered:
         probs: (T, K), P(x_t = k | y_0, ..., y_t).
         log_likelihood: log p(y), one number for each sequence.
         log_last: (K,) or (B, K), the log filter at each sequence's last step, where `previous=`
-            resumes. It is all ones until there has been a step.
+            resumes. It is all ones until there has been a step. A semi-Markov chain's has further
+            axes, for the law and the age of the stay.
         seam_error: the largest mismatch of log messages between windows; 0 with `exchange`.
+        clock: in continuous time, the time of each sequence's last step.
 
     >>> import numpy as np
     >>> from jaxhmm import trellis
@@ -31,6 +49,7 @@ class Filtered:
     log_likelihood: Float[Array, "*B"]
     log_last: Float[Array, "*B K"]
     seam_error: Float[Array, ""]
+    clock: Clock | None = None
 
     def to_frame(self) -> Table:
         """The probabilities, in the columns p0, p1, ...

@@ -18,12 +18,8 @@ from jaxhmm.trellis.model import AbstractTrellis, Zeros
 from jaxhmm.trellis.results import is_unstarted
 
 
-@record
-class Resumed(AbstractTrellis):
-    """`chain`, with each sequence's own first law. The data holds that, as its "entry".
-
-    The data also marks the first steps of sequences that are still "unstarted".
-    """
+class AbstractWrapper(AbstractTrellis):
+    """A `chain` that is resumed. It is that chain in all but its start."""
 
     chain: AbstractTrellis
 
@@ -41,19 +37,16 @@ class Resumed(AbstractTrellis):
 
     @property
     def initial_varies(self) -> bool:
-        return True
+        return self.chain.initial_varies
 
-    def log_initial(self, columns: Columns) -> Float[Array, "K T"]:
-        return columns["entry"]
+    def log_initial(self, columns: Columns) -> Float[Array, "K #T"]:
+        return self.chain.log_initial(columns)
 
     def log_transition(self, columns: Columns) -> AbstractStructure:
         return self.chain.log_transition(columns)
 
     def log_likelihoods(self, columns: Columns) -> Float[Array, "K T"]:
         return self.chain.log_likelihoods(columns)
-
-    def log_scale(self, columns: Columns, first: Bool[Array, " T"]) -> Float[Array, " T"] | None:
-        return self.chain.log_scale(columns, columns["unstarted"][0] > 0)
 
     def zeros(self) -> Zeros:
         return self.chain.zeros()
@@ -69,6 +62,26 @@ class Resumed(AbstractTrellis):
 
     def why_impossible(self, data: Data) -> str:
         return self.chain.why_impossible(data)
+
+
+@record
+class Resumed(AbstractWrapper):
+    """`chain`, with each sequence's own first law. The data holds that, as its "entry".
+
+    The data also marks the first steps of sequences that are still "unstarted".
+    """
+
+    chain: AbstractTrellis
+
+    @property
+    def initial_varies(self) -> bool:
+        return True
+
+    def log_initial(self, columns: Columns) -> Float[Array, "K T"]:
+        return columns["entry"]
+
+    def log_scale(self, columns: Columns, first: Bool[Array, " T"]) -> Float[Array, " T"] | None:
+        return self.chain.log_scale(columns, columns["unstarted"][0] > 0)
 
 
 def resume(

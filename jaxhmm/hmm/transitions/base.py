@@ -2,15 +2,16 @@
 
 import abc
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxhmm.chain import stationary_distribution
+from jaxhmm.chain import sample_states, stationary_distribution
 from jaxhmm.core.checks import finite_array
+from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Probabilities
 from jaxhmm.core.parts import AbstractPart
 from jaxhmm.core.reader import Data
@@ -22,8 +23,12 @@ from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
+from jaxhmm.trellis.kernels.potentials import Columns
 from jaxhmm.trellis.kernels.structures import AbstractStructure, Varying
-from jaxhmm.trellis.model import Zeros
+from jaxhmm.trellis.model import StayLengths, Zeros
+
+if TYPE_CHECKING:
+    from jaxhmm.hmm.transitions.continuous import ContinuousTime
 
 Inputs = Float[Array, "F T"] | None
 Rows = Float[AnyArray, "N F"]
@@ -75,7 +80,7 @@ class AbstractTransition(AbstractPart):
             ValueError: if an input is not finite.
         """
         rows = finite_array(inputs, "inputs")
-        return precision.in_float64(_matrices, self, rows.reshape(len(rows), -1))
+        return precision.in_float64(AbstractTransition._matrices, self, rows.reshape(len(rows), -1))
 
     @entry_point
     def stationary_distributions(self, inputs: Numbers) -> Float[Array, "T K"]:
@@ -139,6 +144,11 @@ class AbstractTransition(AbstractPart):
         return True
 
     @property
+    def _is_matrix(self) -> bool:
+        """Whether it is one matrix, and so the transition of a `MarkovChain`."""
+        return False
+
+    @property
     def _input_name(self) -> str | None:
         """The rows of the data that it reads, if any. A fit may give it "drivers" of its own."""
         return "inputs"
@@ -148,13 +158,35 @@ class AbstractTransition(AbstractPart):
         """What `HMM` was given."""
         return self
 
+    @property
+    def _timed(self) -> "ContinuousTime | None":
+        """Itself, if it reads the times of the steps."""
+        return None
+
     def _zeros(self) -> Zeros:
         return Zeros()
 
-    def _structure(self, inputs: Inputs) -> AbstractStructure:
-        """The logarithms that the kernels multiply by."""
+    def _stay_lengths(self) -> StayLengths | None:
+        return None
+
+    def _read(self, columns: Columns, inputs: Inputs) -> Inputs:
+        """What its methods take as inputs, given a block and the covariates that drive it."""
+        return inputs
+
+    def _structure(self, inputs: Inputs, stationary: bool = False) -> AbstractStructure:
+        """The logarithms that the kernels multiply by. The start may be `stationary`."""
         assert inputs is not None
         return Varying(self.log_matrices(inputs))
+
+    def _log_stationary(self, inputs: Inputs) -> Float[Array, "K #T"]:
+        matrices = jnp.exp(self._structure(inputs).dense())
+        return safe_log(jax.vmap(stationary_distribution, -1, -1)(matrices))
+
+    def _sample(
+        self, key: PRNGKeyArray, first: AnyArray, steps: int, inputs: Rows | None, stationary: bool
+    ) -> Int[Array, " T"]:
+        """A path of states, from the law of the `first`. `inputs` are as `_read` gives them."""
+        return sample_states(key, first, self._matrices_for(steps, inputs), steps)
 
     def _step_data(self, y: Sequences) -> Data:
         """Rows that it adds to the data."""
@@ -163,6 +195,10 @@ class AbstractTransition(AbstractPart):
     def _without_step_data(self) -> Self:
         """All of it that the kernels need, once they have its `_step_data`."""
         return self
+
+    @compiled
+    def _matrices(self, inputs: Rows) -> Float[Array, "T K K"]:
+        return jnp.moveaxis(jnp.exp(self.log_matrices(jnp.asarray(inputs, float).T)), -1, 0)
 
     def _matrices_for(self, num_steps: int, inputs: Rows | None) -> Float[AnyArray, "*T K K"]:
         """The matrix of each step of a simulation, or the one of them all."""
@@ -178,8 +214,17 @@ class AbstractTransition(AbstractPart):
         return False
 
     def _laws(self) -> Probabilities | None:
-        """The K×K laws that a starting value sets. Without them, only the user's start serves."""
+        """The K×K laws that a starting value sets."""
         return None
+
+    @property
+    def _can_start(self) -> bool:
+        """Whether starting values can be made from the data. Otherwise only the user's serves."""
+        return self._laws() is not None
+
+    def _started(self, stay: float, data: dict[str, np.ndarray]) -> Self:
+        """A starting value that stays for a step by the chance `stay`, in all but its `_laws`."""
+        return self
 
     def _reordered(self, order: Int[np.ndarray, " K"]) -> Self:
         """With the old state `order[k]` as state k, in all but its `_laws`."""
@@ -197,10 +242,5 @@ class AbstractTransition(AbstractPart):
 
 
 @compiled
-def _matrices(transition: AbstractTransition, inputs: Rows) -> Float[Array, "T K K"]:
-    return jnp.moveaxis(jnp.exp(transition.log_matrices(jnp.asarray(inputs, float).T)), -1, 0)
-
-
-@compiled
 def _stationary(transition: AbstractTransition, inputs: Rows) -> Float[Array, "T K"]:
-    return jax.vmap(stationary_distribution)(_matrices(transition, inputs))
+    return jax.vmap(stationary_distribution)(transition._matrices(inputs))

@@ -42,9 +42,7 @@ class Constant(AbstractTransition):
         return counts.floats()
 
     def m_step(self, statistics: AbstractStructure, frozen: frozenset[str] = frozenset()) -> Self:
-        least = jnp.minimum(self.raw.log_value, np.log(_LEAST))
-        laws = self.raw.from_counts(self._matrix(statistics))
-        return replace(self, raw=replace(laws, raw=jnp.maximum(laws.raw, least)))
+        return replace(self, raw=laws_from_counts(self.raw, self._matrix(statistics)))
 
     def condition(self, inputs: Rows) -> float:
         return 0.0
@@ -52,6 +50,10 @@ class Constant(AbstractTransition):
     @property
     def _varies(self) -> bool:
         return False
+
+    @property
+    def _is_matrix(self) -> bool:
+        return True
 
     @property
     def _input_name(self) -> None:
@@ -64,7 +66,7 @@ class Constant(AbstractTransition):
     def _zeros(self) -> Zeros:
         return Zeros.of(self.raw.support, self.width is not None)
 
-    def _structure(self, inputs: Inputs) -> AbstractStructure:
+    def _structure(self, inputs: Inputs, stationary: bool = False) -> AbstractStructure:
         return sparse.structure(self.raw.log_value, self.raw.allowed != 0, self.width, -np.inf)
 
     def _matrices_for(self, num_steps: int, inputs: Rows | None) -> Float[Array, "K K"]:
@@ -98,3 +100,9 @@ class Constant(AbstractTransition):
         if not isinstance(statistics, Dense):
             statistics = eqx.combine(statistics, self._structure(None))
         return statistics.dense(0)[..., 0]
+
+
+def laws_from_counts(laws: Probabilities, counts: Float[Array, "K K"]) -> Probabilities:
+    """The M-step of a transition matrix."""
+    new, least = laws.from_counts(counts), jnp.minimum(laws.log_value, np.log(_LEAST))
+    return replace(new, raw=jnp.maximum(new.raw, least))

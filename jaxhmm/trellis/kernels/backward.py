@@ -11,6 +11,7 @@ from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.forward import BestScore, Filter, Forward, filter_block
 from jaxhmm.trellis.kernels.seams import Outputs, Pass, run_lanes
 from jaxhmm.trellis.kernels.semirings import MAX_PLUS, AbstractSemiring
+from jaxhmm.trellis.kernels.stays_backward import Replay
 from jaxhmm.trellis.kernels.structures import Message
 
 
@@ -37,6 +38,10 @@ class AbstractTwoWay(Forward, abc.ABC):
     def ending(self, lanes: Lanes, log_filter: Float[Array, " K"]) -> Float[Array, " K"]:
         """The log message of the last step, for data that has no blank step after it."""
         return log_filter
+
+    def finish(self, lanes: Lanes, sums: PyTree) -> PyTree:
+        """A linear function of the sums over all blocks, which is too dear to apply to each."""
+        return sums
 
     @abc.abstractmethod
     def revisit(
@@ -67,7 +72,8 @@ def backward_pass(algorithm: AbstractTwoWay, lanes: Lanes, forward: Halfway) -> 
         if algorithm.keeps(lanes):
             laws, scaled = jax.tree.map(own, forward.kept)
         else:
-            _, _, laws, scaled = filter_block(algorithm, block, own(forward.entered))
+            laws, scaled = filter_block(algorithm, block, own(forward.entered))[2:4]
+        laws = Replay(laws, own(forward.entered)) if lanes.plan.ages else laws
         block.prepare()
         return algorithm.revisit(block, laws, scaled, message)
 

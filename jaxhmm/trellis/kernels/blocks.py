@@ -28,9 +28,13 @@ class Lanes:
         self.states, self.dtype = potentials.num_states, steps.rows["y"].dtype
         self.blocks = layout.blocks if steps.blocks is None else steps.blocks
         self.start = 0 if layout.axis is None else jax.lax.axis_index(layout.axis) * layout.size
+        self.message_size = plan.ages.message_size(self.states) if plan.ages else self.states
+        self.columns: Columns = {}
+        if plan.ages:
+            self.columns["ages"] = constant(np.arange(plan.ages.counts[0])[None], self.dtype)
         # These are computed here, so that no loop repeats them.
         self.log_initial = None if potentials.initial_varies else potentials.log_initial({})
-        self.constant = None if potentials.varies else potentials.log_transition({})
+        self.constant = None if potentials.varies else potentials.log_transition(self.columns)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Block:
 
     @cached_property
     def columns(self) -> Columns:
-        return {name: self._rows[name] for name in self.lanes.steps.rows}
+        return {name: self._rows[name] for name in self.lanes.steps.rows} | self.lanes.columns
 
     @cached_property
     def log_initial(self) -> Float[Array, "K #T"]:

@@ -14,7 +14,7 @@ from jaxhmm.core.records import record
 from jaxhmm.core.types import constant
 from jaxhmm.runtime import reductions
 from jaxhmm.runtime.fusion import select
-from jaxhmm.trellis.kernels import recursion
+from jaxhmm.trellis.kernels import recursion, stays
 from jaxhmm.trellis.kernels.blocks import Block, Lanes
 from jaxhmm.trellis.kernels.recursion import Recursion
 from jaxhmm.trellis.kernels.seams import Outputs, Pass, run_lanes
@@ -31,12 +31,14 @@ class Filter(NamedTuple):
         log_totals: log p(y_t | y_0, ..., y_{t-1}), less the step's largest log-likelihood.
         laws: what the algorithm reads from the sweep.
         scaled: whether the sweep was in plain numbers.
+        outgrown: for a semi-Markov chain, the steps at which stays beyond its ages may matter.
     """
 
     leaving: Message
     log_totals: Float[Array, " T"]
     laws: PyTree
     scaled: Bool[Array, ""]
+    outgrown: Bool[Array, " T"] | None = None
 
 
 @record
@@ -73,7 +75,10 @@ class BestScore(Forward):
 
 
 def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
-    """Its sums are (the log-likelihood, the algorithm's), and so are its rows if `each_step`."""
+    """Its sums are (the log-likelihood, the algorithm's, the outgrown steps).
+
+    Its rows are (the log-likelihood's terms if `each_step`, the algorithm's).
+    """
 
     def visit(block: Block, message: Message) -> tuple[Message, Outputs]:
         filter = filter_block(algorithm, block, message)
@@ -89,11 +94,14 @@ def forward_pass(algorithm: Forward, lanes: Lanes, each_step: bool) -> Pass:
             terms = select(weight[0] == 0, 0, terms) * weight[0]
         terms = select(block.uncounted, 0, terms)
         sums, per_step, kept = algorithm.report(block, filter)
+        outgrown = None
+        if filter.outgrown is not None:
+            outgrown = jnp.sum(filter.outgrown & ~block.uncounted, dtype=terms.dtype)
         return filter.leaving, Outputs(
-            (jnp.sum(terms), sums), (terms if each_step else None, per_step), kept
+            (jnp.sum(terms), sums, outgrown), (terms if each_step else None, per_step), kept
         )
 
-    size, dtype = lanes.states, lanes.dtype
+    size, dtype = lanes.message_size, lanes.dtype
     level = 0 if algorithm.semiring == MAX_PLUS else -np.log(size)
     guess = np.full((size, lanes.layout.lanes), level, dtype)
     if lanes.plan.repair.exchange:
@@ -109,6 +117,15 @@ def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
     """The filter in plain numbers if they prove exact, and otherwise in logarithms."""
     plan, (scores, top) = block.lanes.plan, block.scores
     block.prepare()
+    if plan.ages:
+        leaving, recorded, trace, outgrown = stays.forward(block, algorithm.semiring, message)
+        laws = (
+            trace if algorithm.two_way else algorithm.read(block, LOG, recorded | trace._asdict())
+        )
+        checked = plan.ages.counts[0] < plan.ages.enough
+        return Filter(
+            leaving, recorded["total"], laws, constant(False), outgrown if checked else None
+        )
 
     def sweep(semiring: AbstractSemiring, serial: bool) -> Filter:
         initial, records = semiring.from_log(block.log_initial), ("total", *algorithm.records)
@@ -166,3 +183,15 @@ class Filtering(Forward):
     def report(self, block: Block, filter: Filter) -> Outputs:
         probs, logs = filter.laws
         return Outputs(per_step=(probs, logs)) if self.all_logs else Outputs(logs, (probs,))
+
+
+@record
+class StayFiltering(Forward):
+    """The same for a semi-Markov chain. Its further rows are those that `previous=` needs."""
+
+    def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
+        growth = recorded["growth"]
+        return jnp.exp(recorded["predicted"] + growth), recorded["entering"], growth
+
+    def report(self, block: Block, filter: Filter) -> Outputs:
+        return Outputs(per_step=filter.laws)

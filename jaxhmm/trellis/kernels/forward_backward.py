@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxhmm.core.records import record
 from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
-from jaxhmm.trellis.kernels import recursion
+from jaxhmm.trellis.kernels import recursion, stays_backward
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
 from jaxhmm.trellis.kernels.recursion import Recursion
@@ -48,38 +48,52 @@ class AbstractPosterior(AbstractTwoWay):
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
-        plan, before, predicted = block.lanes.plan, laws["entering"], laws["predicted"]
-        weight = (~block.uncounted).astype(before.dtype)
+        weight = (~block.uncounted).astype(message.dtype)
         for name in sorted({"weight", "factor"} & block.columns.keys()):
             weight = select(block.uncounted, 0, weight * block.columns[name][0])
-        counted = self.counted(block)
-
-        def sweep(semiring: AbstractSemiring, serial: bool) -> tuple:
-            ones = constant(np.full((len(before), 1), semiring.one), before.dtype)
-            terms = Recursion(semiring, before, predicted, ones, True, normalise=False)
-            last, recorded = recursion.run(terms, block, serial, message, ("entering",))
-            # Rounding has moved the totals a little, and it is cheaper to restore them all at once.
-            probs, counts = semiring.to_probability(recorded["entering"]), None
-            totals = SCALED.add(probs)
-            totals = select(totals == 0, 1, totals)
-            if counted is not None:
-                ratio = semiring.divide(recorded["entering"], predicted)
-                ratio = select(block.first[None], semiring.zero, ratio)
-                counts = counted.counts(Pairs(semiring, before, ratio, weight / totals))
-            leaving = semiring.divide(last.message, semiring.add(last.message)[None])
-            return semiring.to_log(leaving), probs / totals[None], counts
-
-        def exactly() -> tuple:
-            return exact_sweep(block, functools.partial(sweep, LOG))
-
-        def fast() -> tuple:
-            return scaled_sweep(block, functools.partial(sweep, SCALED))
-
-        if plan.scaled and plan.fallback:
-            leaving, probs, counts = jax.lax.cond(scaled, fast, exactly)
+        if block.lanes.plan.ages:
+            found = stays_backward.smooth(block, laws, message, weight, self.counted(block))
         else:
-            leaving, probs, counts = fast() if plan.scaled else exactly()
+            found = _smooth(block, laws, scaled, message, weight, self.counted(block))
+        leaving, probs, counts = found
         return leaving, self.summarise(block, probs * weight[None] if self.sums else probs, counts)
+
+
+def _smooth(
+    block: Block,
+    laws: dict[str, Array],
+    scaled: Flag,
+    message: Message,
+    weight: Float[Array, " T"],
+    counted: AbstractStructure | None,
+) -> tuple[Message, Float[Array, "K T"], AbstractStructure | None]:
+    """The leaving log message, the smoothed laws, and the expected counts in the form `counted`."""
+    plan, before, predicted = block.lanes.plan, laws["entering"], laws["predicted"]
+
+    def sweep(semiring: AbstractSemiring, serial: bool) -> tuple:
+        ones = constant(np.full((len(before), 1), semiring.one), before.dtype)
+        terms = Recursion(semiring, before, predicted, ones, True, normalise=False)
+        last, recorded = recursion.run(terms, block, serial, message, ("entering",))
+        # Rounding has moved the totals a little, and it is cheaper to restore them all at once.
+        probs, counts = semiring.to_probability(recorded["entering"]), None
+        totals = SCALED.add(probs)
+        totals = select(totals == 0, 1, totals)
+        if counted is not None:
+            ratio = semiring.divide(recorded["entering"], predicted)
+            ratio = select(block.first[None], semiring.zero, ratio)
+            counts = counted.counts(Pairs(semiring, before, ratio, weight / totals))
+        leaving = semiring.divide(last.message, semiring.add(last.message)[None])
+        return semiring.to_log(leaving), probs / totals[None], counts
+
+    def exactly() -> tuple:
+        return exact_sweep(block, functools.partial(sweep, LOG))
+
+    def fast() -> tuple:
+        return scaled_sweep(block, functools.partial(sweep, SCALED))
+
+    if plan.scaled and plan.fallback:
+        return jax.lax.cond(scaled, fast, exactly)
+    return fast() if plan.scaled else exactly()
 
 
 @record

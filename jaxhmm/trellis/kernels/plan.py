@@ -54,6 +54,24 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class Ages:
+    """The ages of a stay that a semi-Markov chain's message holds.
+
+    Attributes:
+        counts: their number, and those that the program goes on to if the stays outgrow it.
+        laws: 2 if a sequence's first stay has a law of its own, and otherwise 1.
+        enough: a number that no stay can outgrow.
+    """
+
+    counts: tuple[int, ...]
+    laws: int
+    enough: int
+
+    def message_size(self, states: int) -> int:
+        return self.laws * states * (self.counts[0] + 1)
+
+
+@dataclass(frozen=True)
 class Plan:
     """One way to run an algorithm.
 
@@ -70,6 +88,7 @@ class Plan:
         differentiable: whether to use only loops that have a reverse mode.
         members_as_lanes: whether `vmap` may turn its members into lanes. JAX cannot map such a
             sweep once it is in forward mode.
+        ages: for a semi-Markov chain.
     """
 
     layout: Layout
@@ -82,3 +101,9 @@ class Plan:
     differentiable: bool = False
     members_as_lanes: bool = True
     fallback: bool = True
+    ages: Ages | None = None
+
+    @property
+    def slack(self) -> float:
+        """The roundings by which equal messages may differ. A stay gathers one at every age."""
+        return self.ages.counts[0] ** 0.5 if self.ages else 1

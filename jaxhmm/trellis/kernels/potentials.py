@@ -11,7 +11,7 @@ Columns = dict[str, Float[Array, "_ T"]]
 """A block of the data, with time last. The observations are named "y".
 
 A "weight" multiplies each step's part of the log-likelihood and of the posterior's sums, and a
-"factor" only the latter. A "tilt" adds to its scores.
+"factor" only the latter. A "tilt" adds to its scores. A semi-Markov chain is also given its "ages".
 """
 
 
@@ -31,6 +31,11 @@ class AbstractPotentials(abc.ABC):
     def initial_varies(self) -> bool:
         """Whether the initial law depends on the data of the first step."""
         return False
+
+    @property
+    def log_ongoing(self) -> Float[Array, "B C K A"] | None:
+        """A semi-Markov chain's filters by age. A first step "resumes" the one that it numbers."""
+        return None
 
     @abc.abstractmethod
     def log_initial(self, columns: Columns) -> Float[Array, "K #T"]:

@@ -7,6 +7,7 @@ once every seam agrees the result is the sequential one. If the chain does not f
 takes the steps in turn.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from jaxhmm.core.flat import ravel, unravel
 from jaxhmm.core.types import constant
 from jaxhmm.runtime.fusion import select
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
-from jaxhmm.trellis.kernels.plan import Layout
+from jaxhmm.trellis.kernels.plan import Layout, Plan
 from jaxhmm.trellis.kernels.structures import Message
 
 
@@ -125,7 +126,7 @@ def run_lanes(
         passed = _pass_on(layout, result.leaving, outside, block_at(turn, in_turn).in_turn, reverse)
         message = select(inside, result.leaving, passed)
         before = jax.lax.dynamic_index_in_dim(result.entered, block_at(turn, False).index, 0, False)
-        error, share = _compare(layout, message, before, measure=not repair.exchange)
+        error, share = _compare(lanes.plan, message, before)
         result = result._replace(leaving=select(inside, loop.result.leaving, result.leaving))
         # The lanes give way if a whole round of repair has closed few seams, or after many rounds.
         if may_give_way and not reverse and repair.rounds is not None:
@@ -159,23 +160,25 @@ def run_lanes(
     )
 
 
-def differ(a: Message, b: Message) -> Bool[Array, "K L"]:
-    """Whether log messages differ by more than rounding. It serves NumPy's arrays too.
+def differ(a: Message, b: Message, slack: float = 1) -> Bool[Array, "K L"]:
+    """Whether log messages differ by more than `slack` roundings. It serves NumPy's arrays too.
 
     Their largest difference is at least half of Hilbert's projective metric, which no later step
     can enlarge.
     """
-    rounding = jnp.finfo(a.dtype).eps * (16 + abs(a + b))
+    rounding = slack * jnp.finfo(a.dtype).eps * (16 + abs(a + b))
     return ((a != b) & ~(abs(a - b) < rounding)) & ((a == a) | (b == b))
 
 
-@jax.custom_jvp
-def _open_seams(a: Message, b: Message) -> Bool[Array, "K L"]:
-    return differ(a, b)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _open_seams(slack: float, a: Message, b: Message) -> Bool[Array, "K L"]:
+    return differ(a, b, slack)
 
 
 @_open_seams.defjvp
-def _open_seams_jvp(primals: tuple[Message, Message], tangents: tuple[Message, Message]) -> tuple:
+def _open_seams_jvp(
+    slack: float, primals: tuple[Message, Message], tangents: tuple[Message, Message]
+) -> tuple:
     """In forward mode a seam closes only once the derivatives of its messages agree too.
 
     Messages can agree by chance, as they do at once if the data says nothing. Their derivatives
@@ -184,8 +187,8 @@ def _open_seams_jvp(primals: tuple[Message, Message], tangents: tuple[Message, M
     (a, b), (da, db) = primals, tangents
     possible = a > -jnp.inf
     sizes = jnp.nan_to_num(select(~possible, 0, jnp.exp(a) * abs(da)))
-    rounding = 64 * jnp.finfo(a.dtype).eps * (jnp.sum(sizes) / a.shape[1] + abs(da))
-    flags = differ(a, b) | (possible & (abs(da - db) > rounding))
+    rounding = 64 * slack * jnp.finfo(a.dtype).eps * (jnp.sum(sizes) / a.shape[1] + abs(da))
+    flags = differ(a, b, slack) | (possible & (abs(da - db) > rounding))
     return flags, np.zeros(flags.shape, jax.dtypes.float0)
 
 
@@ -205,11 +208,11 @@ def _pass_on(
     return passed if in_turn is False else select(in_turn, edge[:, None], passed)
 
 
-def _compare(layout: Layout, a: Message, b: Message, measure: bool) -> tuple[ArrayLike, Array]:
-    """The largest gap on any device, if asked to `measure`; and the share of unequal entries."""
-    flags, error = _open_seams(a, b), np.zeros((), a.dtype)
+def _compare(plan: Plan, a: Message, b: Message) -> tuple[ArrayLike, Array]:
+    """The largest gap on any device, if the seams stay open; and the share of unequal entries."""
+    layout, flags, error = plan.layout, _open_seams(plan.slack, a, b), np.zeros((), a.dtype)
     share = jnp.sum(flags, dtype=a.dtype) * (1 / flags.size)
-    if measure:
+    if not plan.repair.exchange:
         gaps = jnp.where(flags, jnp.nan_to_num(abs(a - b), nan=jnp.inf, posinf=jnp.inf), 0)
         error = jnp.max(gaps if layout.axis is None else jax.lax.all_gather(gaps, layout.axis))
     return error, share if layout.axis is None else jax.lax.pmean(share, layout.axis)

@@ -1,7 +1,9 @@
 """An algorithm's passes over one device's steps, as one program."""
 
+import functools
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
@@ -24,6 +26,8 @@ class Solution(NamedTuple):
         in_turn: whether several lanes gave way to one, as they do if the chain does not forget.
         messages: for a chunk, the log messages that leave each lane, in each direction.
         halfway: for an algorithm that pauses, what it can go on from.
+        outgrown: whether a semi-Markov chain needs more ages, unless it has all that it could use.
+        ages: those that served in a plain call.
     """
 
     total: Float[Array, ""]
@@ -34,6 +38,8 @@ class Solution(NamedTuple):
     in_turn: Bool[Array, ""] | None
     messages: tuple[Float[Array, "K L"], ...]
     halfway: Halfway | None = None
+    outgrown: Bool[Array, ""] | None = None
+    ages: int | None = None
 
 
 def solve(algorithm: Forward, lanes: Lanes, each_step: bool, halfway: Halfway | None) -> Solution:
@@ -42,19 +48,30 @@ def solve(algorithm: Forward, lanes: Lanes, each_step: bool, halfway: Halfway | 
     From `halfway` only the backward pass is left, and the solution has no log-likelihood.
     """
     passes, total, terms, sums, per_step = [], constant(0, lanes.dtype), None, (), ()
+    outgrown = None
     if halfway is None:
         passes.append(forward_pass(algorithm, lanes, each_step))
-        (total, sums), (terms, per_step), _ = passes[0].outputs
+        (total, sums, outgrown), (terms, per_step), _ = passes[0].outputs
         halfway = Halfway.after(passes[0])
     if isinstance(algorithm, AbstractTwoWay) and not algorithm.pauses:
         passes.append(backward_pass(algorithm, lanes, halfway))
         sums, per_step, _ = passes[-1].outputs
+        sums = algorithm.finish(lanes, sums)
     messages = () if lanes.steps.counted is None else tuple(one.leaving for one in passes)
     if (axis := lanes.layout.axis) is not None:
-        total, sums = jax.lax.psum((total, sums), axis)
+        total, sums, outgrown = jax.lax.psum((total, sums, outgrown), axis)
         messages = jax.lax.all_gather(messages, axis, axis=1, tiled=True)
-    halfway = halfway if algorithm.pauses else None
-    return Solution(total, terms, sums, per_step, *_seams(lanes, passes), messages, halfway)
+    # The next pass may have more ages, and could not use these messages.
+    halfway = halfway if algorithm.pauses and not lanes.plan.ages else None
+    results = total, terms, sums, per_step
+    if outgrown is not None:
+        outgrown = outgrown > 0
+        results = jax.tree.map(functools.partial(_void_if, outgrown), results)
+    return Solution(*results, *_seams(lanes, passes), messages, halfway, outgrown)
+
+
+def _void_if(flag: Bool[Array, ""], x: Array) -> Array:
+    return x + jnp.where(flag, jnp.nan, 0).astype(x.dtype) if eqx.is_inexact_array(x) else x
 
 
 def _seams(lanes: Lanes, passes: list[Pass]) -> tuple[Array | None, Array | None]:

@@ -84,6 +84,12 @@ class AbstractStructure(abc.ABC):
         counts = self.dense(0)
         return jnp.sum(counts, (1, 2)), jnp.sum(counts, (0, 2))
 
+    def pseudo_counts(self, count: Array | float) -> Self:
+        """The counts of a prior. What the model forbids, it leaves forbidden."""
+        return jax.tree.map(
+            lambda x: jnp.where(x > -jnp.inf, count, x.dtype.type(0)), self.floats()
+        )
+
     def convert(self, semiring: AbstractSemiring) -> Self:
         """The form that a sweep multiplies by."""
         return self.map(semiring.from_log)

@@ -4,6 +4,7 @@ Both go back from the last step, choosing each state given the one after it. So 
 stream needs back-pointers.
 """
 
+import functools
 from typing import ClassVar
 
 import jax
@@ -16,6 +17,7 @@ from jaxhmm.core.threefry import threefry
 from jaxhmm.core.types import constant
 from jaxhmm.runtime import reductions
 from jaxhmm.runtime.fusion import select, stored
+from jaxhmm.trellis.kernels import stays_backward
 from jaxhmm.trellis.kernels.associative import compose_maps, in_columns, in_time
 from jaxhmm.trellis.kernels.backward import AbstractTwoWay
 from jaxhmm.trellis.kernels.blocks import Block, Flag, Lanes
@@ -38,6 +40,8 @@ class Viterbi(AbstractTwoWay):
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
+        if block.lanes.plan.ages:
+            return stays_backward.trace_back(block, laws, message)
         return _trace_back(block, laws["entering"], message)
 
 
@@ -76,25 +80,27 @@ class PosteriorDraw(AbstractTwoWay):
     def revisit(
         self, block: Block, laws: PyTree, scaled: Flag, message: Message
     ) -> tuple[Message, Outputs]:
-        return _trace_back(block, self._perturbed(block.lanes, laws, block.times - 1), message)
+        noise = functools.partial(self._noise, block.lanes, block.times - 1)
+        if block.lanes.plan.ages:
+            return stays_backward.trace_back(block, laws, message, noise)
+        return _trace_back(block, laws + noise(len(laws)), message)
 
     def ending(self, lanes: Lanes, log_filter: Float[Array, " K"]) -> Float[Array, " K"]:
         if lanes.layout.windowed or lanes.layout.elastic:
             return log_filter
-        return self._perturbed(lanes, log_filter[:, None], (lanes.steps.size - 1)[None])[:, 0]
+        return log_filter + self._noise(lanes, (lanes.steps.size - 1)[None], len(log_filter))[:, 0]
 
-    def _perturbed(self, lanes: Lanes, laws: Float[Array, "K T"], times: Int[Array, " T"]) -> Array:
-        """With Gumbel noise, which is keyed by the step so that the layout changes no draw."""
+    def _noise(self, lanes: Lanes, times: Int[Array, " T"], rows: int) -> Float[Array, "rows T"]:
+        """Gumbel noise, which is keyed by the step so that the layout changes no draw."""
         times, offset = times.astype(np.uint32), lanes.steps.offset
         times = times if offset is None else times + offset
-        seed, states = jax.random.bits(self.key, (2,), np.uint32), np.arange(len(laws))
+        seed, states = jax.random.bits(self.key, (2,), np.uint32), np.arange(rows)
         high, low = threefry(
             (seed[0], seed[1]), (times[None], constant(states[:, None], np.uint32))
         )
         # A rare state wins only where the uniform is tiny, so its small values take all 64 bits.
-        uniform = (high.astype(laws.dtype) + (low.astype(laws.dtype) + 0.5) * 2.0**-32) * 2.0**-32
-        gumbel = -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - jnp.finfo(laws.dtype).epsneg)))
-        return laws + gumbel
+        uniform = (high.astype(lanes.dtype) + (low.astype(lanes.dtype) + 0.5) * 2.0**-32) * 2.0**-32
+        return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - jnp.finfo(lanes.dtype).epsneg)))
 
 
 def _trace_back(

@@ -1,0 +1,105 @@
+"""exp(Qt) for many gaps t at once, by uniformisation and squaring.
+
+With λ the fastest rate of leaving a state, R = I + Q / λ is a transition matrix, and exp(Qt) is
+in proportion to Σ (λt)ⁿ Rⁿ / n!. No term is negative, so even the smallest entry keeps its digits,
+and no eigenvector is needed. A long gap is halved until the series is short, and the result squared
+as often. Each square has its rows scaled to sum to 1, or rounding would double with it.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxhmm.core.batching import anywhere
+from jaxhmm.core.linalg import einsum
+from jaxhmm.runtime.fusion import select
+from jaxhmm.trellis.kernels.semirings import LOG, SCALED, AbstractSemiring
+
+Matrices = Float[Array, "K K T"]
+# Up to so many expected jumps, λt, plain numbers do not underflow even in float32.
+_PLAIN = 16
+# The terms that reach float64's rounding there, and at 2⁻⁵ of it. An entry needs as many more as
+# it takes jumps.
+_TERMS, _SHORT_TERMS, _PLAIN_SQUARES = 56, 14, 5
+# A gap of more than 2⁶⁸ jumps is taken to be so long.
+_MOST_SQUARES = 64
+
+
+def log_exponential(
+    log_rates: Float[Array, "V K K #T"], gaps: Float[Array, " T"], second: Bool[Array, " T"]
+) -> Matrices:
+    """log exp(Qt), from the logarithms of Q's rates off its diagonal.
+
+    There are one or two Q, which leave each state at the same rate. The gaps marked `second` take
+    the last.
+    """
+    size, dtype = log_rates.shape[1], gaps.dtype
+    fastest = jnp.max(jax.lax.stop_gradient(log_rates[0]), (0, 1)).clip(jnp.finfo(dtype).min)
+    rates = jnp.exp(log_rates - fastest[None, None, None])
+    leaving = jnp.sum(rates, 2, keepdims=True)
+    most = jnp.max(jax.lax.stop_gradient(leaving[0]), (0, 1)).clip(1)[None, None, None]
+    moves = (rates + np.eye(size, dtype=dtype)[None, :, :, None] * (most - leaving)) / most
+
+    jumps = (gaps * jnp.exp(fastest) * most[0, 0, 0] / _PLAIN).clip(max=2.0**_MOST_SQUARES)
+    squares = jnp.ceil(jnp.log2(jax.lax.stop_gradient(jumps))).clip(0)
+    share = jumps / jnp.exp2(squares)
+    if moves.shape[-1] == 1:
+        sums = _shared_series(jnp.moveaxis(moves[..., 0], 0, -1), share)
+        sums = select(second[None, None], sums[:, :, -1], sums[:, :, 0])
+    else:
+        sums = _own_series(select(second[None, None], moves[-1], moves[0]), share)
+    logs = SCALED.to_log(_normalised(SCALED, sums))
+    # The checkpoint spares short gaps the memory that a derivative through the squares needs.
+    return jax.lax.cond(
+        anywhere(squares > 0), jax.checkpoint(_squared), lambda x, _: x, logs, squares
+    )
+
+
+def _shared_series(moves: Float[Array, "K K V"], share: Float[Array, " T"]) -> Array:
+    """All the gaps share the powers of R, so the series is one matrix product."""
+    bits = (_TERMS + len(moves) - 1).bit_length()
+
+    def next_term(term: Array, n: Array) -> tuple[Array, Array]:
+        return _product(SCALED, term, moves) * (_PLAIN / n), term
+
+    identity = jnp.broadcast_to(np.eye(len(moves), dtype=moves.dtype)[:, :, None], moves.shape)
+    terms = jax.lax.scan(next_term, identity, np.arange(1, 2**bits + 1, dtype=moves.dtype))[1]
+    digits = np.arange(2**bits)[:, None] >> np.arange(bits)[None] & 1
+    powers = math.prod(jnp.where(digits[:, [b]] > 0, share[None] ** 2**b, 1) for b in range(bits))
+    return einsum("nijv,nt->ijvt", terms, jnp.asarray(powers))
+
+
+def _own_series(moves: Matrices, share: Float[Array, " T"]) -> Matrices:
+    """Each gap has its own R. Every term is then a product, so a few squares replace most."""
+    identity = np.eye(len(moves), dtype=moves.dtype)[:, :, None]
+    scaled = moves * (share * (_PLAIN / 2**_PLAIN_SQUARES))[None, None]
+    orders = np.arange(_SHORT_TERMS + len(moves) - 2, 0, -1, dtype=moves.dtype)
+
+    def horner(total: Matrices, n: Array) -> tuple[Matrices, None]:
+        return identity + _product(SCALED, scaled, total) * (1 / n), None
+
+    total = jax.lax.scan(horner, jnp.broadcast_to(identity, moves.shape), orders)[0]
+    return jax.lax.fori_loop(0, _PLAIN_SQUARES, lambda _, x: _product(SCALED, x, x), total)
+
+
+def _squared(logs: Matrices, squares: Float[Array, " T"]) -> Matrices:
+    @jax.checkpoint
+    def square(logs: Matrices, due: Bool[Array, " T"]) -> Matrices:
+        return select(due[None, None], _normalised(LOG, _product(LOG, logs, logs)), logs)
+
+    def turn(logs: Matrices, done: Array) -> tuple[Matrices, None]:
+        due = done < squares
+        return jax.lax.cond(anywhere(due), square, lambda x, _: x, logs, due), None
+
+    return jax.lax.scan(turn, logs, np.arange(_MOST_SQUARES, dtype=logs.dtype))[0]
+
+
+def _product(semiring: AbstractSemiring, a: Matrices, b: Matrices) -> Matrices:
+    return semiring.add(semiring.times(jnp.swapaxes(a, 0, 1)[:, :, None], b[:, None]))
+
+
+def _normalised(semiring: AbstractSemiring, x: Matrices) -> Matrices:
+    return semiring.divide(x, semiring.add(jnp.swapaxes(x, 0, 1))[:, None])
