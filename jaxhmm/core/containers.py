@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhmm.core.frames import Table, without_keys
+from jaxhmm.core.frames import Table, joined_groups, without_keys
 from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced
 from jaxhmm.runtime.devices import without_explicit_axes
@@ -58,19 +58,13 @@ def require_same_order(y: Series, other: Series, name: str) -> None:
 def split_sequences(data: Table) -> list | None:
     """The sequences of `data`, or `None` if it is one sequence itself."""
     if hasattr(data, "ngroups"):  # pandas' groupby
-        return split_groups(data)[1]
+        return [without_keys(group, data.keys) for _, group in data]
     # A column of a table, or an object array, may hold a sequence in each entry.
     column = len(getattr(data, "shape", ())) == 1 and not isinstance(data, jax.Array)
     if column and getattr(data.dtype, "kind", "O") == "O":
         return list(data) if len(data) and _is_sequence(next(iter(data))) else None
     listed = isinstance(data, list | tuple) and len(data) and _is_sequence(data[0])
     return list(data) if listed else None
-
-
-def split_groups(data: Table) -> tuple[list, list]:
-    """The keys and the groups of a pandas `groupby`."""
-    pairs = list(data)
-    return [key for key, _ in pairs], [without_keys(group, data.keys) for _, group in pairs]
 
 
 def require_same_columns(parts: list, name: str) -> None:
@@ -83,6 +77,8 @@ def require_same_columns(parts: list, name: str) -> None:
 
 def _indexes(data: Table) -> list:
     """The pandas index of `data`, and those of its sequences."""
+    if hasattr(data, "ngroups"):
+        return joined_groups(data)[1].indexes
     parts = [data, *(split_sequences(data) or ())]
     return [part.index for part in parts if hasattr(getattr(part, "index", None), "equals")]
 

@@ -51,25 +51,21 @@ class RowLabels(NamedTuple):
     """Where the steps of some sequences came from.
 
     Attributes:
-        indexes: the pandas index of each sequence.
-        keys, whole: for a `groupby`, each group's key, and the index of the caller's frame.
-        groups: each of that frame's rows' group, if its labels are not unique.
+        indexes: pandas indexes, which end to end label the steps.
+        lengths: those of the sequences.
+        keys, places: for a `groupby`, each group's key, and each step's row in the caller's frame.
     """
 
     indexes: list[Table]
-    keys: list[Hashable] | None = None
-    whole: Table = None
-    groups: np.ndarray | None = None
+    lengths: np.ndarray
+    keys: Table = None
+    places: np.ndarray | None = None
 
     @classmethod
-    def of(cls, data: Table, parts: list, keys: list[Hashable] | None = None) -> Self | None:
+    def of(cls, parts: list) -> Self | None:
         if not all(hasattr(getattr(part, "index", None), "equals") for part in parts):
             return None
-        indexes = [part.index for part in parts]
-        if keys is None:
-            return cls(indexes)
-        whole = data.obj.index
-        return cls(indexes, keys, whole, None if whole.is_unique else np.asarray(data.ngroup()))
+        return cls([part.index for part in parts], np.fromiter(map(len, parts), np.int32))
 
     @property
     def index(self) -> Table:
@@ -78,13 +74,19 @@ class RowLabels(NamedTuple):
 
     def order(self) -> np.ndarray | slice:
         """The steps in the order of the caller's rows."""
-        if self.whole is None:
-            return slice(None)
-        if self.groups is None:
-            return np.argsort(self.whole.get_indexer(self.index))
-        # A row without a key is in no group, and sorts last.
-        places = np.argsort(self.groups, kind="stable")[: len(self.index)]
-        return np.argsort(places) if self.whole[places].equals(self.index) else slice(None)
+        return slice(None) if self.places is None else np.argsort(self.places)
+
+
+def joined_groups(data: Table) -> tuple[Table, RowLabels]:
+    """The groups of a pandas `groupby`, end to end. Taking them one by one is far slower."""
+    sizes, numbers = data.size(), np.asarray(data.ngroup(), float)
+    if hasattr(sizes, "columns"):  # under as_index=False
+        sizes = sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0]
+    # A row without a key is in no group, and `head` leaves it out.
+    keyed = np.flatnonzero(~np.isnan(numbers))
+    order = np.argsort(numbers[keyed], kind="stable")
+    table = without_keys(data.head(len(numbers)), data.keys).take(order)
+    return table, RowLabels([table.index], np.asarray(sizes, np.int32), sizes.index, keyed[order])
 
 
 def labelled(result: Result, rows: RowLabels | None) -> Result:
@@ -151,7 +153,7 @@ def _column_names(data: Table) -> tuple[str, ...]:
     if isinstance(data, list | tuple):
         return _column_names(data[0]) if data and hasattr(data[0], "shape") else ()
     if hasattr(data, "ngroups"):
-        return next((_column_names(without_keys(group, data.keys)) for _, group in data), ())
+        return _column_names(without_keys(data.head(0), data.keys))
     one_column = len(getattr(data, "shape", ())) == 1
     names = [getattr(data, "name", None)] if one_column else list(getattr(data, "columns", ()))
     return tuple(map(str, names)) if all(isinstance(name, str) for name in names) else ()

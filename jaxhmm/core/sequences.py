@@ -14,10 +14,9 @@ from jaxhmm.core.containers import (
     as_array,
     is_plain,
     require_same_columns,
-    split_groups,
     split_sequences,
 )
-from jaxhmm.core.frames import RowLabels, Table, labelled, to_frame
+from jaxhmm.core.frames import RowLabels, Table, joined_groups, labelled, to_frame
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 
@@ -215,14 +214,16 @@ def read_sequences(data: Series, name: str = "y") -> tuple[Sequences, bool]:
         if data.lengths.ndim > 1:
             raise ValueError(f"{name} is a stack of Sequences: map over it with jax.vmap.")
         return data.with_values(data.values), True
-    keys, parts = split_groups(data) if hasattr(data, "ngroups") else (None, split_sequences(data))
-    if not parts:
+    if hasattr(data, "ngroups"):  # pandas' groupby
+        table, rows = joined_groups(data)
+        return labelled(Sequences.packed(as_array(table, name), rows.lengths), rows), True
+    if not (parts := split_sequences(data)):
         values = as_array(data, name)
         if values.ndim == 0:
             raise ValueError(f"{name} must be a sequence with time first, but it is one number.")
         one = Sequences.packed(values, np.array([len(values)]), len(values))
-        return labelled(one, RowLabels.of(data, [data])), False
-    rows = RowLabels.of(data, parts, keys)
+        return labelled(one, RowLabels.of([data])), False
+    rows = RowLabels.of(parts)
     require_same_columns(parts, name)
     parts = [x if is_plain(x) else as_array(x, f"{name}[{i}]") for i, x in enumerate(parts)]
     return labelled(concatenate(parts, name), rows), True
@@ -242,8 +243,9 @@ def row_labels(data: Series) -> RowLabels | None:
     """The labels of the rows, for a caller that has not kept its `Sequences`."""
     if isinstance(data, Sequences):
         return data.rows
-    keys, parts = split_groups(data) if hasattr(data, "ngroups") else (None, split_sequences(data))
-    return RowLabels.of(data, parts or [data], keys)
+    if hasattr(data, "ngroups"):
+        return joined_groups(data)[1]
+    return RowLabels.of(split_sequences(data) or [data])
 
 
 def concatenate(parts: list[AnyArray], name: str) -> Sequences:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from jaxhmm.core.containers import as_array, split_sequences
-from jaxhmm.core.frames import Table
+from jaxhmm.core.frames import Table, joined_groups
 from jaxhmm.core.sequences import Sequences, concatenate
 from jaxhmm.core.types import Series
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
@@ -34,7 +34,10 @@ def check_unit(unit: str | None) -> None:
 
 def read_times(times: Series, name: str = "times") -> Sequences:
     """Numbers, or NumPy's dates or durations. They keep their type, for exact differences."""
-    if not isinstance(times, Sequences):
+    if hasattr(times, "ngroups"):  # pandas' groupby
+        table, rows = joined_groups(times)
+        times = Sequences.packed(as_times(table, name), rows.lengths)
+    elif not isinstance(times, Sequences):
         parts = [as_times(part, name) for part in split_sequences(times) or [times]]
         if len({part.dtype.kind if is_dated(part) else "" for part in parts if part.size}) > 1:
             raise ValueError(f"{name} mixes numbers, dates and durations. Use one kind throughout.")

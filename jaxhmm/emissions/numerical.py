@@ -12,14 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxhmm.core.linalg import einsum
-from jaxhmm.core.names import covers, leaf_names
+from jaxhmm.core.names import as_parameter, covers, leaf_names, parameters
 
 Emission = TypeVar("Emission")
 Derivatives = tuple[Float[Array, " P"], Float[Array, "P P"], Float[Array, " P"]]
+Names = set[str]
 MOST_PARAMETERS = 500
+# The curvature that a logarithm gains, and the longest step that a small one takes.
+_DAMPING, _LONGEST_STEP = 1e-6, 4
 
 
 def derivatives(
@@ -70,13 +73,26 @@ def linear_derivatives(
     )
 
 
-def newton_step(emission: Emission, statistics: Derivatives, frozen: frozenset[str]) -> Emission:
-    """`emission` after `newton_change`."""
+def newton_step(
+    emission: Emission, statistics: Derivatives, frozen: frozenset[str], logs: Names | None = None
+) -> Emission:
+    """`emission` after `newton_change`. The leaves named in `logs` hold logarithms."""
     arrays, rest = eqx.partition(emission, eqx.is_inexact_array)
     flat, unravel = ravel_pytree(arrays)
-    sizes = [leaf.size for leaf in jax.tree.leaves(arrays)]
-    free = np.repeat([not covers(frozen, name) for name in leaf_names(arrays)], sizes)
-    return eqx.combine(unravel(flat + newton_change(statistics, free)), rest)
+    names, sizes = leaf_names(arrays), [leaf.size for leaf in jax.tree.leaves(arrays)]
+    free = np.repeat([not covers(frozen, name) for name in names], sizes)
+    logs = logarithmic(emission) if logs is None else logs
+    # On its way to a boundary a logarithm loses its curvature, and a step would have no limit.
+    bounded, (gradient, hessian, squares) = np.repeat([n in logs for n in names], sizes), statistics
+    damping = np.diag(_DAMPING * bounded).astype(flat.dtype)
+    change = newton_change((gradient, hessian - damping, squares), free)
+    longest = jnp.where(bounded, jnp.maximum(_LONGEST_STEP, flat), np.inf)
+    return eqx.combine(unravel(flat + change.clip(-longest, longest)), rest)
+
+
+def logarithmic(model: PyTree) -> Names:
+    """The parameters that are stored like logarithms."""
+    return {name for name, part in parameters(model) if as_parameter(part).logarithmic}
 
 
 def newton_change(statistics: Derivatives, free: Bool[ArrayLike, " P"]) -> Float[Array, " P"]:

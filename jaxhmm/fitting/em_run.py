@@ -67,7 +67,7 @@ class EMRun(NamedTuple):
             float(state.log_likelihood) if state.value.dtype == float_dtype() else None,
             bool(state.converged),
             self.history.values,
-            (*troubled_states(state, task.frozen), *notes),
+            (*troubled_states(state, task.start, task.frozen), *notes),
             collapsed=bool(np.any(state.collapsed & (state.visits >= NEVER))),
         )
 

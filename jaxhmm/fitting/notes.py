@@ -14,10 +14,11 @@ from jaxhmm.hmm.model import HMM
 NEVER = 1e-3
 
 
-def troubled_states(state: EMState, frozen: frozenset[str]) -> list[str]:
+def troubled_states(state: EMState, hmm: HMM, frozen: frozenset[str]) -> list[str]:
     """Notes on the states that are empty, never left, or collapsed."""
     empty = state.visits < NEVER
     unknown = (state.departures < NEVER) & ~empty & ("transition" not in frozen)
+    unknown &= hmm._transition._free_rows()
     troubles = {
         "explain none of the data, so their parameters are not estimates. Try fewer states, or "
         "another start": empty,

@@ -28,6 +28,7 @@ from jaxhmm.fitting.restarts import best_of, best_of_restarts, renumbered
 from jaxhmm.fitting.result import Fit
 from jaxhmm.fitting.runs import check_limits, require_known
 from jaxhmm.fitting.task import Task
+from jaxhmm.hmm.data import Given
 from jaxhmm.hmm.initial import LogisticInitial
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.priors import Prior

@@ -88,7 +88,8 @@ class NewtonStep(eqx.Module):
         return numerical.derivatives(arrays, restricted, weights)
 
     def __call__(self, model: Model, statistics: Derivatives) -> Model:
-        arrays = numerical.newton_step(self._arrays(model), statistics, frozenset())
+        logs = numerical.logarithmic(model)
+        arrays = numerical.newton_step(self._arrays(model), statistics, frozenset(), logs)
         return self.restriction(with_unconstrained(model, arrays))
 
     def _arrays(self, model: PyTree) -> dict[str, Array]:

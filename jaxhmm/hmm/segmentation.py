@@ -29,7 +29,7 @@ class Segments(np.recarray):
         if (rows := getattr(self, "_rows", None)) is None:
             return table
         sequence = np.asarray(table.get("sequence", 0 * table["start"]))
-        offsets = np.cumsum([0, *map(len, rows.indexes)])[sequence]
+        offsets = (np.cumsum(rows.lengths) - rows.lengths)[sequence]
         first, last = (rows.index[offsets + x] for x in (table["start"], table["stop"] - 1))
         if rows.keys is not None:
             table["sequence"] = [rows.keys[index] for index in sequence]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxhmm.chain import sample_states, stationary_distribution
 from jaxhmm.core.checks import finite_array
@@ -216,6 +216,11 @@ class AbstractTransition(AbstractPart):
     def _laws(self) -> Probabilities | None:
         """The K×K laws that a starting value sets."""
         return None
+
+    def _free_rows(self) -> Bool[np.ndarray, " K"]:
+        """The states whose ways out have anything to estimate."""
+        laws = self._laws()
+        return np.ones(self.num_states, bool) if laws is None else laws.support.sum(1) > 1
 
     @property
     def _can_start(self) -> bool:

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxhmm.chain import sample_states, stationary_distribution
 from jaxhmm.core.checks import check_whole, finite_array, require
@@ -312,6 +312,9 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         return trim_rows(
             precision.in_float64(AbstractTransition._matrices, self, padded), num_steps
         )
+
+    def _free_rows(self) -> Bool[np.ndarray, " K"]:
+        return np.asarray(self._rates.support).any(1)
 
     def _started(self, stay: float, data: dict[str, np.ndarray]) -> Self:
         gaps, support = data["gaps"][:, 0], self._rates.support
