@@ -31,7 +31,7 @@ from jaxhmm.trellis.kernels.potentials import AbstractPotentials, Steps
 from jaxhmm.trellis.kernels.segments import first_steps, for_each_step, sequence_sums
 from jaxhmm.trellis.kernels.solve import Solution, solve
 from jaxhmm.trellis.model import AbstractTrellis
-from jaxhmm.trellis.planning import SHORT, Problem, Use, choose_plan, simple_plan
+from jaxhmm.trellis.planning import BRIEF, SHORT, Problem, Use, choose_plan, simple_plan
 from jaxhmm.trellis.results import is_unstarted
 from jaxhmm.trellis.schedules import Schedule
 
@@ -74,6 +74,7 @@ def describe(
     """
     y, states, zeros = data["y"], model.num_states, model.zeros()
     widths = (part.values.shape[1] for part in data.values())
+    limits = (BRIEF,) * (model.varies and zeros.underflow) + (SHORT, math.inf)
     return Problem(
         math.ceil((len(y.values) if steps is None else steps) / count_devices(mesh)),
         states,
@@ -83,7 +84,7 @@ def describe(
         # One short sequence after another is slow, so there unknown zeros are allowed for.
         len(y) > 1 if zeros.present is None else zeros.present,
         not zeros.underflow,
-        y.max_length if use == "traced" else SHORT if y.max_length <= SHORT else math.inf,
+        y.max_length if use == "traced" else next(x for x in limits if y.max_length <= x),
         use,
         zeros.remember and len(y) == 1,
         count_members(model, data) if use == "traced" else 1,

@@ -22,6 +22,8 @@ _FEW_STATES, _FEWEST_STATES = 8, 4
 _ASSOCIATIVE = 32
 # A sequence of up to so many steps spans few lanes.
 SHORT, _FEW_LANES = 4096, 4
+# A panel is many sequences of up to so many steps.
+BRIEF = 128
 # With so many numbers in a step of all its members, `vmap` fills the vectors by itself.
 _WIDE = 256
 # Below so many transitions in all, plain numbers would not repay the time to compile them.
@@ -30,7 +32,7 @@ _FEW_TRANSITIONS = 2**10
 _SMALL, _MEDIUM = 2**14, 2**17
 
 # A block of a semi-Markov chain has so many steps, to repay the copies of its long messages.
-_STAY_STEPS = 64
+_STAY_STEPS = 32
 
 
 class Problem(NamedTuple):
@@ -131,9 +133,8 @@ def _markov_plan(schedule: Schedule, problem: Problem, elastic: bool, tuning: Tu
         overlap = 0 if windows.exchange else layout.blocks * layout.steps
     warm_up = math.ceil(min(overlap, problem.steps) / layout.steps)
     # Sequences that span few lanes close every seam in as few rounds, whatever the chain.
-    closes = (
-        problem.use == "traced" and problem.longest <= _FEW_LANES * layout.blocks * layout.steps
-    )
+    closes = problem.longest <= _FEW_LANES * layout.blocks * layout.steps
+    closes = closes and (problem.use == "traced" or problem.longest <= BRIEF)
     rounds, long = None if closes else tuning.repair_rounds, problem.longest > SHORT
     repair = Repair(windows.exchange, warm_up, rounds, not tuning.cpu, long)
     # Only a long series on an accelerator repays an associative scan's work and compilation.
@@ -165,6 +166,9 @@ def _windows_pay(problem: Problem, tuning: Tuning) -> bool:
         return problem.steps > 128 and not (problem.remembers and problem.states > _ASSOCIATIVE)
     if problem.remembers or (problem.members > 1 and problem.members * problem.states >= _WIDE):
         return False
+    if problem.longest <= BRIEF and problem.width >= problem.states**2 and not problem.may_scale:
+        # A step in logarithms is too many kernels for XLA to join, so lanes pay at once.
+        return problem.steps > 512
     # With few states, XLA compiles the whole sequential loop into one kernel.
     few = problem.states <= (_FEW_STATES if problem.itemsize == 4 else 5)
     if few and problem.states <= _FEWEST_STATES and problem.members == 1:

@@ -12,21 +12,21 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxhmm.chain import sample_states, stationary_distribution
 from jaxhmm.core.checks import check_whole, finite_array, require
 from jaxhmm.core.covariates import read_columns, read_origin
-from jaxhmm.core.linalg import einsum
 from jaxhmm.core.logspace import safe_log
 from jaxhmm.core.parameters import Anchor
 from jaxhmm.core.records import replace
 from jaxhmm.core.times import as_times, check_unit, in_unit
 from jaxhmm.core.types import Numbers
-from jaxhmm.emissions import numerical
 from jaxhmm.emissions.entrywise import under_ones
 from jaxhmm.hmm.logits import AbstractLogLinear
+from jaxhmm.hmm.transitions import scoring
 from jaxhmm.hmm.transitions.base import AbstractTransition, Inputs, Rows
 from jaxhmm.hmm.transitions.exponential import log_exponential
 from jaxhmm.hmm.transitions.rates import Effects, Rates, with_diagonal
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
+from jaxhmm.runtime.fusion import select
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.kernels.potentials import Columns
@@ -37,8 +37,6 @@ from jaxhmm.trellis.model import Zeros
 # What is known of the exact states at the end of a gap: nothing; that none has been entered, since
 # the step is missing but the record goes on; or that one was entered just then, if at all.
 UNWATCHED, MISSING, SEEN = 0, 1, 2
-# An M-step moves a typical log rate by at most so much.
-_LONGEST_STEP = 2
 
 
 class ContinuousTime(AbstractLogLinear, AbstractTransition):
@@ -73,6 +71,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
     unit: str | None = eqx.field(static=True)
     columns: tuple[int, ...] | None = eqx.field(static=True)
     _origin: Anchor | None
+    _final: bool = eqx.field(static=True)  # whether the exact states are known to be absorbing
     _BASELINE: ClassVar[str] = "rates"
 
     def __init__(
@@ -90,6 +89,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         if not all(isinstance(k, int | np.integer) and 0 <= k < size for k in states):
             raise ValueError(f"exact is {exact!r}, but it must list states from 0 to {size - 1}.")
         self.exact = tuple(sorted(set(map(int, states))))
+        self._final = not (is_traced(self._rates) or self._rates.support[list(self.exact)].any())
         self._coefficients = self._origin = None
         if coefficients is not None:
             slopes = finite_array(coefficients, "coefficients")
@@ -243,38 +243,22 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         return self._log_weights(self._log_rates(inputs[2:]), inputs)
 
     def statistics(self, counts: AbstractStructure, inputs: Inputs) -> tuple[Array, ...]:
-        # Fisher's scoring, since the closed-form M-step crawls when most jumps go unseen.
         assert inputs is not None
-        pairs, log_rates, size = counts.dense(0), self._log_rates(inputs[2:]), self.num_states
-
-        def scores(direction: Float[Array, "K K"]) -> Float[Array, "K K T"]:
-            change = jnp.broadcast_to(direction[..., None], log_rates.shape)
-            return jax.jvp(lambda x: self._log_weights(x, inputs), (log_rates,), (change,))[1]
-
-        directions = np.eye(size**2, dtype=pairs.dtype)[_moving(size).ravel()]
-        slopes = jax.vmap(scores)(directions.reshape(-1, size, size))
-        x = under_ones(self._regressors(inputs[2:]))
-        roots = jnp.sqrt(pairs)[None, None] * slopes[:, None] * x[None, :, None, None]
-        gradients = einsum(
-            "pt,fgt->pfg", jnp.sum(pairs[None] * slopes, (1, 2)), x[:, None] * x[None]
+        return scoring.statistics(
+            self._log_weights,
+            self._log_rates(inputs[2:]),
+            under_ones(self._regressors(inputs[2:])),
+            counts.dense(0),
+            inputs[:2],
         )
-        squares = einsum("pfijt,qgijt->pfqg", roots, roots)
-        return gradients, squares, einsum("t,ft->f", jnp.sum(pairs, (0, 1)), x * x)
 
-    def m_step(self, statistics: tuple[Array, ...], frozen: frozenset[str] = frozenset()) -> Self:
-        (gradients, squares, power), moving = statistics, _moving(self.num_states)
-        wanted = np.array([name not in frozen for name in ("rates", "coefficients")])
-        free = self._rates.support[moving][:, None] & wanted[np.arange(len(power)).clip(0, 1)][None]
-        # A rate is the exponential of its parameters, which adds its gradient to the curvature.
-        own = np.eye(len(free), dtype=power.dtype)[:, None, :, None] * gradients[:, :, None]
-        squares, own = (x.reshape(free.size, free.size) for x in (squares, own))
-        derivatives = gradients[:, 0].ravel(), own - squares, jnp.diagonal(squares)
-        change = numerical.newton_change(derivatives, free.ravel()).reshape(free.shape)
-        typical = jnp.sqrt(power / jnp.maximum(power[0], 1e-20))[None]
-        change /= jnp.max(jnp.sum(abs(change) * typical, 1) / _LONGEST_STEP, initial=1)
-        change = jnp.zeros((*moving.shape, len(power)), change.dtype).at[moving].set(change)
+    def m_step(self, statistics: tuple, frozen: frozenset[str] = frozenset()) -> Self:
+        slopes, levels = self._coefficients, self._rates.log_value[..., None]
+        names = ["rates"] + ["coefficients"] * (0 if slopes is None else slopes.shape[-1])
+        free = self._rates.support[..., None] & np.array([[[x not in frozen for x in names]]])
+        change = scoring.step(self._log_weights, levels, statistics, free, SEEN)
         new = replace(self, _rates=replace(self._rates, raw=self._rates.raw + change[..., 0]))
-        if (slopes := self._coefficients) is None:
+        if slopes is None:
             return new
         return replace(new, _coefficients=replace(slopes, raw=slopes.raw + change[..., 1:]))
 
@@ -340,20 +324,23 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         return logs if self._coefficients is None else logs + self._effects(inputs)
 
     def _log_weights(self, log_rates: Float[Array, "K K #T"], inputs: Array) -> Array:
-        gaps, kinds, size = inputs[0], inputs[1], self.num_states
-        if not self.exact:
-            return log_exponential(log_rates[None], gaps, kinds > UNWATCHED)
-        # While the exact states are watched, an entry within the gap would have been seen. So it
-        # leads to a further state, which is then dropped.
-        exact = np.isin(np.arange(size), self.exact)[None, :, None]
-        lost = LOG.add_all([log_rates[:, k, None] for k in self.exact])
-        watched = jnp.concatenate([jnp.where(exact, -np.inf, log_rates), lost], 1)
-        plain = jnp.concatenate([log_rates, jnp.full_like(lost, -np.inf)], 1)
-        both = jnp.pad(
-            jnp.stack([plain, watched]), [(0, 0), (0, 1), (0, 0), (0, 0)], constant_values=-np.inf
-        )
-        logs = log_exponential(both, gaps, kinds > UNWATCHED)[:size, :size]
-        weights, states = logs, np.arange(size)
+        gaps, kinds, states = inputs[0], inputs[1], np.arange(size := self.num_states)
+        watched, exact = kinds > UNWATCHED, np.isin(states, self.exact)[None, :, None]
+        # While the exact states are watched, an entry within the gap would have been seen.
+        if self._final or not self.exact:
+            logs = log_exponential(log_rates[None], gaps, watched)
+            logs = select(exact & _moving(size)[..., None] & watched[None, None], -np.inf, logs)
+        else:
+            # A path may go on from there, so such an entry leads to a further state instead.
+            lost = LOG.add_all([log_rates[:, k, None] for k in self.exact])
+            both = (
+                [log_rates, jnp.full_like(lost, -np.inf)],
+                [select(exact, -np.inf, log_rates), lost],
+            )
+            both = jnp.stack([jnp.concatenate(parts, 1) for parts in both])
+            both = jnp.pad(both, [(0, 0), (0, 1), (0, 0), (0, 0)], constant_values=-np.inf)
+            logs = log_exponential(both, gaps, watched)[:size, :size]
+        weights = logs
         for k in self.exact:
             entry = LOG.add(jnp.swapaxes(logs, 0, 1) + log_rates[:, k, None])
             enters = np.outer(states != k, states == k)[..., None] & (kinds == SEEN)[None, None]

@@ -15,16 +15,18 @@ from jaxtyping import Array, Bool, Float
 
 from jaxhmm.core.batching import anywhere
 from jaxhmm.core.linalg import einsum
-from jaxhmm.runtime.fusion import select
+from jaxhmm.runtime.fusion import select, stored
+from jaxhmm.runtime.linear import LinearMap, apply_linear
 from jaxhmm.trellis.kernels.semirings import LOG, SCALED, AbstractSemiring
 
 Matrices = Float[Array, "K K T"]
-# Up to so many expected jumps, λt, plain numbers do not underflow even in float32.
-_PLAIN = 16
-# The terms that reach float64's rounding there, and at 2⁻⁵ of it. An entry needs as many more as
-# it takes jumps.
-_TERMS, _SHORT_TERMS, _PLAIN_SQUARES = 56, 14, 5
-# A gap of more than 2⁶⁸ jumps is taken to be so long.
+# The most expected jumps, λt, in plain numbers: where the gaps share Q, and where each has its own.
+# Even float32 does not underflow there.
+_SHARED, _OWN = 16, 64
+# The terms that reach float64's rounding with so many jumps as the first, and with one. An entry
+# needs as many more as it takes jumps.
+_TERMS, _SHORT_TERMS = 56, 17
+# A gap that needs more squares than this is taken to be no longer.
 _MOST_SQUARES = 64
 
 
@@ -43,14 +45,16 @@ def log_exponential(
     most = jnp.max(jax.lax.stop_gradient(leaving[0]), (0, 1)).clip(1)[None, None, None]
     moves = (rates + np.eye(size, dtype=dtype)[None, :, :, None] * (most - leaving)) / most
 
-    jumps = (gaps * jnp.exp(fastest) * most[0, 0, 0] / _PLAIN).clip(max=2.0**_MOST_SQUARES)
+    shared = moves.shape[-1] == 1
+    jumps = gaps * jnp.exp(fastest) * most[0, 0, 0] / (_SHARED if shared else _OWN)
+    jumps = jumps.clip(max=2.0**_MOST_SQUARES)
     squares = jnp.ceil(jnp.log2(jax.lax.stop_gradient(jumps))).clip(0)
     share = jumps / jnp.exp2(squares)
-    if moves.shape[-1] == 1:
+    if shared:
         sums = _shared_series(jnp.moveaxis(moves[..., 0], 0, -1), share)
         sums = select(second[None, None], sums[:, :, -1], sums[:, :, 0])
     else:
-        sums = _own_series(select(second[None, None], moves[-1], moves[0]), share)
+        sums = _own_series(select(second[None, None], moves[-1], moves[0]) * share[None, None])
     logs = SCALED.to_log(_normalised(SCALED, sums))
     # The checkpoint spares short gaps the memory that a derivative through the squares needs.
     return jax.lax.cond(
@@ -63,7 +67,7 @@ def _shared_series(moves: Float[Array, "K K V"], share: Float[Array, " T"]) -> A
     bits = (_TERMS + len(moves) - 1).bit_length()
 
     def next_term(term: Array, n: Array) -> tuple[Array, Array]:
-        return _product(SCALED, term, moves) * (_PLAIN / n), term
+        return _product(SCALED, term, moves) * (_SHARED / n), term
 
     identity = jnp.broadcast_to(np.eye(len(moves), dtype=moves.dtype)[:, :, None], moves.shape)
     terms = jax.lax.scan(next_term, identity, np.arange(1, 2**bits + 1, dtype=moves.dtype))[1]
@@ -72,17 +76,48 @@ def _shared_series(moves: Float[Array, "K K V"], share: Float[Array, " T"]) -> A
     return einsum("nijv,nt->ijvt", terms, jnp.asarray(powers))
 
 
-def _own_series(moves: Matrices, share: Float[Array, " T"]) -> Matrices:
-    """Each gap has its own R. Every term is then a product, so a few squares replace most."""
-    identity = np.eye(len(moves), dtype=moves.dtype)[:, :, None]
-    scaled = moves * (share * (_PLAIN / 2**_PLAIN_SQUARES))[None, None]
-    orders = np.arange(_SHORT_TERMS + len(moves) - 2, 0, -1, dtype=moves.dtype)
+def _polynomial(moves: Matrices) -> Matrices:
+    """The series where each gap has its own R, scaled by the gap, so that products are dear.
 
-    def horner(total: Matrices, n: Array) -> tuple[Matrices, None]:
-        return identity + _product(SCALED, scaled, total) * (1 / n), None
+    Squares replace most terms, and the rest are a polynomial in R⁴ (Paterson and Stockmeyer).
+    """
+    powers = [np.eye(len(moves), dtype=moves.dtype)[:, :, None], moves]
+    while len(powers) <= 4:
+        powers.append(stored(_product(SCALED, powers[-1], powers[1])))
 
-    total = jax.lax.scan(horner, jnp.broadcast_to(identity, moves.shape), orders)[0]
-    return jax.lax.fori_loop(0, _PLAIN_SQUARES, lambda _, x: _product(SCALED, x, x), total)
+    def terms(first: int) -> Matrices:
+        return SCALED.add_all(
+            [
+                jnp.broadcast_to(powers[n] * (1 / math.factorial(first + n)), moves.shape)
+                for n in range(4)
+            ]
+        )
+
+    *groups, last = range(0, _SHORT_TERMS + min(len(moves) - 1, 15), 4)
+    total = terms(last)
+    for first in reversed(groups):
+        total = stored(terms(first) + _product(SCALED, powers[4], total))
+    for _ in range(_OWN.bit_length() - 1):
+        total = stored(_product(SCALED, total, total))
+    return total
+
+
+def _derivative(moves: Matrices, change: Matrices) -> Matrices:
+    return jax.jvp(_polynomial, (moves,), (change,))[1]
+
+
+# The derivative of a matrix polynomial has as its transpose that at the transposed matrix. XLA
+# runs this several times as fast as the sums that reverse mode would make of the products.
+_DERIVATIVE = LinearMap(
+    _derivative, lambda x, y: y if y is None else _derivative(jnp.swapaxes(x, 0, 1), y), _derivative
+)
+_own_series = jax.custom_jvp(_polynomial)
+
+
+@_own_series.defjvp
+def _own_series_jvp(primals: tuple[Matrices], tangents: tuple[Matrices]) -> tuple[Array, Array]:
+    sums = _own_series(*primals)
+    return sums, apply_linear(_DERIVATIVE, *primals, *tangents, sums)
 
 
 def _squared(logs: Matrices, squares: Float[Array, " T"]) -> Matrices:

@@ -118,7 +118,10 @@ def filter_block(algorithm: Forward, block: Block, message: Message) -> Filter:
     plan, (scores, top) = block.lanes.plan, block.scores
     block.prepare()
     if plan.ages:
-        leaving, recorded, trace, outgrown = stays.forward(block, algorithm.semiring, message)
+        each_step = "predicted" in algorithm.records and not algorithm.two_way
+        leaving, recorded, trace, outgrown = stays.forward(
+            block, algorithm.semiring, message, each_step
+        )
         laws = (
             trace if algorithm.two_way else algorithm.read(block, LOG, recorded | trace._asdict())
         )
@@ -188,6 +191,8 @@ class Filtering(Forward):
 @record
 class StayFiltering(Forward):
     """The same for a semi-Markov chain. Its further rows are those that `previous=` needs."""
+
+    records: ClassVar[tuple[str, ...]] = ("predicted",)
 
     def read(self, block: Block, semiring: AbstractSemiring, recorded: dict[str, Array]) -> PyTree:
         growth = recorded["growth"]

@@ -15,13 +15,14 @@ The weights of the ages span hundreds of orders of magnitude, so all are logarit
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
+from jaxhmm.core.batching import anywhere
 from jaxhmm.core.records import record
 from jaxhmm.runtime import reductions
 from jaxhmm.runtime.fusion import select
@@ -34,7 +35,6 @@ from jaxhmm.trellis.kernels.sweep import in_order
 # C counts the laws of a stay's length: a second one serves a sequence's first stay. Ages come
 # last, where XLA vectorises over them even in a single lane.
 ByAge = Float[Array, "C K #L D"]
-Result = TypeVar("Result")
 
 
 @record
@@ -87,16 +87,19 @@ class Trace(NamedTuple):
 
 
 def forward(
-    block: Block, semiring: AbstractSemiring, message: Message
+    block: Block, semiring: AbstractSemiring, message: Message, each_step: bool
 ) -> tuple[Message, dict[str, Array], Trace, Bool[Array, " T"]]:
-    """The leaving message, each step's "predicted" law and "total", the trace, and the outgrown."""
+    """The leaving message, each step's "predicted" law and "total", the trace, and the outgrown.
+
+    Unless the laws of `each_step` are wanted, only the product of a sequence's totals is exact.
+    """
     stays, earlier = cast(Stays, block.transitions), block.lanes.potentials.log_ongoing
     weights, rounding = block.weights(semiring), float(np.log(jnp.finfo(message.dtype).eps))
     resumes = None if earlier is None else block.columns["resumes"][0]
     earlier = None if earlier is None else _fitted(earlier, stays, semiring)
 
     def step(state: tuple[ByAge, Array], inputs: tuple) -> tuple:
-        (ages, older), (weights, first, initial, resumes) = state, inputs
+        (ages, older), (weights, first, initial, resumes, last) = state, inputs
         if earlier is not None:
             resumed, index = first & (resumes >= 0), resumes.astype(int).clip(0)
             ages = select(resumed[None, None, :, None], earlier[0][:, :, index], ages)
@@ -104,7 +107,15 @@ def forward(
             first &= ~resumed
         ending = _sum_ages(semiring, ages + select(first[None, None, :, None], 0, stays.hazard))
         entering = select(first[None], initial, stays.multiply(semiring, ending, reverse=False))
-        staying = _sum_ages(semiring, ages + stays.survival)
+        if each_step or semiring == MAX_PLUS:
+            staying = _sum_ages(semiring, ages + stays.survival)
+        else:
+            # Any total serves until a sequence or the block ends, and a maximum is far cheaper.
+            staying = jax.lax.cond(
+                anywhere(last),
+                lambda: _sum_ages(LOG, ages + stays.survival),
+                lambda: _sum_ages(MAX_PLUS, jax.lax.stop_gradient(ages + stays.survival)),
+            )
         predicted = semiring.add_all([entering, select(first[None], -np.inf, staying)])
         total = semiring.add(predicted + weights)
         growth = semiring.divide(weights, total[None])
@@ -112,22 +123,24 @@ def forward(
         bound = semiring.add_all([older + stays.beyond, ages[..., -1] + stays.survival[..., -1]])
         bound = jax.lax.stop_gradient(select(first[None, None], -np.inf, bound))
         outgrown = (older > ending[None] + rounding) | (bound > predicted[None] + rounding)
+        outgrown = SCALED.add_all(list((outgrown & ~first[None, None]).astype(total.dtype)))
         state = grown(stays, ages, first, entering, growth), bound + growth[None]
-        return state, (
-            predicted,
-            total,
-            Trace(ending, entering, growth),
-            outgrown & ~first[None, None],
-        )
+        return state, (jnp.stack([predicted, outgrown, ending, entering, growth]), total)
 
     inputs = weights, block.first, jnp.broadcast_to(block.log_initial, weights.shape), resumes
 
-    def run(message: Message, inputs: PyTree) -> tuple[Message, PyTree]:
-        state, outputs = jax.lax.scan(step, unpacked(message, stays), inputs)
-        return packed(*state), outputs
+    def run(message: Message, inputs: PyTree) -> tuple:
+        last = jnp.append(jnp.any(inputs[1][1:], 1), True)
+        state, outputs = jax.lax.scan(step, unpacked(message, stays), (*inputs, last))
+        return packed(*state), outputs, None
 
-    leaving, (predicted, total, trace, outgrown) = by_step(block, run, message, inputs)
-    return leaving, {"predicted": predicted, "total": total}, trace, jnp.any(outgrown, (0, 1))
+    leaving, ((predicted, outgrown, *trace), total), _ = by_step(block, run, message, inputs)
+    return (
+        leaving,
+        {"predicted": predicted, "total": total},
+        Trace(*trace),
+        SCALED.add(outgrown) > 0,
+    )
 
 
 def grown(
@@ -138,23 +151,26 @@ def grown(
         born = entering[None]
     else:
         born = select(jnp.stack([first, ~first])[:, None], -np.inf, entering[None])
-    kept = select(first[None, None, :, None], -np.inf, (ages + stays.survival)[..., :-1])
-    return jnp.concatenate([born[..., None], kept], -1) + growth[None, :, :, None]
+    # A padded slice fuses with all the rest, where a concatenation would not.
+    kept = jnp.pad((ages + stays.survival)[..., :-1], [(0, 0)] * 3 + [(1, 0)])
+    kept = kept + select(first[None], -np.inf, growth)[None, :, :, None]
+    newest = np.arange(ages.shape[-1])[None, None, None] == 0
+    return select(newest, (born + growth[None])[..., None], kept)
 
 
 def by_step(
     block: Block,
-    run: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    run: Callable[[PyTree, PyTree], tuple[Message, PyTree, PyTree]],
     messages: PyTree,
     columns: PyTree,
-) -> tuple[PyTree, PyTree]:
-    """`run(messages, rows)`, for rows with steps first and lanes last. Its rows become columns.
+) -> tuple[Message, PyTree, PyTree]:
+    """`run(messages, rows)` gives a message, rows and sums. Here the rows are a block's columns.
 
-    A block that is in turn runs as one long lane.
+    Rows have steps first and lanes last. A block that is in turn runs as one long lane.
     """
     layout = block.lanes.layout
 
-    def arranged(serial: bool) -> tuple[PyTree, PyTree]:
+    def arranged(serial: bool) -> tuple[Message, PyTree, PyTree]:
         serial = serial and layout.lanes > 1
         lanes = 1 if serial else layout.lanes
 
@@ -167,11 +183,9 @@ def by_step(
             return in_columns(x, layout, reverse=False) if serial else x
 
         own = jax.tree.map(lambda x: x[..., :lanes], messages)
-        leaving, rows = run(own, jax.tree.map(as_rows, columns))
-        if serial:
-            # Every lane gets the message, and the first alone keeps any sums.
-            leaving = jax.tree.map(lambda x: jnp.repeat(x, layout.lanes, -1), leaving)
-        return leaving, jax.tree.map(as_columns, rows)
+        leaving, rows, sums = run(own, jax.tree.map(as_rows, columns))
+        leaving = jnp.broadcast_to(leaving, (len(leaving), layout.lanes))
+        return leaving, jax.tree.map(as_columns, rows), sums
 
     return in_order(block, arranged)
 

@@ -40,40 +40,34 @@ def smooth(
     stays, (ending, entering, _), first = cast(Stays, block.transitions), replay.trace, block.first
     # The law of the stay before, given that one of state j begins at the step.
     sources = jnp.exp(LOG.divide(ending[:, None] + stays.dense(), entering[None]))
-    by_age, weight = isinstance(counted, Stays), select(first, 0, weight)
+    by_age = isinstance(counted, Stays)
 
-    def step(state: tuple[ByAge, PyTree], inputs: tuple) -> tuple:
-        (probs, sums), (shares, (sources, last, first, weight)) = state, inputs
+    def step(probs: ByAge, inputs: tuple) -> tuple:
+        shares, (sources, last, first) = inputs
         born = probs[0, :, :, 0]
         ended = select(first[None], last, SCALED.add(jnp.swapaxes(sources * born[None], 0, 1)))
         younger = jnp.pad(probs[..., 1:], [(0, 0)] * 3 + [(0, 1)])
-        younger = select(first[None, None, :, None], 0, younger)
-        ends = shares * ended[None, :, :, None]
-        if by_age:
-            factor = weight[None, None, :, None]
-            sums = sums[0] + factor * ends, sums[1] + factor * younger
-        return (younger + ends, sums), (SCALED.add_all(list(reductions.total_last(probs))), born)
+        younger = younger * (~first)[None, None, :, None] + shares * ended[None, :, :, None]
+        return younger, jnp.stack([SCALED.add_all(list(reductions.total_last(probs))), born, ended])
 
-    def run(messages: tuple[Message, Message], rows: PyTree) -> tuple[PyTree, PyTree]:
-        (trace, first), rest = rows
-        shares = _replayed(stays, messages[0], trace, first, jnp.exp)
-        probs = jnp.exp(unpacked(messages[1], stays)[0])
-        state = probs, (jnp.zeros_like(probs),) * 2 * by_age
-        (probs, sums), rows = jax.lax.scan(step, state, (shares, rest), reverse=True)
+    def run(messages: tuple[Message, Message], rows: PyTree) -> tuple:
+        trace, weight, rest = rows
+        shares = _replayed(stays, messages[0], trace, rest[2], jnp.exp)
+        entering = jnp.exp(unpacked(messages[1], stays)[0])
+        leaving, rows = jax.lax.scan(step, entering, (shares, rest), reverse=True)
+        ends = entering, leaving, shares, rows[:, 2]
+        sums = _counts_by_age(*ends, weight, rest[2]) if by_age else None
         # Rounding has moved the total a little.
-        total = jnp.sum(probs, (0, 1, 3), keepdims=True)
-        leaving = packed(SCALED.to_log(SCALED.divide(probs, total)))
-        return (leaving, tuple(jnp.sum(x, 2)[..., None] for x in sums)), rows
+        leaving = SCALED.divide(leaving, jnp.sum(leaving, (0, 1, 3), keepdims=True))
+        return packed(SCALED.to_log(leaving)), rows, sums
 
-    rows = (replay.trace, first), (sources, jnp.exp(ending), first, weight)
-    (leaving, sums), (probs, born) = by_step(block, run, (replay.entered, message), rows)
-    totals = SCALED.add(probs)
+    rows = replay.trace, weight, (sources, jnp.exp(ending), first)
+    leaving, (probs, born, _), sums = by_step(block, run, (replay.entered, message), rows)
+    totals, weight, counts = SCALED.add(probs), select(first, 0, weight), None
     totals = select(totals == 0, 1, totals)
-    counts = None
     if by_age:
         moves = Dense(einsum("ijt,jt->ij", sources, born * weight[None]))
-        hazard, survival = (x[:, :, None, :, 0] for x in sums)
-        counts = Stays(moves, hazard, survival, jnp.zeros_like(stays.beyond))
+        counts = Stays(moves, *sums[:, :, :, None], jnp.zeros_like(stays.beyond))
     elif counted is not None:
         kept = jnp.eye(len(probs), dtype=probs.dtype)[:, :, None] * (probs - born).clip(0)[None]
         counts = Varying((sources * born[None] + kept) * (weight / totals)[None, None])
@@ -101,7 +95,7 @@ def trace_back(
         began = first | (slot % count == 0)
         return (select(began, before, state), select(began, oldest, slot - 1)), state
 
-    def run(messages: tuple[Message, Message], rows: PyTree) -> tuple[Message, Array]:
+    def run(messages: tuple[Message, Message], rows: PyTree) -> tuple:
         trace, first, gumbel = rows
         shares = _replayed(stays, messages[0], trace, first, lambda x: x)
         best = jnp.argmax(messages[1][: laws * size * count], 0)
@@ -112,11 +106,40 @@ def trace_back(
         # Between blocks, a state and its age travel as a message that allows no other.
         best = (slot // count * size + state) * count + slot % count
         others = np.arange(len(message), dtype=best.dtype)[:, None] != best[None]
-        return select(others, -np.inf, np.zeros((), best.dtype)), states
+        return select(others, -np.inf, np.zeros((), best.dtype)), states, None
 
     rows = replay.trace, block.first, gumbel
-    leaving, states = by_step(block, run, (replay.entered, message), rows)
+    leaving, states, _ = by_step(block, run, (replay.entered, message), rows)
     return leaving, Outputs(per_step=states.astype(np.int32))
+
+
+def _counts_by_age(
+    entering: ByAge,
+    leaving: ByAge,
+    shares: Float[Array, "steps C K L D"],
+    ended: Float[Array, "steps K L"],
+    weight: Float[Array, "steps L"],
+    first: Bool[Array, "steps L"],
+) -> Float[Array, "2 C K D"]:
+    """The expected stays that end at each age, and those that go on from it.
+
+    A stay that reached an age has gone on from all before it. So it is enough to count those that
+    end, with their sequence or within it, and those that cross the edges of the block.
+    """
+    factors = jnp.stack([select(first, 0, weight), jnp.concatenate([weight[:1], weight[:-1]])])
+    laws, size = shares.shape[1:3]
+    own = np.eye(laws * size, dtype=shares.dtype).reshape(1, laws, size, 1, laws, size, 1)
+    # A product of two plain matrices is far faster than one for each state.
+    factors = own * (factors[:, :, None] * ended[None])[:, None, None, :, None]
+    rows = shares.reshape(-1, shares.shape[-1])
+    hazard, reached = einsum("xn,nd->xd", factors.reshape(-1, len(rows)), rows).reshape(
+        2, laws, size, -1
+    )
+    reached += einsum("ckld,l->ckd", entering, weight[-1]) - einsum(
+        "ckld,l->ckd", leaving, weight[0]
+    )
+    older = jnp.pad(reached[..., 1:], [(0, 0), (0, 0), (0, 1)])
+    return jnp.stack([hazard, jax.lax.cumsum(older, 2, reverse=True)])
 
 
 def _replayed(

@@ -1,0 +1,104 @@
+"""The M-step of a chain in continuous time: one step of Fisher's scoring on its log rates.
+
+The closed-form M-step, from expected jumps and times in each state, crawls when most jumps go
+unseen. Here the gradient is exact, so the fixed points are the maxima. The information need not be,
+and in full it would cost a derivative of every step's matrix by every rate.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxhmm.core.linalg import einsum
+from jaxhmm.emissions import numerical
+
+LogWeights = Callable[[Float[Array, "K K #T"], Float[Array, "2 T"]], Float[Array, "K K T"]]
+"""(log rates, the gaps above their kinds) -> the log weights of the moves."""
+
+# Gaps are grouped by the nearest of these powers of two, in units of the fastest rate's mean wait.
+_OCTAVES = np.arange(-10, 38)
+# A step moves a typical log rate by at most so much.
+_LONGEST_STEP = 2
+
+
+def statistics(
+    log_weights: LogWeights,
+    log_rates: Float[Array, "K K #T"],
+    x: Float[Array, "F T"],
+    pairs: Float[Array, "K K T"],
+    gaps: Float[Array, "2 T"],
+) -> tuple[Array, Array, Array]:
+    """For expected `pairs` of states, and covariates `x` below a row of ones.
+
+    They are the gradient, what the information follows from, and the covariates' moments.
+    """
+    moving = ~np.eye(len(pairs), dtype=bool)
+    if (count := moving.sum() * len(x)) > numerical.MOST_PARAMETERS:
+        raise ValueError(
+            f"The rates have {count} parameters, but their M-step takes at most "
+            f"{numerical.MOST_PARAMETERS}. Use jaxhmm.fit_gradient."
+        )
+    pull_back = jax.vjp(lambda logs: log_weights(logs, gaps), log_rates)[1]
+    moments = einsum("t,nft->nf", jnp.sum(pairs, (0, 1)), jnp.stack([x**2, x**4]))
+    if len(x) == 1:
+        # The rates are the same at every step, so one gap can stand for all of about its length.
+        octaves = ((jnp.log(gaps[0]) + jnp.max(log_rates)) / np.log(2)).clip(*_OCTAVES[[0, -1]])
+        nearest = (jnp.round(octaves)[None] == _OCTAVES[:, None]).astype(pairs.dtype)
+        return (
+            pull_back(pairs)[0][moving][..., None],
+            einsum("ijt,bt->ijb", pairs, nearest),
+            moments,
+        )
+    # With random signs, one pull-back's square is on average the sum of all the pairs' squares.
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], pairs.dtype), pairs.shape)
+    slopes, roots = jax.vmap(pull_back)(jnp.stack([pairs, signs * jnp.sqrt(pairs)]))[0][:, moving]
+    roots = (roots[:, None] * x[None]).reshape(count, -1)
+    return (
+        einsum("pt,fgt->pfg", slopes, x[:, None] * x[None]),
+        einsum("pt,qt->pq", roots, roots),
+        moments,
+    )
+
+
+def step(
+    log_weights: LogWeights,
+    log_rates: Float[Array, "K K 1"],
+    statistics: tuple[Array, Array, Array],
+    free: Bool[Array | np.ndarray, "K K F"],
+    kind: int,
+) -> Float[Array, "K K F"]:
+    """The change in each rate's logarithm and coefficients. Gaps count as being of one `kind`."""
+    (gradients, information, moments), moving = statistics, ~np.eye(len(free), dtype=bool)
+    if free.shape[-1] == 1:
+        information = _from_groups(log_weights, log_rates, information, kind)
+    # A rate is the exponential of its parameters, which adds its gradient to the curvature.
+    own = np.eye(len(gradients), dtype=moments.dtype)[:, None, :, None] * gradients[:, :, None]
+    hessian = own.reshape(information.shape) - information
+    derivatives = gradients[:, 0].ravel(), hessian, jnp.diagonal(information)
+    change = numerical.newton_change(derivatives, free[moving].ravel()).reshape(-1, free.shape[-1])
+    # This is 1 for an indicator, however rare.
+    reach = jnp.sqrt(moments[1] / jnp.maximum(moments[0], jnp.finfo(moments.dtype).tiny))
+    change /= jnp.max(jnp.sum(abs(change) * reach[None], 1) / _LONGEST_STEP, initial=1)
+    return jnp.zeros(free.shape, change.dtype).at[moving].set(change)
+
+
+def _from_groups(
+    log_weights: LogWeights,
+    log_rates: Float[Array, "K K 1"],
+    pairs: Float[Array, "K K B"],
+    kind: int,
+) -> Float[Array, "P P"]:
+    """The information of so many `pairs` at each octave."""
+    size, dtype = len(pairs), pairs.dtype
+    relative = log_rates - jnp.max(log_rates).clip(jnp.finfo(dtype).min)
+    gaps = np.array([2.0**_OCTAVES, np.full(len(_OCTAVES), kind)], dtype)
+
+    def scores(direction: Float[Array, "K K 1"]) -> Float[Array, "K K B"]:
+        return jax.jvp(lambda logs: log_weights(logs, gaps), (relative,), (direction,))[1]
+
+    directions = np.eye(size**2, dtype=dtype)[~np.eye(size, dtype=bool).ravel()]
+    slopes = jax.vmap(scores)(directions.reshape(-1, size, size, 1))
+    return einsum("pijb,qijb->pq", slopes, slopes * pairs[None])
