@@ -1,6 +1,6 @@
 """A chain in continuous time, seen at any times."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Self
 
 import equinox as eqx
@@ -323,12 +323,17 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         logs = self._rates.log_value[..., None]
         return logs if self._coefficients is None else logs + self._effects(inputs)
 
-    def _log_weights(self, log_rates: Float[Array, "K K #T"], inputs: Array) -> Array:
+    def _log_weights(
+        self,
+        log_rates: Float[Array, "K K #T"],
+        inputs: Array,
+        exponential: Callable = log_exponential,
+    ) -> Array:
         gaps, kinds, states = inputs[0], inputs[1], np.arange(size := self.num_states)
         watched, exact = kinds > UNWATCHED, np.isin(states, self.exact)[None, :, None]
         # While the exact states are watched, an entry within the gap would have been seen.
         if self._final or not self.exact:
-            logs = log_exponential(log_rates[None], gaps, watched)
+            logs = exponential(log_rates[None], gaps, watched)
             logs = select(exact & _moving(size)[..., None] & watched[None, None], -np.inf, logs)
         else:
             # A path may go on from there, so such an entry leads to a further state instead.
@@ -339,7 +344,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
             )
             both = jnp.stack([jnp.concatenate(parts, 1) for parts in both])
             both = jnp.pad(both, [(0, 0), (0, 1), (0, 0), (0, 0)], constant_values=-np.inf)
-            logs = log_exponential(both, gaps, watched)[:size, :size]
+            logs = exponential(both, gaps, watched)[:size, :size]
         weights = logs
         for k in self.exact:
             entry = LOG.add(jnp.swapaxes(logs, 0, 1) + log_rates[:, k, None])

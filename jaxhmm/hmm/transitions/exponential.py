@@ -28,6 +28,8 @@ _SHARED, _OWN = 16, 64
 _TERMS, _SHORT_TERMS = 56, 17
 # A gap that needs more squares than this is taken to be no longer.
 _MOST_SQUARES = 64
+# The product of up to so many states is written out, so that it fuses into one loop.
+_FEW_STATES = 8
 
 
 def log_exponential(
@@ -59,6 +61,27 @@ def log_exponential(
     # The checkpoint spares short gaps the memory that a derivative through the squares needs.
     return jax.lax.cond(
         anywhere(squares > 0), jax.checkpoint(_squared), lambda x, _: x, logs, squares
+    )
+
+
+def rough_exponential(
+    log_rates: Float[Array, "V K K 1"], gaps: Float[Array, " T"], second: Bool[Array, " T"]
+) -> Matrices:
+    """The same to three digits, for the last Q, whose rates are at most 1, and gaps that double.
+
+    The first gap must be short. Its entries may underflow, but it compiles to a small program.
+    """
+    earlier = 8
+    rates = jnp.exp(log_rates[-1]) * (gaps[0] / 2**earlier)
+    first = rates + np.eye(len(rates), dtype=rates.dtype)[..., None] * (
+        1 - rates.sum(1, keepdims=True)
+    )
+
+    def square(matrix: Matrices, _: None) -> tuple[Matrices, Array]:
+        return _normalised(SCALED, _product(SCALED, matrix, matrix)), matrix[..., 0]
+
+    return jnp.moveaxis(
+        jnp.log(jax.lax.scan(square, first, length=earlier + len(gaps))[1][earlier:]), 0, -1
     )
 
 
@@ -133,7 +156,11 @@ def _squared(logs: Matrices, squares: Float[Array, " T"]) -> Matrices:
 
 
 def _product(semiring: AbstractSemiring, a: Matrices, b: Matrices) -> Matrices:
-    return semiring.add(semiring.times(jnp.swapaxes(a, 0, 1)[:, :, None], b[:, None]))
+    if semiring == LOG:
+        return LOG.add(jnp.swapaxes(a, 0, 1)[:, :, None] + b[:, None])
+    if len(a) > _FEW_STATES:
+        return einsum("ikt,kjt->ijt", a, b)
+    return SCALED.add_all([a[:, k, None] * b[None, k] for k in range(len(a))])
 
 
 def _normalised(semiring: AbstractSemiring, x: Matrices) -> Matrices:

@@ -14,14 +14,16 @@ from jaxtyping import Array, Bool, Float
 
 from jaxhmm.core.linalg import einsum
 from jaxhmm.emissions import numerical
+from jaxhmm.hmm.transitions.exponential import rough_exponential
 
-LogWeights = Callable[[Float[Array, "K K #T"], Float[Array, "2 T"]], Float[Array, "K K T"]]
-"""(log rates, the gaps above their kinds) -> the log weights of the moves."""
+LogWeights = Callable[..., Float[Array, "K K T"]]
+"""(log rates, the gaps above their kinds, how to find exp(Qt)) -> the log weights of the moves."""
 
 # Gaps are grouped by the nearest of these powers of two, in units of the fastest rate's mean wait.
 _OCTAVES = np.arange(-10, 38)
 # A step moves a typical log rate by at most so much.
 _LONGEST_STEP = 2
+_DIFFERENCE = 2.0**-7
 
 
 def statistics(
@@ -95,10 +97,9 @@ def _from_groups(
     size, dtype = len(pairs), pairs.dtype
     relative = log_rates - jnp.max(log_rates).clip(jnp.finfo(dtype).min)
     gaps = np.array([2.0**_OCTAVES, np.full(len(_OCTAVES), kind)], dtype)
-
-    def scores(direction: Float[Array, "K K 1"]) -> Float[Array, "K K B"]:
-        return jax.jvp(lambda logs: log_weights(logs, gaps), (relative,), (direction,))[1]
-
-    directions = np.eye(size**2, dtype=dtype)[~np.eye(size, dtype=bool).ravel()]
-    slopes = jax.vmap(scores)(directions.reshape(-1, size, size, 1))
+    # Differences are exact enough, and compile in half the time of derivatives.
+    changes = np.eye(size**2 + 1, size**2, -1, dtype)[np.append(True, ~np.eye(size, dtype=bool))]
+    moved = relative[None] + _DIFFERENCE * changes.reshape(-1, size, size, 1)
+    logs = jax.vmap(lambda logs: log_weights(logs, gaps, rough_exponential))(moved)
+    slopes = jnp.nan_to_num((logs[1:] - logs[:1]) / _DIFFERENCE, posinf=0, neginf=0)
     return einsum("pijb,qijb->pq", slopes, slopes * pairs[None])
