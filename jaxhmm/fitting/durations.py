@@ -5,12 +5,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxhmm.core.records import replace
+from jaxhmm.emissions import AbstractEmission
 from jaxhmm.emissions.base import Family, make_template
 from jaxhmm.fitting.task import Task
 from jaxhmm.hmm.model import HMM
 from jaxhmm.hmm.runs import Runs, stays_of
 from jaxhmm.hmm.starts import Estimator
 from jaxhmm.hmm.transitions import SemiMarkov
+from jaxhmm.runtime.precision import cast
 from jaxhmm.trellis.execution import execute
 from jaxhmm.trellis.kernels.viterbi import PosteriorDraw, Viterbi
 
@@ -27,7 +29,9 @@ def semi_markov_template(family: Family, size: int, longest: int = 2) -> SemiMar
             "With durations, a stay ends in another state, so num_states must exceed 1."
         )
     counts = np.arange(np.ceil(_ROOM * longest) + 1)
-    return SemiMarkov((1 - np.eye(size)) / (size - 1), make_template(family, counts, size, None))
+    return SemiMarkov(
+        (1 - np.eye(size)) / (size - 1), cast(make_template(family, counts, size, None))
+    )
 
 
 def semi_markov_starts(
@@ -50,7 +54,8 @@ def semi_markov_starts(
     )
     starts = [_estimated(pattern, runs, lengths, rng) for runs in found]
     # The user's own durations come first, where a fit looks for the values that it holds.
-    return [replace(starts[0], durations=family)] * (pattern.durations is family) + starts
+    given = [replace(starts[0], durations=pattern.durations)]
+    return given + starts if isinstance(family, AbstractEmission) else starts
 
 
 def _without_brief(path: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " B"]) -> np.ndarray:

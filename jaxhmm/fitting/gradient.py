@@ -14,7 +14,7 @@ from jaxhmm.core.restrictions import Names
 from jaxhmm.core.types import Numbers, Optimizer, Series
 from jaxhmm.emissions.parameters import off_boundary
 from jaxhmm.fitting import traced
-from jaxhmm.fitting.ascent import Goal, ascend, lbfgs
+from jaxhmm.fitting.ascent import Ascent, Goal, ascend, lbfgs
 from jaxhmm.fitting.minibatches import minibatches
 from jaxhmm.fitting.parameterisation import as_arrays
 from jaxhmm.fitting.problem import Options
@@ -33,6 +33,7 @@ from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.trellis.batches import Batch, effort
+from jaxhmm.trellis.kernels.plan import Ages
 from jaxhmm.trellis.schedules import Schedule
 
 # The most steps of EM that make a start from the data.
@@ -136,28 +137,40 @@ def fit_gradient(
         )
     with Task.read(model, y, options) as task:
 
-        def data() -> Batch:
-            if batch_size is None or shuffle is None:
-                return task.batch("A fit by gradients")
-            return minibatches(task, batch_size, shuffle)
+        def goal(ages: Ages | None) -> Goal:
+            def data() -> Batch:
+                if batch_size is None or shuffle is None:
+                    return task.batch("A fit by gradients", ages)
+                return minibatches(task, batch_size, shuffle, ages)
+
+            return Goal(
+                Likelihood(task.stationary), data, optimizer, task.steps, task.form, task.prior,
+                task.units, shuffle, alone=mesh is not None, effort=effort(task.start._potentials),
+            )  # fmt: skip
+
+        def run(params: PyTree, rough: bool = False) -> Ascent:
+            ages = task.ages_for(params)
+            while True:
+                ascent = ascend(goal(ages), params, max_steps, tol, loop, rough=rough)
+                # Stays that were left out may matter where it ended. Then it runs again with more.
+                needed = task.ages_for(ascent.model)
+                if ages is None or needed is None or needed.enough <= ages.enough:
+                    return ascent
+                ages = needed
 
         def identity() -> tuple:
-            code = goal.optimizer_program(task.params)
+            code = goal(None).optimizer_program(task.params)
             return task.identity(em=False), code, shuffle, batch_size, max_steps, tol
 
-        goal = Goal(
-            Likelihood(task.stationary), data, optimizer, task.steps, task.form, task.prior,
-            task.units, shuffle, alone=mesh is not None, effort=effort(task.start._potentials),
-        )  # fmt: skip
         loop = Loop(progress, checkpoint, identity)
         # A line search needs the values' last digits, and would gain little from float32.
         rough = optimizer is not lbfgs() and task.suits_float32(task.start)
-        ascent = ascend(goal, task.params, max_steps, tol, loop, rough=rough)
+        ascent = run(task.params, rough)
         if ascent.slope is not None:
             task.refuse(ascent.log_likelihood, ascent.slope)
         far = began_far_away(task, ascent.history)
         if tol > 0 and far and optimizer is lbfgs() and can_restart(task):
-            other = ascend(goal, _from_data(task, loop), max_steps, tol, loop)
+            other = run(_from_data(task, loop))
             ascent = max(ascent, other, key=lambda one: one.standing(one is ascent))
         hmm = compiled(tie_start)(ascent.model) if task.stationary and not build else ascent.model
         exact = ascent.log_likelihood if ascent.exact else None

@@ -10,10 +10,11 @@ from jaxhmm.fitting.task import Task
 from jaxhmm.runtime.tuning import tuning
 from jaxhmm.trellis import batches
 from jaxhmm.trellis.batches import Batch
+from jaxhmm.trellis.kernels.plan import Ages
 from jaxhmm.trellis.planning import choose_plan
 
 
-def minibatches(task: Task, size: int, key: PRNGKeyArray) -> Batch:
+def minibatches(task: Task, size: int, key: PRNGKeyArray, ages: Ages | None) -> Batch:
     """A stack of batches, each of at most `size` sequences, and all of about the same length."""
     check_whole(size, "batch_size", 1)
     lengths = np.asarray(task.data["y"].lengths)
@@ -25,7 +26,9 @@ def minibatches(task: Task, size: int, key: PRNGKeyArray) -> Batch:
     owner[order] = np.arange(len(lengths)) % count
     sizes = np.bincount(owner, lengths).astype(int)
     groups = np.split(np.argsort(np.repeat(owner, lengths), kind="stable"), np.cumsum(sizes)[:-1])
-    problem = batches.describe(task.start._potentials, task.data, None, "repeated", sizes.max())
+    problem = batches.describe(
+        task.start._potentials, task.data, None, "repeated", sizes.max(), ages
+    )
     plan = choose_plan(task.schedule, problem, tuning())
 
     def batch(index: int) -> Batch:

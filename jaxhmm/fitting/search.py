@@ -129,7 +129,8 @@ def fit(
             template = _in_continuous_time(template, read_times(times), unit)
         template = template if names is None else _named(template, names)
     given = Given(covariates, data.get("labels"), times)
-    require_same_order(y, times, "times")
+    if times is not None:
+        require_same_order(y, times, "times")
     options = Options(given, weights, frozen, tied, prior, stationary, schedule, mesh)
     rng, pattern = (
         np.random.default_rng(np.asarray(jax.random.key_data(key))),

@@ -44,6 +44,7 @@ from jaxhmm.trellis import batches, derivatives
 from jaxhmm.trellis.batches import Batch
 from jaxhmm.trellis.execution import execute
 from jaxhmm.trellis.kernels.forward import Forward
+from jaxhmm.trellis.kernels.plan import Ages
 from jaxhmm.trellis.kernels.potentials import Columns
 from jaxhmm.trellis.schedules import Schedule, Sequential
 
@@ -140,14 +141,26 @@ class Task:
             self._em[float_dtype()] = EMLoop(self.problem, self.data, self.schedule, self.mesh)
         return self._em[float_dtype()]
 
-    def batch(self, purpose: str) -> Batch:
+    def batch(self, purpose: str, ages: Ages | None) -> Batch:
         """All the data at once, for gradients, unless that does not fit in memory."""
         entries = sum(part.values.size for part in self.data.values()) + 4 * self.steps
         size = 2 * entries * float_dtype().itemsize / count_devices(self.mesh)
         require_memory(size, purpose, "Use a part of the data; only EM reads it in chunks.")
         return batches.prepare(
-            self.start._potentials, self.data, self.schedule, self.mesh, "repeated"
+            self.start._potentials, self.data, self.schedule, self.mesh, "repeated", ages=ages
         )
+
+    def ages_for(self, params: PyTree) -> Ages | None:
+        """Enough ages for the semi-Markov chain that `params` make, and none if it is not one.
+
+        A pass with them leaves out longer stays unchecked, so its likelihood is smooth.
+        """
+        if (stays := self.start._potentials.stay_lengths()) is None:
+            return None
+        model = precision.cast(self.form(params))._potentials
+        count = execute(Forward(), model, self.data, self.schedule, self.mesh).ages
+        assert count is not None
+        return Ages((count,), stays.laws, count)
 
     def suits_float32(self, hmm: HMM) -> bool:
         """Whether the work is large enough to gain from float32, and well enough conditioned."""
@@ -247,7 +260,7 @@ class Task:
             task = (
                 dataclasses.replace(self, schedule=self.schedule or Sequential()) if brief else self
             )
-            batch = task.batch("Standard errors")
+            batch = task.batch("Standard errors", self.ages_for(coordinates.model))
             batch = batch if self.mesh else jax.device_put(batch)
         score = compiled(_score, "light" if brief else batches.effort(self.start._potentials))
         return differenced(

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, cast
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxhmm.core.records import record
@@ -38,15 +40,25 @@ class EStep(AbstractPosterior):
         assert counts is not None
         first, (departures, arrivals) = first_counts(block, probs), counts.margins()
         emission = model.emission.statistics(columns["y"], probs, columns.get("inputs"))
-        newton = self.newton and self.newton.statistics(model, columns, first, counts, probs)
-        transition, first = counts.floats(), first.sum(1)
+        transition, early = counts.floats(), model.varies or model.initial._reads_inputs
         if model.varies:
-            transition = model.transition.statistics(counts, model.transition_inputs(columns))
+            inputs = model.transition_inputs(columns)
+            transition = model.transition.statistics(counts, inputs)
+            if model.initial._stationary:
+                transition = model.transition._with_start(transition, first, inputs)
+        chain = (first, counts) if early else (None, None)
+        newton = self.newton and self.newton.statistics(model, columns, *chain, probs)
+        first = first.sum(1)
         return Outputs(Counts(first, first + arrivals, departures, transition, emission, newton))
 
     def finish(self, lanes: Lanes, sums: Counts) -> Counts:
-        """A constant transition finds its statistics once, from all of its counts."""
-        model = cast(Potentials, lanes.potentials)
+        """A chain that is the same at every step is differentiated once, for all of its counts."""
+        model, newton = cast(Potentials, lanes.potentials), sums.newton
         if model.varies:
             return sums
-        return sums._replace(transition=model.transition.statistics(sums.transition, None))
+        if self.newton and not model.initial._reads_inputs:
+            columns = lanes.columns | {"y": jnp.zeros((1, 1), lanes.dtype)}
+            chain = self.newton.statistics(model, columns, sums.first, sums.transition, None)
+            newton = jax.tree.map(jnp.add, newton, chain) if newton and chain else newton or chain
+        statistics = model.transition.statistics(sums.transition, None)
+        return sums._replace(transition=statistics, newton=newton)

@@ -6,7 +6,8 @@ from jaxtyping import Bool, Shaped
 from jaxhmm.core.reader import Data
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.times import check_order, in_unit, is_dated, time_before
-from jaxhmm.hmm.transitions.continuous import MISSING, SEEN, UNWATCHED, ContinuousTime
+from jaxhmm.hmm.transitions.continuous import ContinuousTime
+from jaxhmm.hmm.transitions.gap_weights import MISSING, SEEN, UNWATCHED
 from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace
 from jaxhmm.trellis.results import Clock
 
@@ -35,7 +36,7 @@ def read_gaps(
     heads, last = values[xp.minimum(ends - lengths, len(values) - 1)], (ends - 1).clip(0)
     before = time_before(times, clock and xp.where(clock.started, clock.time, heads))
     if xp is np:
-        check_order(times, before, name)
+        check_order(times, np.asarray(before), name)
     gaps = in_unit(values - before, transition.unit, name)
     # Spare rows follow traced lengths, and repeat the first.
     gaps = xp.where(xp.arange(len(values)) < ends[-1], xp.where(values < before, np.nan, gaps), 0)

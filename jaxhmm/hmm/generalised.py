@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
@@ -39,37 +40,46 @@ class NewtonStep(eqx.Module):
     ) -> "NewtonStep | None":
         part = "initial" if model.initial._reads_inputs else "transition"
         varying = {name for name in unconstrained(model) if covers([part], name)}
-        names = frozenset(restriction.rules) | (varying if model.initial_varies else set())
+        own_step = model.initial._stationary and model.transition._fits_start
+        needed = varying if model.initial_varies and not own_step else set()
+        names = frozenset(restriction.rules) | needed
         return cls(restriction, names - frozen, stationary) if names - frozen else None
 
     def statistics(
         self,
         model: Potentials,
         columns: Columns,
-        first: Float[Array, "K #T"],
-        counts: AbstractStructure,
-        probs: Float[Array, "K T"],
-    ) -> Derivatives:
-        """The derivatives of a block's expected log-probability, given the posterior's weights."""
-        used = [covers(["initial", "transition"], name) for name in self.names]
-        used = any(used), bool(within(self.names, "emission"))
+        first: Float[Array, "K #T"] | None,
+        counts: AbstractStructure | None,
+        probs: Float[Array, "K T"] | None,
+    ) -> Derivatives | None:
+        """The derivatives of the expected log-probability, in the parts whose weights are given."""
+        if not any(covers(["initial", "transition"], name) for name in self.names):
+            first = counts = None
+        weights = (
+            first,
+            counts and counts.floats(),
+            probs if within(self.names, "emission") else None,
+        )
+        if not (leaves := jax.tree.leaves(weights)):
+            return None
 
-        def flat(chain: Callable[[], PyTree], emission: Callable[[], Array]) -> Array:
-            return ravel(
-                [part() for part, wanted in zip((chain, emission), used, strict=True) if wanted],
-                probs.dtype,
-            )
+        def initial(model: Potentials) -> Array:
+            if not self.stationary:
+                return model.log_initial(columns)
+            matrix = jnp.exp(model.log_transition(columns).dense()[..., 0])
+            return safe_log(stationary_distribution(matrix))
 
         def terms(model: Potentials) -> Array:
-            def chain() -> PyTree:
-                moves, initial = model.log_transition(columns), model.log_initial(columns)
-                if self.stationary:
-                    initial = safe_log(stationary_distribution(jnp.exp(moves.dense()[..., 0])))
-                return initial, moves.floats()
+            parts = (
+                lambda: initial(model),
+                lambda: model.log_transition(columns).floats(),
+                lambda: model.log_likelihoods(columns),
+            )
+            pairs = zip(parts, weights, strict=True)
+            return ravel([part() for part, weight in pairs if weight is not None], leaves[0].dtype)
 
-            return flat(chain, lambda: model.log_likelihoods(columns))
-
-        return self.derivatives(model, terms, flat(lambda: (first, counts.floats()), lambda: probs))
+        return self.derivatives(model, terms, ravel(weights, leaves[0].dtype))
 
     def derivatives(
         self, model: Model, terms: Callable[[Model], Array], weights: Array

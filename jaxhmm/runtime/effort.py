@@ -21,12 +21,14 @@ _ONE_THREAD = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# XLA would use only half of a vector of 512 bits, where the processor has them.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 OPTIONS: dict[Effort, dict | None] = {
     None: None,
     "least": _OLD_GENERATOR | {"xla_backend_optimization_level": 0},
     "light": _OLD_GENERATOR | _VECTORISED,
     "full": _VECTORISED,
-    "one core": _OLD_GENERATOR | _ONE_THREAD,
+    "one core": _OLD_GENERATOR | _ONE_THREAD | _WIDE_VECTORS,
 }
 # The older generator's loops over a path are up to a third slower, which so few passes hide.
 _FEW_PASSES = 2

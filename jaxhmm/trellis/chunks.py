@@ -214,7 +214,7 @@ class Chunks:
         seams = solutions[0].seam_error, solutions[0].in_turn
         for one in solutions[1:]:
             seams = jax.tree.map(np.maximum, seams, (one.seam_error, one.in_turn))
-        outgrown = np.any([bool(one.outgrown) for one in solutions])
+        outgrown = constant(any(one.outgrown for one in solutions))
         return Solution(total, terms, sums, rows, seams[0], seams[1], (), None, outgrown)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+import jaxhmm as jh
 from jaxhmm import plot
 
 
@@ -62,3 +63,26 @@ def test_mismatched_shapes_are_named(ax):
         plot.states([1, 2, 3], [0, 1], ax=ax)
     with pytest.raises(ValueError, match="one column"):
         plot.path(np.zeros((5, 2)), ax=ax)
+
+
+def test_stays_that_are_cut_short_are_left_out(ax):
+    stays = jh.transitions.SemiMarkov([[0, 1], [1, 0]], jh.emissions.Poisson([1.0, 2.0]))
+    hmm = jh.HMM("stationary", stays, jh.emissions.Normal([0.0, 4.0], 1.0))
+    plot.stays(hmm, [[0, 1, 1, 0, 1, 1, 1, 0, 0], [1, 0, 0, 0, 0, -1, 1, 0]], ax=ax)
+    assert [bars.get_data().values.tolist() for bars in ax.patches[::2]] == [
+        [1, 0, 0],
+        [0, 0.5, 0.5],
+    ]
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), np.exp(-2) * np.array([1, 2, 2]), 1e-5)
+
+
+def test_prevalence_allows_for_records_that_end_early(ax):
+    rng = np.random.default_rng(0)
+    lives, ends = rng.exponential(2, 4000), rng.uniform(0, 4, 4000)
+    states, times = (np.stack([0 * x, x], 1) for x in (1 * (lives < ends), np.minimum(lives, ends)))
+    chain = jh.transitions.ContinuousTime([[0, 0.5], [0, 0]], exact=1)
+    hmm = jh.HMM([1, 0], chain, jh.emissions.Categorical(np.eye(2)))
+    plot.prevalence(hmm, jh.Sequences(states), times=jh.Sequences(times + 2000), ax=ax)
+    (grid, observed), (_, expected) = (line.get_data() for line in ax.lines[:2])
+    np.testing.assert_allclose(expected, np.exp(-grid / 2), rtol=1e-4)
+    np.testing.assert_allclose(observed[:180], expected[:180], atol=0.02)

@@ -220,7 +220,7 @@ class AbstractTransition(AbstractPart):
     def _free_rows(self) -> Bool[np.ndarray, " K"]:
         """The states whose ways out have anything to estimate."""
         laws = self._laws()
-        return np.ones(self.num_states, bool) if laws is None else laws.support.sum(1) > 1
+        return np.full(self.num_states, True if laws is None else laws.support.sum(1) > 1)
 
     @property
     def _can_start(self) -> bool:
@@ -240,6 +240,15 @@ class AbstractTransition(AbstractPart):
     ) -> tuple[Self, Rows, Callable[[Self], Callable]] | None:
         """The same law of better covariates, those covariates, and given its fit the way back."""
         return None
+
+    @property
+    def _fits_start(self) -> bool:
+        """Whether its M-step allows for a `Stationary` start. Otherwise EM takes a Newton step."""
+        return False
+
+    def _with_start(self, statistics: PyTree, first: Float[Array, "K T"], inputs: Inputs) -> PyTree:
+        """If so, a block's `statistics` with those of its `first` states."""
+        return statistics
 
     def _tied_to_start(self, statistics: PyTree, first: Float[Array, " K"]) -> PyTree:
         """`statistics` for when the `first` states are drawn from the stationary law."""

@@ -1,5 +1,7 @@
 """A chain in continuous time, seen at any times."""
 
+import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import ClassVar, Self
 
@@ -9,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxhmm.chain import sample_states, stationary_distribution
+from jaxhmm.chain import elimination, sample_states
 from jaxhmm.core.checks import check_whole, finite_array, require
 from jaxhmm.core.covariates import read_columns, read_origin
-from jaxhmm.core.logspace import safe_log
+from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.core.parameters import Anchor
 from jaxhmm.core.records import replace
 from jaxhmm.core.times import as_times, check_unit, in_unit
@@ -21,22 +23,16 @@ from jaxhmm.emissions.entrywise import under_ones
 from jaxhmm.hmm.logits import AbstractLogLinear
 from jaxhmm.hmm.transitions import scoring
 from jaxhmm.hmm.transitions.base import AbstractTransition, Inputs, Rows
-from jaxhmm.hmm.transitions.exponential import log_exponential
+from jaxhmm.hmm.transitions.gap_weights import SEEN, UNWATCHED, log_weights
 from jaxhmm.hmm.transitions.rates import Effects, Rates, with_diagonal
 from jaxhmm.runtime import precision
-from jaxhmm.runtime.arrays import AnyArray, is_traced, namespace
+from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace, to_jax
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
-from jaxhmm.runtime.fusion import select
 from jaxhmm.runtime.programs import compiled
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.trellis.kernels.potentials import Columns
-from jaxhmm.trellis.kernels.semirings import LOG
 from jaxhmm.trellis.kernels.structures import AbstractStructure
 from jaxhmm.trellis.model import Zeros
-
-# What is known of the exact states at the end of a gap: nothing; that none has been entered, since
-# the step is missing but the record goes on; or that one was entered just then, if at all.
-UNWATCHED, MISSING, SEEN = 0, 1, 2
 
 
 class ContinuousTime(AbstractLogLinear, AbstractTransition):
@@ -144,7 +140,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         parts = gaps[..., None], np.full(1, UNWATCHED), covariates
         rows = xp.concatenate([xp.broadcast_to(x, (*shape, x.shape[-1])) for x in parts], -1)
         matrices = self._matrices_for(rows.size // rows.shape[-1], rows.reshape(-1, rows.shape[-1]))
-        return matrices.reshape(*shape, self.num_states, -1)
+        return to_jax(known(matrices).reshape(*shape, self.num_states, self.num_states))
 
     @entry_point
     def rates_at(self, inputs: Numbers | None = None) -> Float[Array, "*T K K"]:
@@ -195,7 +191,9 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         >>> ContinuousTime([[-1, 1], [3, -3]]).stationary_distribution().tolist()
         [0.75, 0.25]
         """
-        return precision.in_float64(_stationary, self, self._covariates(inputs))
+        return precision.in_float64(
+            compiled(_by_row), _stationary_laws, self, self._covariates(inputs)
+        )
 
     def stationary_distributions(self, inputs: Numbers) -> Float[Array, "T K"]:
         rows = finite_array(inputs, "inputs")
@@ -242,7 +240,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         """
         return self._log_weights(self._log_rates(inputs[2:]), inputs)
 
-    def statistics(self, counts: AbstractStructure, inputs: Inputs) -> tuple[Array, ...]:
+    def statistics(self, counts: AbstractStructure, inputs: Inputs) -> scoring.Statistics:
         assert inputs is not None
         return scoring.statistics(
             self._log_weights,
@@ -252,7 +250,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
             inputs[:2],
         )
 
-    def m_step(self, statistics: tuple, frozen: frozenset[str] = frozenset()) -> Self:
+    def m_step(self, statistics: scoring.Statistics, frozen: frozenset[str] = frozenset()) -> Self:
         slopes, levels = self._coefficients, self._rates.log_value[..., None]
         names = ["rates"] + ["coefficients"] * (0 if slopes is None else slopes.shape[-1])
         free = self._rates.support[..., None] & np.array([[[x not in frozen for x in names]]])
@@ -287,7 +285,24 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
 
     def _log_stationary(self, inputs: Inputs) -> Float[Array, "K #T"]:
         assert inputs is not None
-        return safe_log(_stationary(self, inputs[2:, : None if self._coefficients else 1].T)).T
+        return safe_log(_stationary_laws(self._log_rates(inputs[2:])))
+
+    @property
+    def _fits_start(self) -> bool:
+        return True
+
+    def _with_start(
+        self, statistics: scoring.Statistics, first: Float[Array, "K T"], inputs: Inputs
+    ) -> scoring.Statistics:
+        assert inputs is not None
+        x = under_ones(self._regressors(inputs[2:]))
+        if self._coefficients is None:
+            # One column for each state holds all that the first steps say.
+            first, x = jnp.diag(first.sum(1)), jnp.ones((1, len(first)))
+        log_rates = jnp.broadcast_to(self._log_rates(inputs[2:]), (len(first), *first.shape))
+        sums = scoring.by_step(lambda logs: safe_log(_stationary_laws(logs)), log_rates, x, first)
+        gradients, information = map(jnp.add, sums, statistics[:2])
+        return statistics._replace(gradients=gradients, information=information)
 
     def _matrices_for(self, num_steps: int, inputs: Rows | None) -> Float[AnyArray, "T K K"]:
         assert inputs is not None
@@ -298,7 +313,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         )
 
     def _free_rows(self) -> Bool[np.ndarray, " K"]:
-        return np.asarray(self._rates.support).any(1)
+        return np.asarray(self._rates.support.any(1))
 
     def _started(self, stay: float, data: dict[str, np.ndarray]) -> Self:
         gaps, support = data["gaps"][:, 0], self._rates.support
@@ -312,57 +327,39 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
         )
 
     def _covariates(self, inputs: Numbers | None) -> Float[AnyArray, "*T F"]:
-        if self._coefficients is None:
-            return np.zeros(0 if inputs is None else (*np.shape(inputs)[:-1], 0))
-        if inputs is None:
+        if inputs is None and self._coefficients is not None:
             raise ValueError("The rates depend on covariates, so inputs= is needed.")
-        values = finite_array(inputs, "inputs")
+        values = finite_array([] if inputs is None else inputs, "inputs")
+        if values.ndim > 2:
+            raise ValueError(f"inputs has shape {values.shape}, but it must be (F,) or (T, F).")
         return values.reshape(-1) if values.ndim == 0 else values
 
     def _log_rates(self, inputs: Float[Array, "F T"]) -> Float[Array, "K K #T"]:
         logs = self._rates.log_value[..., None]
         return logs if self._coefficients is None else logs + self._effects(inputs)
 
-    def _log_weights(
-        self,
-        log_rates: Float[Array, "K K #T"],
-        inputs: Array,
-        exponential: Callable = log_exponential,
-    ) -> Array:
-        gaps, kinds, states = inputs[0], inputs[1], np.arange(size := self.num_states)
-        watched, exact = kinds > UNWATCHED, np.isin(states, self.exact)[None, :, None]
-        # While the exact states are watched, an entry within the gap would have been seen.
-        if self._final or not self.exact:
-            logs = exponential(log_rates[None], gaps, watched)
-            logs = select(exact & _moving(size)[..., None] & watched[None, None], -np.inf, logs)
-        else:
-            # A path may go on from there, so such an entry leads to a further state instead.
-            lost = LOG.add_all([log_rates[:, k, None] for k in self.exact])
-            both = (
-                [log_rates, jnp.full_like(lost, -np.inf)],
-                [select(exact, -np.inf, log_rates), lost],
-            )
-            both = jnp.stack([jnp.concatenate(parts, 1) for parts in both])
-            both = jnp.pad(both, [(0, 0), (0, 1), (0, 0), (0, 0)], constant_values=-np.inf)
-            logs = exponential(both, gaps, watched)[:size, :size]
-        weights = logs
-        for k in self.exact:
-            entry = LOG.add(jnp.swapaxes(logs, 0, 1) + log_rates[:, k, None])
-            enters = np.outer(states != k, states == k)[..., None] & (kinds == SEEN)[None, None]
-            weights = jnp.where(enters, entry[:, None], weights)
-        return weights
+    @property
+    def _log_weights(self) -> scoring.LogWeights:
+        return functools.partial(log_weights, self.exact, self._final)
 
 
 def _moving(size: int) -> np.ndarray:
     return ~np.eye(size, dtype=bool)
 
 
+def _by_row(function: Callable, chain: ContinuousTime, inputs: Float[AnyArray, "*T F"]) -> Array:
+    """A function of log rates with time last, for each row of the `inputs`."""
+    shape = inputs.shape[:-1]
+    rows = jnp.asarray(inputs, float).reshape(math.prod(shape), inputs.shape[-1])
+    values = jnp.moveaxis(function(chain._log_rates(rows.T)), -1, 0)
+    return jnp.broadcast_to(values, (len(rows), *values.shape[1:])).reshape(
+        *shape, *values.shape[1:]
+    )
+
+
 @compiled
 def _rates_at(chain: ContinuousTime, inputs: Float[AnyArray, "*T F"]) -> Float[Array, "*T K K"]:
-    shape, size = inputs.shape[:-1], chain.num_states
-    rows = jnp.asarray(inputs, float).reshape(int(np.prod(shape)), inputs.shape[-1])
-    rates = jnp.broadcast_to(jnp.exp(chain._log_rates(rows.T)), (size, size, len(rows)))
-    return jnp.asarray(with_diagonal(jnp.moveaxis(rates, -1, 0))).reshape(*shape, size, size)
+    return jnp.asarray(with_diagonal(_by_row(jnp.exp, chain, inputs)))
 
 
 @compiled
@@ -371,11 +368,8 @@ def _mean_stays(chain: ContinuousTime, inputs: Float[AnyArray, "*T F"]) -> Float
     return jnp.where(leaving == 0, np.inf, 1 / jnp.where(leaving == 0, 1, leaving))
 
 
-@compiled
-def _stationary(chain: ContinuousTime, inputs: Float[AnyArray, "*T F"]) -> Float[Array, "*T K"]:
-    def one(rates: Float[Array, "K K"]) -> Float[Array, " K"]:
-        fastest = jax.lax.stop_gradient(jnp.max(abs(rates)))
-        moves = np.eye(len(rates)) + rates / jnp.where(fastest > 0, fastest, 1)
-        return jnp.asarray(stationary_distribution(moves))
-
-    return jnp.vectorize(one, signature="(k,k)->(k)")(_rates_at(chain, inputs))
+def _stationary_laws(log_rates: Float[Array, "K K T"]) -> Float[Array, "K T"]:
+    # Elimination reads only the rates off the diagonal, in any unit.
+    fastest = jnp.max(jax.lax.stop_gradient(log_rates), (0, 1), keepdims=True)
+    rates = jnp.exp(log_rates - finite_or_zero(fastest))
+    return jax.vmap(elimination.stationary_distribution, -1, -1)(rates)

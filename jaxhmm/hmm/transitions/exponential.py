@@ -93,7 +93,7 @@ def _shared_series(moves: Float[Array, "K K V"], share: Float[Array, " T"]) -> A
         return _product(SCALED, term, moves) * (_SHARED / n), term
 
     identity = jnp.broadcast_to(np.eye(len(moves), dtype=moves.dtype)[:, :, None], moves.shape)
-    terms = jax.lax.scan(next_term, identity, np.arange(1, 2**bits + 1, dtype=moves.dtype))[1]
+    terms = jax.lax.scan(next_term, identity, jnp.arange(1, 2**bits + 1, dtype=moves.dtype))[1]
     digits = np.arange(2**bits)[:, None] >> np.arange(bits)[None] & 1
     powers = math.prod(jnp.where(digits[:, [b]] > 0, share[None] ** 2**b, 1) for b in range(bits))
     return einsum("nijv,nt->ijvt", terms, jnp.asarray(powers))
@@ -152,7 +152,7 @@ def _squared(logs: Matrices, squares: Float[Array, " T"]) -> Matrices:
         due = done < squares
         return jax.lax.cond(anywhere(due), square, lambda x, _: x, logs, due), None
 
-    return jax.lax.scan(turn, logs, np.arange(_MOST_SQUARES, dtype=logs.dtype))[0]
+    return jax.lax.scan(turn, logs, jnp.arange(_MOST_SQUARES, dtype=logs.dtype))[0]
 
 
 def _product(semiring: AbstractSemiring, a: Matrices, b: Matrices) -> Matrices:

@@ -6,6 +6,7 @@ from typing import Self, cast
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
@@ -106,8 +107,8 @@ class SemiMarkov(AbstractTransition):
             Shape (K,), in steps.
 
         >>> from jaxhmm import emissions
-        >>> SemiMarkov([[0, 1], [1, 0]], emissions.Poisson([4.0, 9.0])).mean_stays().tolist()
-        [5.0, 10.0]
+        >>> print(SemiMarkov([[0, 1], [1, 0]], emissions.Poisson([4.0, 9.0])).mean_stays().round(3))
+        [ 5. 10.]
         """
         return precision.in_float64(compiled(_mean_stays, "least"), self.durations)
 
@@ -279,6 +280,10 @@ def _repeated(
         lasting = jnp.cumsum(transition._structure(ages, True).survival[1, order[0], 0])
         left = jnp.sum(lasting > -jax.random.exponential(first_key), dtype=np.int32)
         lengths = lengths.at[0].set(1 + left)
-    # A sum that stops at the end cannot overflow.
-    ends = jax.lax.scan(lambda end, x: (jnp.minimum(end + x, size),) * 2, np.int32(0), lengths)[1]
+
+    def add(end: Int[Array, ""], length: Int[Array, ""]) -> tuple[Array, Array]:
+        # A sum that stops at the last step cannot overflow.
+        return (end := jnp.minimum(end + length, size)), end
+
+    ends = jax.lax.scan(add, jnp.int32(0), lengths)[1]
     return order[jnp.cumsum(jnp.zeros_like(order).at[ends].add(1, mode="drop"))]

@@ -67,7 +67,10 @@ def solve(algorithm: Forward, lanes: Lanes, each_step: bool, halfway: Halfway | 
     if outgrown is not None:
         outgrown = outgrown > 0
         results = jax.tree.map(functools.partial(_void_if, outgrown), results)
-    return Solution(*results, *_seams(lanes, passes), messages, halfway, outgrown)
+    total, terms, sums, per_step = results
+    return Solution(
+        total, terms, sums, per_step, *_seams(lanes, passes), messages, halfway, outgrown
+    )
 
 
 def _void_if(flag: Bool[Array, ""], x: Array) -> Array:

@@ -197,9 +197,8 @@ def unpacked(message: Message, stays: Stays) -> tuple[ByAge, Float[Array, "C K L
     return ages.reshape(laws, states, count, -1).swapaxes(2, 3), older.reshape(laws, states, -1)
 
 
-def packed(ages: ByAge, older: Float[Array, "C K L"] | None = None) -> Message:
+def packed(ages: ByAge, older: Float[Array, "C K L"]) -> Message:
     lanes = ages.shape[2]
-    older = jnp.full(ages.shape[:3], -np.inf, ages.dtype) if older is None else older
     return jnp.concatenate([ages.swapaxes(2, 3).reshape(-1, lanes), older.reshape(-1, lanes)])
 
 

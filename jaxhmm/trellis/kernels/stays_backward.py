@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxhmm.core.linalg import einsum
 from jaxhmm.runtime import reductions
-from jaxhmm.runtime.fusion import select
+from jaxhmm.runtime.fusion import select, stored
 from jaxhmm.trellis.kernels.blocks import Block
 from jaxhmm.trellis.kernels.seams import Outputs
 from jaxhmm.trellis.kernels.semirings import LOG, SCALED
@@ -39,7 +39,8 @@ def smooth(
     """The leaving log message, the smoothed laws, and the expected counts in the form `counted`."""
     stays, (ending, entering, _), first = cast(Stays, block.transitions), replay.trace, block.first
     # The law of the stay before, given that one of state j begins at the step.
-    sources = jnp.exp(LOG.divide(ending[:, None] + stays.dense(), entering[None]))
+    sources = LOG.divide(ending[:, None] + stays.dense(), entering[None])
+    sources = jnp.exp(select(first[None, None], -np.inf, sources))
     by_age = isinstance(counted, Stays)
 
     def step(probs: ByAge, inputs: tuple) -> tuple:
@@ -59,7 +60,7 @@ def smooth(
         sums = _counts_by_age(*ends, weight, rest[2]) if by_age else None
         # Rounding has moved the total a little.
         leaving = SCALED.divide(leaving, jnp.sum(leaving, (0, 1, 3), keepdims=True))
-        return packed(SCALED.to_log(leaving)), rows, sums
+        return SCALED.to_log(stored(packed(leaving, jnp.zeros_like(leaving[..., 0])))), rows, sums
 
     rows = replay.trace, weight, (sources, jnp.exp(ending), first)
     leaving, (probs, born, _), sums = by_step(block, run, (replay.entered, message), rows)
@@ -67,7 +68,9 @@ def smooth(
     totals = select(totals == 0, 1, totals)
     if by_age:
         moves = Dense(einsum("ijt,jt->ij", sources, born * weight[None]))
-        counts = Stays(moves, *sums[:, :, :, None], jnp.zeros_like(stays.beyond))
+        counts = Stays(
+            moves, sums[0, :, :, None], sums[1, :, :, None], jnp.zeros_like(stays.beyond)
+        )
     elif counted is not None:
         kept = jnp.eye(len(probs), dtype=probs.dtype)[:, :, None] * (probs - born).clip(0)[None]
         counts = Varying((sources * born[None] + kept) * (weight / totals)[None, None])
@@ -100,7 +103,7 @@ def trace_back(
         shares = _replayed(stays, messages[0], trace, first, lambda x: x)
         best = jnp.argmax(messages[1][: laws * size * count], 0)
         place = best // count % size, best // (size * count) * count + best % count
-        place = tuple(x.astype(message.dtype) for x in place)
+        place = place[0].astype(message.dtype), place[1].astype(message.dtype)
         inputs = shares, (trace.ending, first, gumbel)
         (state, slot), states = jax.lax.scan(step, place, inputs, reverse=True)
         # Between blocks, a state and its age travel as a message that allows no other.
@@ -130,7 +133,7 @@ def _counts_by_age(
     laws, size = shares.shape[1:3]
     own = np.eye(laws * size, dtype=shares.dtype).reshape(1, laws, size, 1, laws, size, 1)
     # A product of two plain matrices is far faster than one for each state.
-    factors = own * (factors[:, :, None] * ended[None])[:, None, None, :, None]
+    factors = own * stored(factors[:, :, None] * ended[None])[:, None, None, :, None]
     rows = shares.reshape(-1, shares.shape[-1])
     hazard, reached = einsum("xn,nd->xd", factors.reshape(-1, len(rows)), rows).reshape(
         2, laws, size, -1
