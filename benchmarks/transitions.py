@@ -40,7 +40,7 @@ def run(peers):
 
 def in_r(script):
     """The numbers that the script prints."""
-    command = ["Rscript", "-e", f"options(digits = 12); {TIMED}; {script}"]
+    command = ["Rscript", "-e", f"options(digits = 12, warn = -1); {TIMED}; {script}"]
     return list(map(float, subprocess.check_output(command, text=True).split()))
 
 

@@ -83,7 +83,7 @@ def in_unit(gaps: AnyArray, unit: str | None, name: str) -> Float[AnyArray, "...
             f"{name} holds dates or durations, so the rates need a unit: give ContinuousTime one, "
             'such as unit="days" or unit="years".'
         )
-    return gaps / np.timedelta64(1, "s") / _SECONDS[unit]
+    return np.asarray(gaps) / np.timedelta64(1, "s") / _SECONDS[unit]
 
 
 def time_before(times: Sequences, earlier: Shaped[AnyArray, " B"] | None) -> Shaped[AnyArray, " N"]:
