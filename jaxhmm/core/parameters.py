@@ -61,6 +61,10 @@ class AbstractParameter(eqx.Module):
         """The degrees of freedom among `raw`, when some of the `entries` are `held`."""
         return np.ones(self.shape, bool) if held is None else ~held
 
+    def for_ties(self, chosen: Bool[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
+        """The `chosen` entries, shaped so that those along the first axis share a value."""
+        return chosen
+
     def laid_out(self, flags: Bool[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
         """`flags` for `raw`, as flags for the `entries`."""
         return flags

@@ -97,11 +97,14 @@ def read_constraints(model: PyTree, frozen: Names, tied: Names) -> Constraints:
         fixed = np.any([np.zeros(shape, bool), *(x for n, x in held if n == name)], 0)
         leaders = np.arange(fixed.size, dtype=np.int32).reshape(shape)
         for chosen in (x for n, x in shared if n == name):
-            _check_tie(name, parts[name], chosen, fixed)
-            first = np.take_along_axis(leaders, chosen.argmax(0)[None], 0)
+            # Each column of this view is one tie.
+            chosen = parts[name].for_ties(chosen)
+            _check_tie(name, parts[name], chosen, fixed.reshape(chosen.shape))
+            view = leaders.reshape(chosen.shape)
+            first = np.take_along_axis(view, chosen.argmax(0)[None], 0)
             # A tie joins the whole groups that its entries already belong to.
             joined = np.arange(leaders.size, dtype=np.int32)
-            joined[leaders[chosen]] = np.broadcast_to(first, shape)[chosen]
+            joined[view[chosen]] = np.broadcast_to(first, view.shape)[chosen]
             leaders = joined[leaders]
         rules[name] = Rule(fixed, constant(0), leaders)
     singles = not all(chosen.all() for _, chosen in held + shared)

@@ -44,7 +44,8 @@ def transitions(
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
         raise ValueError(
             f"model must have one (K, K) transition matrix, not shape {matrix.shape}. If it varies "
-            "with time, pass one step's, such as model.transition.matrices(inputs)[t]."
+            "with time, pass one step's, such as model.transition.matrices(inputs)[t]. For a "
+            "semi-Markov chain, pass model.transition.embedded."
         )
     ax = ax or pyplot.subplots(figsize=(4.5, 4), layout="constrained")[1]
     names = state_names(names, len(matrix), "")

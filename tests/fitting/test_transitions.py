@@ -166,6 +166,16 @@ def test_held_rates_priors_and_mapped_fits():
     )
 
 
+def test_one_hazard_ratio_for_all_rates():
+    true = jh.HMM([1, 0], ContinuousTime([[0, 1], [2, 0]], np.ones((2, 2))), SEEN)
+    times, x = np.arange(2000) / 8, np.arange(2000) % 2
+    y = true.sample(KEY, times=times, inputs=x)[1]
+    fit = jh.fit_em(true, y, times=times, inputs=x, tied="transition.coefficients")
+    slopes, error = fit.model.transition.coefficients, fit.standard_errors().transition.coefficients
+    assert fit.num_parameters == 3 and slopes[0, 1] == slopes[1, 0] != 1
+    assert abs(slopes[0, 1] - 1) < 3 * error[0, 1] < 0.5
+
+
 @pytest.fixture
 def patients(data_folder):
     visits = pd.read_csv(data_folder / "cav.csv")
@@ -211,6 +221,10 @@ def test_heart_transplants_with_tied_rates(patients):
     fit = jh.fit_gradient(np.zeros(3), patients.state, times=patients.years, build=build)
     np.testing.assert_allclose(-2 * fit.log_likelihood, 4116.226864, rtol=0, atol=1e-4)
     np.testing.assert_allclose(np.exp(fit.params), [0.078577, 0.171688, 0.168622], rtol=2e-4)
+    tied = [f"transition.rates[{row}]" for row in range(3)]
+    by_em = jh.fit_em(transplants(REVERSIBLE), patients.state, times=patients.years, tied=tied)
+    np.testing.assert_allclose(by_em.model.transition.rates, fit.model.transition.rates, rtol=1e-3)
+    assert by_em.num_parameters == 3
 
 
 def test_heart_transplants_misclassified(patients):

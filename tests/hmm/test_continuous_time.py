@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -167,6 +168,7 @@ LOCAL = DATES.tz_convert("Europe/London")
         DATES - DATES[0],
         [datetime.timedelta(hours=int(hour)) for hour in HOURS],
         pd.DataFrame({"when": LOCAL}),
+        pl.Series(list(LOCAL.to_pydatetime())),
         HOURS / 24 + 2_459_301,
     ],
     ids=lambda times: type(times).__name__,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.parameters import AbstractParameter
 from jaxhmm.core.types import Numbers
-from jaxhmm.runtime.arrays import AnyArray, known, namespace, to_device, to_jax
+from jaxhmm.runtime.arrays import AnyArray, is_traced, known, namespace, to_device, to_jax
 
 # Enough for a row of rates typed to three digits.
 _ROW_SUM_TOLERANCE = 1e-2
@@ -57,6 +57,9 @@ class Rates(AbstractParameter):
     def coordinates(self, held: Bool[np.ndarray, "..."] | None) -> Bool[AnyArray, "K K"]:
         return self.support if held is None else self.support & ~held
 
+    def for_ties(self, chosen: Bool[np.ndarray, "K K"]) -> Bool[np.ndarray, " KK"]:
+        return (chosen & _possible(self.allowed)).ravel()
+
 
 class Effects(AbstractParameter):
     """The coefficients of log rates. Those of a rate that is not `allowed` are zero."""
@@ -80,6 +83,15 @@ class Effects(AbstractParameter):
     def coordinates(self, held: Bool[np.ndarray, "..."] | None) -> Bool[AnyArray, "K K F"]:
         free = (known(self.allowed) != 0)[..., None] & np.ones(self.shape, bool)
         return free if held is None else free & ~held
+
+    def for_ties(self, chosen: Bool[np.ndarray, "K K F"]) -> Bool[np.ndarray, "KK F"]:
+        return (chosen & _possible(self.allowed)[..., None]).reshape(-1, chosen.shape[-1])
+
+
+def _possible(allowed: Float[Array, "K K"]) -> Bool[np.ndarray, "K K"]:
+    if is_traced(allowed):
+        raise ValueError("To tie rates, build the model outside jit, where its zeros are known.")
+    return np.asarray(allowed) != 0
 
 
 def with_diagonal(rates: Float[AnyArray, "*T K K"]) -> Float[AnyArray, "*T K K"]:
