@@ -84,7 +84,7 @@ def newton_step(
     logs = logarithmic(emission) if logs is None else logs
     # On its way to a boundary a logarithm loses its curvature, and a step would have no limit.
     bounded, (gradient, hessian, squares) = np.repeat([n in logs for n in names], sizes), statistics
-    damping = np.diag(_DAMPING * bounded).astype(flat.dtype)
+    damping = jnp.diag(jnp.where(bounded & (squares > 0), _DAMPING, 0).astype(flat.dtype))
     change = newton_change((gradient, hessian - damping, squares), free)
     longest = jnp.where(bounded, jnp.maximum(_LONGEST_STEP, flat), np.inf)
     return eqx.combine(unravel(flat + change.clip(-longest, longest)), rest)

@@ -105,6 +105,13 @@ def prevalence(
 
     Raises:
         ValueError: if the model is not in continuous time, or the data spans no time.
+
+    >>> from jaxhmm import emissions, transitions
+    >>> dying = transitions.ContinuousTime([[0, 0.5], [0, 0]], exact=1)
+    >>> hmm = HMM([1, 0], dying, emissions.Categorical(np.eye(2)))
+    >>> ax = prevalence(hmm, [[0, 1], [0, 0]], times=[[0, 1], [0, 2]])
+    >>> [round(float(line.get_ydata()[-1]), 2) for line in ax.lines]
+    [0.5, 0.37, 0.5, 0.63]
     """
     chain, path = require_times(model, times), _read_states(model, states)
     require_inputs(model, inputs)

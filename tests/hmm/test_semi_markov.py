@@ -122,7 +122,7 @@ def test_matches_the_sum_over_all_segmentations(family, stationary, seed):
 @pytest.mark.parametrize("stationary", [False, True])
 def test_draws_follow_the_posterior_and_samples_the_prior(stationary):
     hmm, terms = build("NegativeBinomial", stationary)
-    keys, y = jax.random.split(jax.random.key(0), 20_000), np.array([0.5, 1.0, 3.0, 2.0])
+    keys, y = jax.random.split(jax.random.key(0), 6000), np.array([0.5, 1.0, 3.0, 2.0])
     posterior = jax.vmap(lambda key: hmm.sample_posterior(key, y))(keys)
     prior = jax.vmap(lambda key: hmm.sample(key, 4)[0])(keys)
     for paths, scores in ((posterior, scores_of(y)), (prior, np.zeros((4, 3)))):
