@@ -5,6 +5,7 @@ from jaxhmm.fitting.tables import Estimate
 from jaxhmm.hmm import Forecast
 from jaxhmm.hmm.segmentation import Segments
 from jaxhmm.statespace import Laplace, MapPath, Samples
+from jaxhmm.statespace.kalman.prediction import FilteredPath, PathForecast
 from jaxhmm.trellis import Decoded, Filtered, Smoothed
 
 __all__ = [
@@ -12,10 +13,12 @@ __all__ = [
     "Decoded",
     "Estimate",
     "Filtered",
+    "FilteredPath",
     "Fit",
     "Forecast",
     "Laplace",
     "MapPath",
+    "PathForecast",
     "Samples",
     "Segments",
     "Smoothed",

@@ -101,6 +101,7 @@ def units(data: FitData, model: StateSpaceModel) -> PyTree:
     prior, (y, inputs, _) = data.problem(model).shared.prior, data.dataset.rows.data
     stationary, spread = np.asarray(prior.stationary_scale), np.asarray(prior.noise.spread)
     state = np.where(stationary > 0, stationary, spread)
+    state = np.where(state > 0, state, state.max() or 1)
     # The other families' predictors are logarithms or logits.
     predictor = np.ones(y.shape[1])
     if isinstance(model.observation, Normal):

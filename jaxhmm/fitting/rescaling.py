@@ -65,7 +65,7 @@ def in_units_of_data(
     model: StateSpaceModel, problem: Problem, frozen: frozenset[str]
 ) -> StateSpaceModel:
     """`model`, or if its normal observations are far from the data, one like it that is near."""
-    observation, y = model.observation, problem.rows.data.y
+    observation, y = problem.shared.observation, problem.rows.data.y
     if not isinstance(observation, Normal):
         return model
     now, later = (np.ma.masked_invalid(sample_rows(y, _SAMPLE, lag)) for lag in (0, 1))
@@ -97,6 +97,8 @@ def in_units_of_data(
             return _like(raw, np.log(moves / 2))
         if name == "observation.loading":
             return raw * np.exp(growth)[:, None]
+        if name.startswith("dynamics.") and name.endswith((".variance", ".slope_variance")):
+            return raw if by_loading else raw + 2 * growth
         if name in _SPREADS and not by_loading:
             # A matrix is stored by its Cholesky factor, whose diagonal holds scales.
             shift = np.diag(_like(raw[0], growth)) if raw.ndim == 2 else _SPREADS[name] * growth

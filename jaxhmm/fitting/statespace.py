@@ -33,8 +33,10 @@ from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.settings import with_settings
 from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
+from jaxhmm.statespace.dynamics import AbstractComponents, Level, Trend
 from jaxhmm.statespace.energy.conditioning import condition
 from jaxhmm.statespace.energy.problem import Problem
+from jaxhmm.statespace.kalman.system import require_linear
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.sampling.start import find_mode, read_key
 
@@ -106,6 +108,7 @@ def _fit(
         frozen |= _undetermined(model, problem, frozen, free_level, prior)
     tractable = problem.shared.separable or problem.shared.dense
     _check(problem, method, prior, tractable)
+    method = "laplace" if problem.shared.needs_kalman else method
     if np.isnan(np.asarray(problem.rows.data.y)).all():
         raise ValueError("Every entry of y is missing, so there is nothing to fit.")
     seeds = None if key is None else read_key(key, 1)
@@ -237,6 +240,8 @@ def _undetermined(
 def _has_free_level(model: StateSpaceModel, problem: Problem, frozen: frozenset[str]) -> bool:
     """Whether each channel has a random walk from a flat start, which takes up any offset."""
     prior, observation = problem.shared.prior, problem.shared.observation
+    if isinstance(model.dynamics, AbstractComponents):
+        return any(isinstance(part, Level | Trend) for part in model.dynamics._members)
     walks = "dynamics.transition" not in set(leaf_names(model)) - frozen
     level = prior.starts_flat and walks and observation.separable
     return bool(level and np.all(np.asarray(prior.transition) == 1))
@@ -267,6 +272,12 @@ def _pace(problem: Problem) -> float:
 def _check(problem: Problem, method: str, prior: Callable | None, tractable: bool) -> None:
     if method not in _METHODS:
         raise ValueError(f"method is {method!r}, but it must be one of {_METHODS}.")
+    if method == "sampling" or not tractable:
+        problem.shared.require_density("A fit by samples")
+    if problem.shared.needs_kalman:
+        require_linear(
+            problem.shared, "A model with components, a zero variance or a varying loading"
+        )
     if method == "laplace" and not tractable:
         raise ValueError(
             f"method='laplace' takes at most {DENSE_LIMIT} states that interact, but model has "

@@ -12,11 +12,13 @@ if importlib.util.find_spec("matplotlib") is None:
     )
 
 from jaxhmm.plot.checks import history, residuals, window_error
+from jaxhmm.plot.decomposition import components
 from jaxhmm.plot.graph import transitions
 from jaxhmm.plot.series import path, state_probabilities, states
 from jaxhmm.plot.time_in_state import prevalence, stays
 
 __all__ = [
+    "components",
     "history",
     "path",
     "prevalence",

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.models import AbstractModel
+from jaxhmm.core.reader import keeps_labels
+from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.runtime import precision
 from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced
@@ -19,8 +21,10 @@ from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.settings import entry_point
 from jaxhmm.statespace.dynamics import AbstractDynamics
 from jaxhmm.statespace.energy.conditioning import needs_float64
-from jaxhmm.statespace.energy.problem import Dataset, Problem, check_entries
+from jaxhmm.statespace.energy.problem import Dataset, Problem, check_entries, with_loading
 from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy, sum_by_sequence
+from jaxhmm.statespace.kalman import prediction
+from jaxhmm.statespace.kalman.prediction import FilteredPath, PathForecast
 from jaxhmm.statespace.observations import AbstractObservation
 
 
@@ -79,9 +83,10 @@ class StateSpaceModel(AbstractModel):
             A scalar, or shape (B,) for many sequences.
 
         Raises:
-            ValueError: if the shapes disagree, or an observation is impossible under the model.
+            ValueError: if the shapes disagree, an observation is impossible, or a variance is 0.
         """
         problem = self.problem(y, inputs)
+        problem.shared.require_density("The energy")
         widened = not is_traced(x) and needs_float64(self, problem)
         with precision.float64(widened):
             problem = problem.joined(self.dynamics, self.observation) if widened else problem
@@ -90,6 +95,78 @@ class StateSpaceModel(AbstractModel):
             program = compiled_for(_energy, problem.entries)
             energy = program(problem.shared, problem.padded(), path, lengths)
         return precision.narrowed(energy) if widened else energy
+
+    @entry_point
+    @keeps_labels
+    def filter(
+        self, y: Series, *, inputs: Series | None = None, previous: FilteredPath | None = None
+    ) -> FilteredPath:
+        """The law of x_t given y_0, ..., y_t, by Kalman's filter in square roots.
+
+        It is exact for normal observations. For counts it is the Gaussian approximation of on-line
+        neural decoding: each step's posterior is replaced by the normal law at its mode, and a flat
+        start by one with a standard deviation of 10 in the predictor.
+
+        Args:
+            y, inputs: as for `map_path`.
+            previous: the result for the steps before these. The log-likelihood then covers both.
+
+        Returns:
+            A `FilteredPath`, with `mean` and `std` of shape (n, d).
+
+        Raises:
+            ValueError: if the data does not fit the model, or the model is not linear.
+        """
+        return prediction.filter_path(self, y, inputs, previous)
+
+    @entry_point
+    def forecast(
+        self,
+        y: Series,
+        num_steps: int,
+        *,
+        inputs: Series | None = None,
+        future_inputs: Numbers | None = None,
+    ) -> PathForecast:
+        """The means and standard deviations of the steps after one sequence.
+
+        They are exact for normal observations, and for counts follow from Laplace's approximation.
+        A parameter that varies in time must cover the steps ahead too.
+
+        Args:
+            y, inputs: as for `map_path`.
+            num_steps: H, the steps ahead.
+            future_inputs: the covariates of those steps, of shape (H, p).
+
+        Returns:
+            A `PathForecast`, whose `mean` and `std` of the observations have shape (H, N).
+
+        Raises:
+            ValueError: for many sequences, if the model is not linear, or if `future_inputs` is
+                needed and is missing.
+        """
+        return prediction.forecast(self, y, num_steps, inputs, future_inputs)
+
+    @entry_point
+    def residuals(
+        self, y: Series, *, inputs: Series | None = None, key: PRNGKeyArray | None = None
+    ) -> PerStep:
+        """Φ⁻¹(P(Y_t ≤ y_t | y_0, ..., y_{t-1})) in each column, by the filter.
+
+        For normal observations they are the errors of one-step forecasts over their standard
+        deviations. Under the model, each column's are independent and standard normal.
+
+        Args:
+            y, inputs: as for `map_path`.
+            key: for counts, as for `HMM.residuals`.
+
+        Returns:
+            Shape (n, N), with NaN where y is missing, or where a flat start gives no forecast.
+
+        Raises:
+            ValueError: as for `filter`.
+        """
+        return prediction.residuals(self, y, inputs, key)
 
     @entry_point
     def sample(
@@ -120,7 +197,8 @@ class StateSpaceModel(AbstractModel):
         """
         if operator.index(num_steps) < 1:
             raise ValueError(f"num_steps is {num_steps}, but it must be at least 1.")
-        channels = self.observation.num_channels(dim or self.dynamics.state_dim, num_steps)
+        family = with_loading(self.dynamics, self.observation)
+        channels = family.num_channels(dim or self.dynamics.state_dim, num_steps)
         problem = self.problem(np.broadcast_to(False, (num_steps, channels)), inputs)
         if dim not in (None, problem.dim):
             raise ValueError(f"dim is {dim}, but the model has {problem.dim} states.")

@@ -88,6 +88,26 @@ LATER = {
             ]
         )
     ),
+    "stays": lambda: jh.HMM(
+        "stationary",
+        transitions.SemiMarkov([[0, 1], [1, 0]], emissions.NegativeBinomial([2.0, 5.0], 3.0)),
+        emissions.Poisson([1.0, 4.0]),
+    ),
+    "rates": lambda: jh.HMM(
+        [1, 0],
+        transitions.ContinuousTime([[0, 0.5], [0, 0]], [[0, 1.0], [0, 0]], 1, "years", [1], [2000]),
+        emissions.Categorical(np.eye(2)),
+    ),
+    "components": lambda: jh.StateSpaceModel(
+        dynamics.Level(0.0)
+        + dynamics.Trend()
+        + dynamics.Season(7, 2.0, "week")
+        + dynamics.Autoregression([0.5, 0.2]),
+        observations.Poisson(),
+    ),
+    "singular": lambda: jh.StateSpaceModel(
+        dynamics.LinearGaussian(0.5, np.outer([1, 0, 0.3], [1, 0, 0.3])), observations.Normal(1.0)
+    ),
     "glm": lambda: jh.HMM(
         transitions.LogisticInitial([0.25, 0.75], [0, 1.0], columns=[1]),
         TRANSITION,

@@ -264,13 +264,6 @@ def test_residuals_are_normal_scores_of_the_forecast():
     )
 
 
-def test_saving(tmp_path):
-    chain = ContinuousTime(ILLNESS, np.ones((3, 3, 1)), [2], "years", [1], [2000.0])
-    hmm = jh.HMM(INITIAL, chain, NORMAL)
-    jh.save(hmm, tmp_path / "model.npz")
-    assert repr(jh.load(tmp_path / "model.npz")) == repr(hmm)
-
-
 def test_times_that_fall_under_jit_give_nan():
     hmm = jh.HMM(INITIAL, ContinuousTime(ERGODIC), NORMAL)
     assert np.isnan(jax.jit(lambda t: hmm.log_likelihood([0.0, 1], times=t))(np.array([1.0, 0.5])))

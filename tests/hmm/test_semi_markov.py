@@ -279,14 +279,6 @@ def test_impossible_and_invalid_data():
             method([0, np.inf])
 
 
-def test_saving(tmp_path):
-    hmm = build("NegativeBinomial", stationary=True)[0]
-    jh.save(hmm, tmp_path / "model.npz")
-    loaded, y = jh.load(tmp_path / "model.npz"), [0.0, 0.1, 3.0]
-    assert repr(loaded) == repr(hmm)
-    np.testing.assert_allclose(loaded.log_likelihood(y), hmm.log_likelihood(y), rtol=1e-6)
-
-
 @pytest.mark.parametrize(
     "call, message",
     [

@@ -1,5 +1,13 @@
 """How the hidden state moves: x_t = A(x_{t-1}) + w_t."""
 
+from jaxhmm.statespace.dynamics.components import (
+    AbstractComponents,
+    Autoregression,
+    Level,
+    Season,
+    Sum,
+    Trend,
+)
 from jaxhmm.statespace.dynamics.families import (
     AbstractDynamics,
     LinearGaussian,
@@ -9,11 +17,17 @@ from jaxhmm.statespace.dynamics.families import (
 from jaxhmm.statespace.dynamics.laws import Density, Gaussian, StudentT
 
 __all__ = [
+    "AbstractComponents",
     "AbstractDynamics",
+    "Autoregression",
     "Density",
     "Gaussian",
+    "Level",
     "LinearGaussian",
     "Nonlinear",
     "RandomWalk",
+    "Season",
     "StudentT",
+    "Sum",
+    "Trend",
 ]

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxhmm.core.parameters import Covariance, Positive
 from jaxhmm.core.parts import AbstractReplaceable
 from jaxhmm.core.summary import describe
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import is_traced, to_device
 from jaxhmm.statespace.algebra import matrices
+from jaxhmm.statespace.algebra.roots import safe_sqrt, semidefinite_factor
 from jaxhmm.statespace.dynamics.laws import (
     AbstractLaw,
     Quadratic,
@@ -22,7 +22,8 @@ from jaxhmm.statespace.dynamics.laws import (
     vector,
 )
 from jaxhmm.statespace.dynamics.prior import PathPrior
-from jaxhmm.statespace.parameters import FOREVER, Function, Stable, common_dim, square, variances
+from jaxhmm.statespace.parameters import FOREVER, Function, Stable, common_dim, square
+from jaxhmm.statespace.semidefinite import Semidefinite, Variances, noise_variances
 
 
 class AbstractDynamics(AbstractReplaceable):
@@ -40,6 +41,11 @@ class AbstractDynamics(AbstractReplaceable):
     def state_dim(self) -> int | None:
         """d, or `None` if the observations decide it."""
 
+    @property
+    def _loading(self) -> np.ndarray | None:
+        """The one that observations take if they have none of their own."""
+        return None
+
     @abc.abstractmethod
     def prior(self, dim: int) -> PathPrior:
         """The law in `dim` dimensions, ready to compute with.
@@ -53,8 +59,8 @@ class AbstractDynamics(AbstractReplaceable):
 
 
 class _AbstractLinear(AbstractDynamics):
-    _covariance: eqx.AbstractVar[Positive | Covariance]
-    _initial_covariance: eqx.AbstractVar[Positive | Covariance | None]
+    _covariance: eqx.AbstractVar[Variances]
+    _initial_covariance: eqx.AbstractVar[Variances | None]
     initial_mean: eqx.AbstractVar[Array | None]
     flat: eqx.AbstractVar[bool]
 
@@ -85,16 +91,22 @@ class _AbstractLinear(AbstractDynamics):
             _, stationary = matrices.gram_sum(transition, noise.covariance, FOREVER)
         variance = jax.lax.stop_gradient(matrices.diagonal(stationary))
         settled = (variance > 0) & (variance < FOREVER / 64 * jnp.max(noise.spread) ** 2)
+        singular = any(
+            isinstance(x, Semidefinite) for x in (self._covariance, self._initial_covariance)
+        )
         mean = None if self.initial_mean is None else jnp.broadcast_to(self.initial_mean, (dim,))
         if self._initial_covariance is not None:
             start = normal_potential(self._initial_covariance, mean, dim)
+        elif self.flat:
+            start = Quadratic.flat(dim)
+        elif singular:
+            root = safe_sqrt if stationary.ndim == 1 else semidefinite_factor
+            start = Quadratic.singular(root(stationary), mean)
         else:
-            start = (
-                Quadratic.flat(dim) if self.flat else Quadratic.from_covariance(stationary, mean)
-            )
+            start = Quadratic.from_covariance(stationary, mean)
         at_rest = self._initial_covariance is None and not self.flat and mean is None
         scale = jnp.sqrt(jnp.where(settled, variance, 0))
-        return PathPrior(transition, noise, start, scale, at_rest, self.flat)
+        return PathPrior(transition, noise, start, scale, at_rest, self.flat, singular)
 
 
 class LinearGaussian(_AbstractLinear):
@@ -104,13 +116,13 @@ class LinearGaussian(_AbstractLinear):
 
     Args:
         transition: A.
-        covariance: that of the noise. It must be positive definite.
+        covariance: that of the noise. A variance may be zero, and then stays so in a fit.
         initial_covariance: that of x_0, or `inf` for a flat start. By default it is the stationary
             covariance, and then the transition stays stable under any optimiser's update.
         initial_mean: the mean of x_0, a scalar or (d,). `None` fixes it at zero.
 
     Raises:
-        ValueError: if the sizes disagree, a covariance is not positive definite, or a stationary
+        ValueError: if the sizes disagree, a covariance is not semi-definite, or a stationary
             start is asked of a transition whose spectral radius is 1 or more.
 
     >>> print(f"{LinearGaussian(transition=0.95, covariance=0.1).transition:.2f}")
@@ -118,8 +130,8 @@ class LinearGaussian(_AbstractLinear):
     """
 
     _transition: Stable | Array
-    _covariance: Positive | Covariance
-    _initial_covariance: Positive | Covariance | None
+    _covariance: Variances
+    _initial_covariance: Variances | None
     initial_mean: Array | None
     flat: bool = eqx.field(static=True)
 
@@ -134,7 +146,7 @@ class LinearGaussian(_AbstractLinear):
             self._transition = Stable(transition, "transition")
         else:
             self._transition = to_device(square(transition, "transition"))
-        self._covariance = variances(covariance, "covariance")
+        self._covariance = noise_variances(covariance, "covariance")
         self._initial_covariance, self.flat = _read_start(initial_covariance)
         self.initial_mean = vector(
             initial_mean, "initial_mean", self._covariance, self._initial_covariance
@@ -164,14 +176,14 @@ class RandomWalk(_AbstractLinear):
         initial_mean: the mean of x_0, a scalar or (d,). `None` fixes it at zero.
 
     Raises:
-        ValueError: if the sizes disagree, or a covariance is not positive definite.
+        ValueError: if the sizes disagree, or a covariance is not semi-definite.
 
     >>> RandomWalk(covariance=1469.1).initial_covariance
     inf
     """
 
-    _covariance: Positive | Covariance
-    _initial_covariance: Positive | Covariance | None
+    _covariance: Variances
+    _initial_covariance: Variances | None
     initial_mean: Array | None
     flat: bool = eqx.field(static=True)
 
@@ -183,7 +195,7 @@ class RandomWalk(_AbstractLinear):
     ) -> None:
         if initial_covariance is None:
             raise ValueError("A random walk has no stationary start: give initial_covariance.")
-        self._covariance = variances(covariance, "covariance")
+        self._covariance = noise_variances(covariance, "covariance")
         self._initial_covariance, self.flat = _read_start(initial_covariance)
         self.initial_mean = vector(
             initial_mean, "initial_mean", self._covariance, self._initial_covariance
@@ -258,10 +270,10 @@ class Nonlinear(AbstractDynamics):
         return PathPrior(transition, noise, start, jnp.zeros(dim))
 
 
-def _read_start(covariance: Numbers | None) -> tuple[Positive | Covariance | None, bool]:
+def _read_start(covariance: Numbers | None) -> tuple[Variances | None, bool]:
     """The start's covariance where it has one of its own, and whether it is flat."""
     if covariance is None:
         return None, False
     if not is_traced(covariance) and np.all(np.asarray(covariance) == np.inf):
         return None, True
-    return variances(covariance, "initial_covariance"), False
+    return noise_variances(covariance, "initial_covariance"), False

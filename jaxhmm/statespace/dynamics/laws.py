@@ -20,7 +20,9 @@ from jaxhmm.runtime.arrays import is_traced, to_device
 from jaxhmm.runtime.precision import condition_number, stored
 from jaxhmm.statespace.algebra import matrices
 from jaxhmm.statespace.algebra.matrices import Matrix, Path, Stack, apply
+from jaxhmm.statespace.algebra.roots import safe_sqrt
 from jaxhmm.statespace.parameters import Function, common_dim, variances
+from jaxhmm.statespace.semidefinite import Semidefinite, Variances
 
 
 class AbstractLaw(AbstractReplaceable):
@@ -87,6 +89,12 @@ class Quadratic(AbstractPotential):
         return cls.from_factor(root(covariance), mean)
 
     @classmethod
+    def singular(cls, factor: Matrix, mean: Array | None = None) -> Self:
+        """A law that may have no density. Only its factor and its mean have meaning."""
+        spread = factor if factor.ndim == 1 else safe_sqrt(jnp.sum(factor**2, 1))
+        return cls(spread, mean, factor, 0 * factor, 0 * factor, 0 * spread)
+
+    @classmethod
     def flat(cls, dim: int) -> Self:
         zeros = jnp.zeros(dim)
         return cls(zeros + jnp.inf, None, zeros + jnp.inf, zeros, zeros, zeros)
@@ -112,16 +120,17 @@ class Quadratic(AbstractPotential):
         return w if self.mean is None else w - self.mean[None]
 
 
-def normal_potential(covariance: Positive | Covariance, mean: Array | None, dim: int) -> Quadratic:
+def normal_potential(covariance: Variances, mean: Array | None, dim: int) -> Quadratic:
     mean = None if mean is None else jnp.broadcast_to(mean, (dim,))
+    if isinstance(covariance, Semidefinite):
+        factor = covariance.factor
+        return Quadratic.singular(factor if factor.ndim else jnp.broadcast_to(factor, (dim,)), mean)
     if isinstance(covariance, Covariance):
         return Quadratic.from_factor(covariance.cholesky, mean)
     return Quadratic.from_covariance(jnp.broadcast_to(covariance.value, (dim,)), mean)
 
 
-def vector(
-    value: Numbers | None, name: str, *variances: Positive | Covariance | None
-) -> Array | None:
+def vector(value: Numbers | None, name: str, *variances: Variances | None) -> Array | None:
     """An optional scalar or vector parameter, which is precise beside these `variances`."""
     if value is None:
         return None

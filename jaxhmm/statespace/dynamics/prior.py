@@ -20,6 +20,8 @@ class PathPrior:
     Attributes:
         transition: A, as a matrix or as the user's function.
         stationary_scale: each coordinate's stationary standard deviation, or 0 if it has none.
+        singular: whether some variance is zero, so that the path has no density.
+        proper: for a flat start, any states that have a law all the same.
     """
 
     transition: Matrix | Function
@@ -28,6 +30,8 @@ class PathPrior:
     stationary_scale: Float[Array, " d"]
     starts_stationary: bool = dataclasses.field(default=False, metadata={"static": True})
     starts_flat: bool = dataclasses.field(default=False, metadata={"static": True})
+    singular: bool = dataclasses.field(default=False, metadata={"static": True})
+    proper: tuple[bool, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def dim(self) -> int:
@@ -103,7 +107,8 @@ class PathPrior:
         return jax.tree.map(lambda part: jnp.where(jnp.isfinite(part), part, 0), law)
 
     def sample(self, key: PRNGKeyArray, steps: int) -> Path:
-        if self.starts_flat:
+        # Components have no other start to take, so their flat states begin at zero.
+        if self.starts_flat and not self.proper:
             raise ValueError("A flat start cannot be simulated: give a finite initial_covariance.")
         start_key, noise_key = jax.random.split(key)
 

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from jaxhmm.core.checks import require
 from jaxhmm.core.reader import read_aligned
-from jaxhmm.core.records import record
+from jaxhmm.core.records import record, replace
 from jaxhmm.core.sequences import PerStep, Sequences, read_sequences
 from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, mapped, precision
@@ -72,7 +72,7 @@ class Dataset:
     def joined(self, dynamics: AbstractDynamics, observation: AbstractObservation) -> "Problem":
         """The problem of this model on the data, in the precision that is set."""
         dynamics, observation = precision.cast((dynamics, observation))
-        y, inputs, _ = self.rows.data
+        (y, inputs, _), observation = self.rows.data, with_loading(dynamics, observation)
         dim, family = count_states(dynamics, observation, self.channels), observation.for_data(y)
         width = 0 if inputs is None else inputs.shape[1]
         observation, tables = family.split(self.steps, self.channels, width)
@@ -80,6 +80,9 @@ class Dataset:
             observation = Guarded(observation)
         constant = {name: table for name, table in tables.items() if len(table) == 1}
         varying = {name: table for name, table in tables.items() if len(table) > 1}
+        if "loading" in tables:
+            # This row marks the loading as varying, and the rows of the data replace it.
+            constant["loading"] = tables["loading"][:1]
         machine = tuning()
         plan = KernelPlan(
             machine.path_unroll, machine.path_tile_entries, machine.warm_start_columns
@@ -144,6 +147,20 @@ class Problem(Dataset):
 def values_of(result: PerStep) -> AnyArray:
     """Undoes `Dataset.as_given`."""
     return result.values if isinstance(result, Sequences) else result
+
+
+def with_loading(
+    dynamics: AbstractDynamics, observation: AbstractObservation
+) -> AbstractObservation:
+    """Components are read by their sum, unless the observations say otherwise."""
+    own = dynamics._loading
+    if (
+        own is None
+        or not isinstance(observation, AbstractLinked)
+        or observation.loading is not None
+    ):
+        return observation
+    return replace(observation, loading=own.astype(float_dtype()))
 
 
 def count_states(

@@ -28,6 +28,7 @@ from jaxhmm.statespace.observations import AbstractObservation, Data
 
 # The posterior's spread is judged from at most so many rows.
 _SPREAD_ROWS = 256
+_INSTEAD = "Use laplace, filter, or map_path with its defaults."
 
 
 class Shared(NamedTuple):
@@ -37,6 +38,20 @@ class Shared(NamedTuple):
     observation: AbstractObservation
     tables: dict[str, Array | np.ndarray]
     plan: KernelPlan
+
+    @property
+    def needs_kalman(self) -> bool:
+        """Whether only the square-root recursions serve, and nothing that reads the energy."""
+        return self.prior.singular or "loading" in self.tables
+
+    def require_density(self, what: str) -> None:
+        if self.prior.singular:
+            raise ValueError(
+                f"{what} needs the density of a whole path, and a model with components or a zero "
+                f"variance has none. {_INSTEAD}"
+            )
+        if self.needs_kalman:
+            raise ValueError(f"{what} needs a loading that is the same at every step. {_INSTEAD}")
 
     @property
     def separable(self) -> bool:

@@ -12,6 +12,7 @@ from jaxhmm.statespace.algebra.matrices import Path, where_rows
 from jaxhmm.statespace.algebra.tridiagonal import Factor, factorise
 from jaxhmm.statespace.energy.hessian import Solution, with_derivatives
 from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy, sum_by_sequence
+from jaxhmm.statespace.kalman.smoother import smooth
 from jaxhmm.statespace.modes.error import error_squares
 from jaxhmm.statespace.solvers import Newton
 
@@ -51,15 +52,20 @@ def approximate(
 
 def marginal_likelihood(window: WindowEnergy, start: Path) -> tuple[Float[Array, ""], Path]:
     """The approximation to log p(y), which has a first derivative, and the mode."""
+    # To near rounding, since the log-determinant moves with the mode at first order.
+    rule = StoppingRule(
+        float(jnp.finfo(start.dtype).eps) ** 0.7, _MOST_NEWTON_STEPS, _NEWTON_PATIENCE
+    )
+    if window.shared.needs_kalman:
+        # The smoother takes a last step of its own, which squares the error.
+        found = smooth(window, rule._replace(tol=rule.tol**0.5))
+        return jnp.sum(found.terms), jax.lax.stop_gradient(found.mode)
     fixed, start = jax.lax.stop_gradient((window, start))
     if window.shared.quadratic:
         # Neither H nor, to first order, U moves with the mode, so that needs no derivative.
         factor = _factorise_at(window, start)
         x = mode = _newton_steps(fixed, jax.lax.stop_gradient(factor), start, 3)[0]
     else:
-        # To near rounding, since the log-determinant moves with the mode at first order.
-        tol = float(jnp.finfo(start.dtype).eps) ** 0.7
-        rule = StoppingRule(tol, _MOST_NEWTON_STEPS, _NEWTON_PATIENCE)
         mode = Newton().minimise(fixed, start, rule).state[0]
         x = with_derivatives(window, mode)
         factor = _factorise_at(window, x)

@@ -1,27 +1,32 @@
 """Laplace's approximation: the normal law that matches the posterior at its mode."""
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxhmm.core.frames import Table, to_frame
 from jaxhmm.core.reader import keeps_labels
 from jaxhmm.core.sequences import PerStep
 from jaxhmm.core.types import Series
 from jaxhmm.runtime import devices, precision
-from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.runtime.programs import compiled_for
 from jaxhmm.runtime.settings import entry_point
+from jaxhmm.statespace.algebra.roots import safe_sqrt
 from jaxhmm.statespace.algebra.sizes import DENSE_LIMIT
 from jaxhmm.statespace.energy.problem import Dataset, Problem, check_entries, values_of
+from jaxhmm.statespace.energy.window import sum_by_sequence
+from jaxhmm.statespace.kalman.posterior import TOTAL_ROUNDING, is_stiff, posterior, rounded_beside
+from jaxhmm.statespace.kalman.smoother import Smoothed
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.approximation import Approximation, approximate
 from jaxhmm.statespace.modes.path import Request, find_path, first_sweep, read_request
 from jaxhmm.statespace.modes.result import reported
 
-# The most that float32 may round a log-likelihood by, and the share of a variance that may be lost.
-_TOTAL_ROUNDING, _MOST_LOSS = 1e-3, 1e-3
+# The share of a variance that rounding may lose.
+_MOST_LOSS = 1e-3
 
 
 class Laplace(eqx.Module):
@@ -94,10 +99,9 @@ def laplace(
         result = _laplace(model, problem, read_request(problem, tol, init))
     if not widened:
         return result
-    least = np.asarray(values_of(result.std)).min()
-    mean = precision.narrowed(result.mean, precision.TOLERANCE * least)
-    total = precision.narrowed(result.log_likelihood, _TOTAL_ROUNDING)
-    return Laplace(mean, precision.narrowed(result.std), total, result.converged)
+    mean, std = rounded_beside(result.mean, result.std)
+    total = precision.narrowed(result.log_likelihood, TOTAL_ROUNDING)
+    return Laplace(mean, std, total, result.converged)
 
 
 def _laplace(model: StateSpaceModel, problem: Problem, request: Request) -> Laplace:
@@ -110,6 +114,8 @@ def _laplace(model: StateSpaceModel, problem: Problem, request: Request) -> Lapl
     entries = size * problem.dim ** (1 if shared.separable else 2)
     remedy = "Split the data into shorter sequences, or use sample_paths."
     devices.require_memory(8 * entries * float_dtype().itemsize, "Laplace's method", remedy)
+    if shared.needs_kalman or is_stiff(problem):
+        return _by_kalman(problem, request)
     plain, rows = not is_traced(problem, request), problem.padded()
 
     def approximate_at(x: AnyArray) -> Approximation:
@@ -143,3 +149,16 @@ def _laplace(model: StateSpaceModel, problem: Problem, request: Request) -> Lapl
         stiffness = xp.max((xp.asarray(std) / xp.asarray(shared.prior.noise.spread)[None]) ** 2)
         converged = converged & (stiffness * np.finfo(float_dtype()).eps < _MOST_LOSS)
     return Laplace(mean, problem.as_given(std), log_likelihood, converged)
+
+
+def _by_kalman(problem: Problem, request: Request) -> Laplace:
+    found = posterior(problem, request.rule.tol)
+    lengths = problem.lengths if problem.many else None
+    std, total = compiled_for(_summaries, problem.entries)(found, lengths)
+    mean, std = (problem.as_given(trim_rows(x, problem.steps)) for x in (found.mode, std))
+    return Laplace(mean, std, total, known(found.error) <= request.rule.tol)
+
+
+def _summaries(found: Smoothed, lengths: Int[Array, " B"] | None) -> tuple[Array, Array]:
+    variances = jnp.diagonal(found.covariances, axis1=1, axis2=2)
+    return safe_sqrt(variances.clip(0)), sum_by_sequence(found.terms[:, None], lengths)

@@ -15,7 +15,7 @@ from jaxhmm.core.reader import keeps_labels
 from jaxhmm.core.types import Optimizer, Series
 from jaxhmm.core.windows import Windows
 from jaxhmm.runtime import mapped, precision
-from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, namespace
+from jaxhmm.runtime.arrays import AnyArray, float_dtype, is_traced, known, namespace
 from jaxhmm.runtime.buckets import bucket, pad_rows, trim_rows
 from jaxhmm.runtime.identity import program
 from jaxhmm.runtime.loop import Loop
@@ -26,6 +26,7 @@ from jaxhmm.statespace.energy.conditioning import needs_float64
 from jaxhmm.statespace.energy.hessian import with_derivatives
 from jaxhmm.statespace.energy.problem import Dataset, Problem, check_entries, values_of
 from jaxhmm.statespace.energy.window import Rows, Shared, WindowEnergy
+from jaxhmm.statespace.kalman.posterior import is_stiff, posterior, rounded_beside
 from jaxhmm.statespace.model import StateSpaceModel
 from jaxhmm.statespace.modes.result import MapPath, reported, rounded
 from jaxhmm.statespace.modes.search import Search, Strategy, choose_strategy
@@ -95,6 +96,16 @@ def map_path(
         windows=windows, mesh=mesh, memory=memory, out=out, checkpoint=checkpoint, progress=progress
     )
     _check_files(problem, request)
+    options = mesh, memory, out, checkpoint
+    usual = (
+        isinstance(request.solver, Newton)
+        and windows in (AUTOMATIC, None)
+        and all(x is None for x in options)
+    )
+    if not usual:
+        problem.shared.require_density("A solver, windows, mesh, memory, out or checkpoint")
+    elif problem.shared.needs_kalman or is_stiff(problem):
+        return _by_kalman(model, check_entries(problem), request.rule)
     return reported(find_path(model, problem, request._replace(checked=False)), tol)
 
 
@@ -193,6 +204,24 @@ def default_start(problem: Problem) -> AnyArray | None:
     mean = getattr(prior.start, "mean", None)
     level = xp.asarray(prior.noise.spread) / 10 + (0 if mean is None else xp.asarray(mean))
     return xp.broadcast_to(level[None], (problem.steps, problem.dim))
+
+
+def _by_kalman(model: StateSpaceModel, problem: Problem, rule: StoppingRule) -> MapPath:
+    """Newton's method on the path's noises, which proves no bound."""
+    widened = precision.in_float32() and not is_traced(problem, rule)
+    with precision.float64(widened):
+        problem = problem.joined(model.dynamics, model.observation) if widened else problem
+        found = known(posterior(problem, rule.tol, rule.max_steps))
+        path, xp = trim_rows(found.mode, problem.steps), namespace(found)
+    if widened:
+        variances = np.diagonal(found.covariances[: problem.steps], axis1=1, axis2=2)
+        path = rounded_beside(path, variances.clip(0) ** 0.5)[0]
+    error = xp.where(xp.isfinite(found.terms).all(), found.error, np.nan)
+    stopped = xp.where(found.steps < rule.max_steps, Status.STALLED, Status.STEP_LIMIT)
+    status = xp.where(error <= rule.tol, Status.CONVERGED, stopped)
+    return MapPath(
+        problem.as_given(path), error <= rule.tol, xp.full((), np.inf), error, found.steps, status
+    )
 
 
 def _search(given: Problem, request: Request, host: Loop) -> MapPath:

@@ -49,7 +49,9 @@ class MapStream:
             return np.zeros((0, dim), float_dtype())
         # A stream may drift to any level, and its chunks are small.
         with precision.float64():
-            settled = self._take(self.model.problem(y, inputs))
+            problem = self.model.problem(y, inputs)
+            problem.shared.require_density("A stream")
+            settled = self._take(problem)
         return self._rounded(settled)
 
     def finish(self) -> Float[np.ndarray, "lag d"]:

@@ -13,6 +13,7 @@ from jaxhmm.core.checks import finite_array, require
 from jaxhmm.core.draws import draw_binomial, draw_poisson
 from jaxhmm.core.linalg import einsum
 from jaxhmm.core.parameters import Positive
+from jaxhmm.core.tails import beta_cdf, gamma_cdf
 from jaxhmm.core.types import Numbers
 from jaxhmm.runtime.arrays import AnyArray
 from jaxhmm.runtime.precision import host_exp
@@ -76,6 +77,14 @@ class Normal(AbstractLinked):
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return eta + tables[0] * jax.random.normal(key, eta.shape, eta.dtype)
 
+    def predictive_moments(self, x: Array, spread: Entries, data: Data) -> tuple[Entries, Entries]:
+        return self.predictor(x, data), spread + data.tables["scale"] ** 2
+
+    def normal_scores(
+        self, eta: Entries, spread: Entries, data: Data, place: Entries | float
+    ) -> Entries:
+        return (jnp.nan_to_num(data.y) - eta) / jnp.sqrt(spread + data.tables["scale"] ** 2)
+
     def least_curvature(self, complete: Bool[Array, " N"]) -> Float[Array, " #d"]:
         precision = jnp.where(complete, self.curvature_range(len(complete))[0], 0)
         if self.loading is None:
@@ -114,6 +123,12 @@ class Poisson(AbstractLinked):
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return draw_poisson(key, jnp.exp(eta)).astype(int)
 
+    def moments(self, eta: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        return jnp.exp(eta), jnp.exp(eta)
+
+    def chance_below(self, eta: Entries, count: Entries, *tables: Array) -> Entries:
+        return gamma_cdf(count, jnp.exp(eta), upper=True)
+
     def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         return _counts_up_to(data.y, np.inf), _COUNT
 
@@ -145,6 +160,12 @@ class Bernoulli(AbstractLinked):
 
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return jax.random.bernoulli(key, jax.nn.sigmoid(eta), mode="high")
+
+    def moments(self, eta: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        return _logistic(eta, 0 * eta, 1)
+
+    def chance_below(self, eta: Entries, count: Entries, *tables: Array) -> Entries:
+        return jnp.where(count > 1, 1, jax.nn.sigmoid(-eta))
 
     def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         y, rule = np.asarray(data.y), "it must be 0 or 1, or NaN if missing"
@@ -197,6 +218,13 @@ class Binomial(AbstractLinked):
 
     def draw(self, key: PRNGKeyArray, eta: Entries, *tables: Array) -> Array:
         return draw_binomial(key, tables[0], jax.nn.sigmoid(eta)).astype(int)
+
+    def moments(self, eta: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        return _logistic(eta, 0 * eta, tables[0])
+
+    def chance_below(self, eta: Entries, count: Entries, *tables: Array) -> Entries:
+        rest, chances = tables[0] + 1 - count, (jax.nn.sigmoid(-eta), jax.nn.sigmoid(eta))
+        return jnp.where(rest > 0, beta_cdf(rest.clip(1), count, *chances), 1)
 
     def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         rule = "it must be a whole number from 0 to the number of trials, or NaN if missing"
@@ -252,6 +280,13 @@ class NegativeBinomial(AbstractLinked):
         rate_key, count_key = jax.random.split(key)
         mixing = jax.random.gamma(rate_key, tables[0], dtype=eta.dtype) / tables[0]
         return draw_poisson(count_key, mixing * jnp.exp(eta)).astype(int)
+
+    def moments(self, eta: Entries, *tables: Array) -> tuple[Entries, Entries]:
+        return jnp.exp(eta), jnp.exp(eta) * (1 + jnp.exp(eta) / tables[0])
+
+    def chance_below(self, eta: Entries, count: Entries, *tables: Array) -> Entries:
+        logit = eta - jnp.log(tables[0])
+        return beta_cdf(tables[0], count, jax.nn.sigmoid(-logit), jax.nn.sigmoid(logit))
 
     def check(self, data: Data, dim: int) -> tuple[Bool[np.ndarray, "T N"] | bool, str]:
         return _counts_up_to(data.y, np.inf), _COUNT

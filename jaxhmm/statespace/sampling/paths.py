@@ -94,6 +94,7 @@ def sample_paths(
     0.2 True
     """
     problem, earlier = model.problem(y, inputs), init if isinstance(init, Samples) else None
+    problem.shared.require_density("sample_paths")
     given, before, num_chains = _read_settings(sampler, num_steps, burn_in, num_chains, earlier)
     if isinstance(init, Samples):
         problem.read_path(init.chains[0].x, "init")

@@ -217,6 +217,7 @@ def window_bound(
     0.0015
     """
     problem = model.problem(y, inputs)
+    problem.shared.require_density("The theory")
     _require(length >= 1, length, "length", "it must be at least 1")
     _require(overlap >= 0, overlap, "overlap", "it cannot be negative")
     if problem.many:

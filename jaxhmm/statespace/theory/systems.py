@@ -172,6 +172,11 @@ def systems_of(
         observation.num_channels(dynamics.state_dim, 0) if complete is None else len(complete)
     )
     prior = build_prior(dynamics, count_states(dynamics, observation, channels))
+    if prior.singular or getattr(getattr(observation, "loading", None), "ndim", 0) == 3:
+        raise ValueError(
+            "The theory needs one loading, and the density of a whole path. A model with "
+            "components or a zero variance has none."
+        )
     parts = prior.gaussian_parts
     if parts is None or not observation.convex:
         raise ValueError("The theory needs linear normal dynamics and log-concave observations.")
