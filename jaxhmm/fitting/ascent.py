@@ -205,6 +205,8 @@ def ascend(
             )
         if state.idle < patience and not state.broken:
             return result()
+        if state.best[0] == np.inf:
+            return result(obstacle=_obstacle(np.inf, ours, False))
         gain, before = state.best[0] - before, state.best[0]
         left, better = _outlook(goal, loss, state, data, allowed, gain, ours)
         if left < allowed:

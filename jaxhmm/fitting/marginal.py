@@ -106,6 +106,10 @@ def units(data: FitData, model: StateSpaceModel) -> PyTree:
     predictor = np.ones(y.shape[1])
     if isinstance(model.observation, Normal):
         predictor = _spread(np.asarray(y, float))
+    elif getattr(model.observation, "loading", None) is not None:
+        # A channel of few counts says less of its parameters than the busiest does.
+        totals = np.nansum(np.asarray(y, float), 0) + 1
+        predictor = np.sqrt(totals.max() / totals)
     covariates = np.ones(1) if inputs is None else _spread(np.asarray(inputs))
     sizes = {
         "dynamics.initial_mean": state,

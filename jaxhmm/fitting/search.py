@@ -23,6 +23,8 @@ from jaxhmm.emissions import AbstractEmission, Product
 from jaxhmm.emissions.base import Family as OneFamily
 from jaxhmm.emissions.base import make_template
 from jaxhmm.fitting.durations import semi_markov_starts, semi_markov_template
+from jaxhmm.fitting.factors import factor_model
+from jaxhmm.fitting.gradient import fit_gradient
 from jaxhmm.fitting.problem import Options, implied
 from jaxhmm.fitting.restarts import best_of, best_of_restarts, renumbered
 from jaxhmm.fitting.result import Fit
@@ -38,6 +40,7 @@ from jaxhmm.runtime.devices import sample_rows, spans_processes
 from jaxhmm.runtime.loop import Loop
 from jaxhmm.runtime.precision import float64
 from jaxhmm.runtime.settings import entry_point
+from jaxhmm.statespace.observations import AbstractLinked
 from jaxhmm.trellis.schedules import Schedule
 
 Family = (
@@ -50,7 +53,7 @@ _MOST_STATES = 4096
 @entry_point
 def fit(
     y: Series,
-    family: Family,
+    family: Family | type[AbstractLinked] | AbstractLinked,
     num_states: int,
     key: PRNGKeyArray,
     *,
@@ -74,7 +77,7 @@ def fit(
     progress: bool | None = None,
     checkpoint: str | os.PathLike | None = None,
 ) -> Fit:
-    """Fits an HMM to `y`, with no starting values needed.
+    """Fits an HMM, or a model with continuous states, to `y`, with no starting values needed.
 
     Starts at several scales of persistence run accelerated EM side by side, and the weaker half is
     dropped in each round. The states come back in the order of their means, unless `labels`,
@@ -86,7 +89,9 @@ def fit(
         schedule, mesh, progress, checkpoint: likewise.
         family: a class such as `emissions.Poisson`; one with options, such as
             `emissions.Binomial.family(trials=10)`; a list with a family for each column; or an
-            emission or a whole `HMM` as a pattern, whose zeros stay zero.
+            emission or a whole `HMM` as a pattern, whose zeros stay zero. One of `observations`
+            gives so many continuous states, with a full transition, moves of unit variance, and a
+            loading that is triangular in the channels that show them best.
         num_states: K.
         key: the source of the starts.
         times: those of the steps. The transition is then a `ContinuousTime`, with every rate free
@@ -118,6 +123,22 @@ def fit(
         check_whole(num_starts, "num_starts", 1)
     if not isinstance(key, jax.Array):
         raise ValueError(f"key is {key!r}, but it must be a key such as jax.random.key(0).")
+    if isinstance(family, AbstractLinked) or (
+        isinstance(family, type) and issubclass(family, AbstractLinked)
+    ):
+        discrete = times, durations, transition_inputs, labels, weights, num_starts, schedule
+        if stationary or initial_inputs or any(x is not None for x in discrete):
+            raise ValueError(
+                "With continuous states, fit takes only inputs, frozen, tied, prior, max_steps, "
+                "tol, mesh, progress and checkpoint."
+            )
+        require_known(y, inputs, key)
+        with float64():
+            start, held = factor_model(y, inputs, family, num_states)
+        return fit_gradient(
+            start, y, inputs=inputs, frozen=held + _listed(frozen), tied=tied, prior=prior, key=key,
+            max_steps=max_steps, tol=tol, mesh=mesh, progress=progress, checkpoint=checkpoint,
+        )  # fmt: skip
     data = read_aligned(y, inputs=inputs, labels=labels)[0]
     observed, covariates = data["y"], data.get("inputs")
     require_known(data, key, family, times, durations)
@@ -168,16 +189,17 @@ def _before_durations(
         )
     with float64():
         stays = semi_markov_template(durations, template.num_states)
-    names = [
-        [text] if isinstance(text, str) else list(text or ())
-        for text in (options.frozen, options.tied)
-    ]
+    names = _listed(options.frozen), _listed(options.tied)
     frozen, tied = ([x for x in part if not str(x).startswith("transition")] for part in names)
     return options._replace(frozen=frozen, tied=tied, stationary=False), (
         stays,
         names,
         options.stationary,
     )
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _in_continuous_time(template: HMM, times: Sequences, unit: str) -> HMM:

@@ -114,9 +114,9 @@ def _fit(
     seeds = None if key is None else read_key(key, 1)
     # Neither other covariates nor other units could keep the user's own constraints.
     form, own = Parameterisation(frozen, restriction, build), bool(build or restriction.rules)
-    covariates = (
-        Covariates(None, False) if own else Covariates.of(model, problem, frozen, free_level)
-    )
+    covariates = Covariates(None, False)
+    if not (build or restriction.rules.keys() - {"observation.loading"}):
+        covariates = Covariates.of(model, problem, frozen, free_level)
     params, standard = covariates.standardised(restriction.nearest(given), problem.rows.data.inputs)
     data = marginal.FitData.of(problem, standard, mesh)
     log_prior = prior and composed(covariates, prior)

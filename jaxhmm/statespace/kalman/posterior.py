@@ -42,8 +42,8 @@ def posterior(
         )
     if tol > 0 and not found.error <= tol:
         warn(
-            f"Newton's method stopped after {found.steps} steps with error {found.error:.2g}, above "
-            f"tol={tol:g}. Under a flat start, counts that are all zero have no mode.",
+            f"Newton's method stopped after {found.steps} steps with error {found.error:.2g}, "
+            f"above tol={tol:g}. Under a flat start, counts that are all zero have no mode.",
             RuntimeWarning,
         )
     return found
