@@ -8,7 +8,7 @@ state 0, the next best only states 0 and 1, and so on.
 from typing import cast
 
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Float
 
 from jaxhmm.core.types import Series

@@ -115,7 +115,7 @@ def seen(observation, y, **keywords):
     ("call", "message"),
     [
         (lambda: dynamics.LinearGaussian(1.0, 1.0), "no stationary start.*RandomWalk"),
-        (lambda: dynamics.LinearGaussian(0.5, [[1, 2], [2, 1]]), "positive definite"),
+        (lambda: dynamics.LinearGaussian(0.5, [[1, 2], [2, 1]]), "positive semi-definite"),
         (lambda: dynamics.LinearGaussian([0.5] * 2, [1] * 3), "transition has 2, covariance has 3"),
         (lambda: dynamics.RandomWalk(-1), "covariance is -1"),
         (lambda: observations.Poisson(loading=[1, 2]), r"loading must have shape \(N, d\)"),
