@@ -86,6 +86,11 @@ def in_unit(gaps: AnyArray, unit: str | None, name: str) -> Float[AnyArray, "...
     return np.asarray(gaps) / np.timedelta64(1, "s") / _SECONDS[unit]
 
 
+def typical_gap(gaps: Float[AnyArray, " N"]) -> float:
+    """The median of the positive gaps, or 1 if there are none."""
+    return float(np.median(gaps[gaps > 0])) if np.any(gaps > 0) else 1
+
+
 def time_before(times: Sequences, earlier: Shaped[AnyArray, " B"] | None) -> Shaped[AnyArray, " N"]:
     """The time of the step before each. A first step has its own, or else the `earlier` one."""
     xp = namespace(times, earlier)

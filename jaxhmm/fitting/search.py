@@ -17,7 +17,7 @@ from jaxhmm.core.reader import read_aligned
 from jaxhmm.core.records import replace
 from jaxhmm.core.restrictions import Names
 from jaxhmm.core.sequences import Sequences
-from jaxhmm.core.times import check_unit, in_unit, is_dated, read_times
+from jaxhmm.core.times import check_unit, in_unit, is_dated, read_times, typical_gap
 from jaxhmm.core.types import Numbers, Series
 from jaxhmm.emissions import AbstractEmission, Product
 from jaxhmm.emissions.base import Family as OneFamily
@@ -153,10 +153,8 @@ def fit(
     if times is not None:
         require_same_order(y, times, "times")
     options = Options(given, weights, frozen, tied, prior, stationary, schedule, mesh)
-    rng, pattern = (
-        np.random.default_rng(np.asarray(jax.random.key_data(key))),
-        isinstance(family, HMM),
-    )
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    pattern = isinstance(family, HMM)
     plain, extra = options, ()
     if durations is not None:
         plain, extra = _before_durations(template, family, durations, options)
@@ -207,8 +205,7 @@ def _in_continuous_time(template: HMM, times: Sequences, unit: str) -> HMM:
     size, dated = template.num_states, is_dated(times.values)
     check_unit(unit)
     gaps = in_unit(np.diff(np.asarray(times.values)), unit, "times")
-    typical = np.median(gaps[gaps > 0]) if np.any(gaps > 0) else 1
-    rates = (1 - np.eye(size)) / (2 * typical * max(size - 1, 1))
+    rates = (1 - np.eye(size)) / (2 * typical_gap(gaps) * max(size - 1, 1))
     slopes, columns = (getattr(template.transition, x, None) for x in ("coefficients", "columns"))
     return template.replace(
         transition=ContinuousTime(rates, slopes, (), unit if dated else None, columns)

@@ -112,7 +112,8 @@ def _fit(
     if np.isnan(np.asarray(problem.rows.data.y)).all():
         raise ValueError("Every entry of y is missing, so there is nothing to fit.")
     seeds = None if key is None else read_key(key, 1)
-    # Neither other covariates nor other units could keep the user's own constraints.
+    # Other units would break the user's own constraints. Other covariates would too, unless those
+    # constrain only the loading.
     form, own = Parameterisation(frozen, restriction, build), bool(build or restriction.rules)
     covariates = Covariates(None, False)
     if not (build or restriction.rules.keys() - {"observation.loading"}):

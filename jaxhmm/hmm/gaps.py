@@ -33,8 +33,8 @@ def read_gaps(
     if clock is not None and is_dated(values) != is_dated(clock.time):
         raise ValueError(f"{name} and the times before must be both dates, or both numbers.")
     ends, some = xp.cumsum(lengths), lengths > 0
-    heads, last = values[xp.minimum(ends - lengths, len(values) - 1)], (ends - 1).clip(0)
-    before = time_before(times, clock and xp.where(clock.started, clock.time, heads))
+    first, last = xp.minimum(ends - lengths, len(values) - 1), (ends - 1).clip(0)
+    before = time_before(times, clock and xp.where(clock.started, clock.time, values[first]))
     if xp is np:
         check_order(times, np.asarray(before), name)
     gaps = in_unit(values - before, transition.unit, name)
@@ -46,7 +46,7 @@ def read_gaps(
     unseen = (xp.asarray(kinds)[last] != SEEN) & bool(transition.exact)
     after = Clock(values[last], some, unseen & some)
     if clock is not None:
-        watched = xp.asarray(kinds)[xp.minimum(ends - lengths, len(values) - 1)] != UNWATCHED
+        watched = xp.asarray(kinds)[first] != UNWATCHED
         gaps = gaps + _unless_contradicted(clock.unseen & some & watched)
         after = Clock(
             *(namespace(a, b, some).where(some, a, b) for a, b in zip(after, clock, strict=True))

@@ -17,7 +17,7 @@ from jaxhmm.core.covariates import read_columns, read_origin
 from jaxhmm.core.logspace import finite_or_zero, safe_log
 from jaxhmm.core.parameters import Anchor
 from jaxhmm.core.records import replace
-from jaxhmm.core.times import as_times, check_unit, in_unit
+from jaxhmm.core.times import as_times, check_unit, in_unit, typical_gap
 from jaxhmm.core.types import Numbers
 from jaxhmm.emissions.entrywise import under_ones
 from jaxhmm.hmm.logits import AbstractLogLinear
@@ -317,7 +317,7 @@ class ContinuousTime(AbstractLogLinear, AbstractTransition):
 
     def _started(self, stay: float, data: dict[str, np.ndarray]) -> Self:
         gaps, support = data["gaps"][:, 0], self._rates.support
-        leaving = -np.log(max(stay, 0.3)) / (np.median(gaps[gaps > 0]) if np.any(gaps > 0) else 1)
+        leaving = -np.log(max(stay, 0.3)) / typical_gap(gaps)
         logs = np.log(leaving / support.sum(1, keepdims=True).clip(1))
         return replace(self, _rates=replace(self._rates, raw=np.where(support, logs, 0)))
 
