@@ -111,11 +111,16 @@ def read_constraints(model: PyTree, frozen: Names, tied: Names) -> Constraints:
     return Constraints(whole, Restriction(rules).at(model), singles)
 
 
+def listed_names(names: Names) -> list[str]:
+    """One name, several or none, as a list."""
+    one = isinstance(names, str) or not isinstance(names, Iterable | None)
+    return [str(names)] if one else list(map(str, names or ()))
+
+
 def _choices(model: PyTree, parts: dict, names: Names, argument: str) -> list[tuple[str, Chosen]]:
     """Each parameter that is named, with the entries that are meant."""
-    one = isinstance(names, str) or not isinstance(names, Iterable | None)
     choices = []
-    for text in [str(names)] if one else map(str, names or ()):
+    for text in listed_names(names):
         name, _, index = text.removesuffix("]").rpartition("[")
         name = name.replace("[", ".").replace("]", "")
         if not (text.endswith("]") and name in parts):

@@ -15,7 +15,7 @@ from jaxhmm.core.frames import ColumnNames
 from jaxhmm.core.names import within
 from jaxhmm.core.reader import read_aligned
 from jaxhmm.core.records import replace
-from jaxhmm.core.restrictions import Names
+from jaxhmm.core.restrictions import Names, listed_names
 from jaxhmm.core.sequences import Sequences
 from jaxhmm.core.times import check_unit, in_unit, is_dated, read_times, typical_gap
 from jaxhmm.core.types import Numbers, Series
@@ -135,8 +135,9 @@ def fit(
         require_known(y, inputs, key)
         with float64():
             start, held = factor_model(y, inputs, family, num_states)
+        held += listed_names(frozen)
         return fit_gradient(
-            start, y, inputs=inputs, frozen=held + _listed(frozen), tied=tied, prior=prior, key=key,
+            start, y, inputs=inputs, frozen=held, tied=tied, prior=prior, key=key,
             max_steps=max_steps, tol=tol, mesh=mesh, progress=progress, checkpoint=checkpoint,
         )  # fmt: skip
     data = read_aligned(y, inputs=inputs, labels=labels)[0]
@@ -187,17 +188,13 @@ def _before_durations(
         )
     with float64():
         stays = semi_markov_template(durations, template.num_states)
-    names = _listed(options.frozen), _listed(options.tied)
-    frozen, tied = ([x for x in part if not str(x).startswith("transition")] for part in names)
+    names = listed_names(options.frozen), listed_names(options.tied)
+    frozen, tied = ([x for x in part if not x.startswith("transition")] for part in names)
     return options._replace(frozen=frozen, tied=tied, stationary=False), (
         stays,
         names,
         options.stationary,
     )
-
-
-def _listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _in_continuous_time(template: HMM, times: Sequences, unit: str) -> HMM:
